@@ -1,0 +1,58 @@
+"""This process's CPU mask: what it was given, and changing it on every thread."""
+
+import contextlib
+import os
+
+from ._errors import ArgumentError, NumaError
+from ._idlist import format_list
+
+_MAX_PASSES = 16
+# The mask that we last applied, and the one that the process had been given before it.
+_narrowed: tuple[frozenset[int], frozenset[int]] | None = None
+
+
+def allowed_cpus() -> frozenset[int]:
+    """What a cpuset, Slurm or `taskset` gave this process. Our own binding is no limit: it can be redone."""
+    current = frozenset(os.sched_getaffinity(0))
+    return _narrowed[1] if _narrowed and _narrowed[0] == current else current
+
+
+def move_threads(cpus: frozenset[int]) -> None:
+    global _narrowed
+    given = allowed_cpus()
+    try:
+        permitted = _cpuset()
+        if not cpus <= permitted:  # the kernel would drop the others in silence
+            raise ArgumentError(
+                f"CPU {format_list(cpus - permitted)} is absent, offline or outside this process's cpuset. "
+                f"Valid CPUs: {format_list(permitted)}."
+            )
+        # A thread that has not moved yet can start another, so repeat until a pass finds none to move.
+        for _ in range(_MAX_PASSES):
+            if not _move_strays(cpus):
+                break
+    except OSError as error:
+        raise NumaError(
+            f"The kernel refused to bind to CPUs {format_list(cpus)}: {error.strerror}."
+        ) from error
+    _narrowed = cpus, given | cpus
+
+
+def _cpuset() -> frozenset[int]:
+    """Asks for every CPU and sees what the kernel grants, which holds for any cgroup layout."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, range(1 << 13))
+    try:
+        return frozenset(os.sched_getaffinity(0))
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def _move_strays(cpus: frozenset[int]) -> int:
+    moved = 0
+    for thread in map(int, os.listdir("/proc/self/task")):
+        with contextlib.suppress(ProcessLookupError):
+            if os.sched_getaffinity(thread) != cpus:
+                os.sched_setaffinity(thread, cpus)
+                moved += 1
+    return moved
