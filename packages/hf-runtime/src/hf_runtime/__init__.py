@@ -1,0 +1,51 @@
+"""Save when preempted and resume where you stopped, on a laptop, Slurm, Kubernetes or HAI."""
+
+from ._checkpoint import Checkpointer
+from ._enums import EXP_PRIORITY, WARN_TYPE
+from ._errors import CheckpointError, ClusterError
+from ._except_hook import bind_hf_except_hook
+from ._health import print_gpu_info
+from ._identity import BaseTask, current_selector_task, nb_name, node_name, rank, task_id, user_name
+from ._listener import receive_suspend_command, start
+from ._requests import (
+    disable_warn,
+    get_whole_life_state,
+    send_data,
+    set_priority,
+    set_watchdog_time,
+    set_whole_life_state,
+    time_left,
+)
+from ._suspend import go_suspend, should_suspend
+from ._trainers import attach
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EXP_PRIORITY",
+    "WARN_TYPE",
+    "BaseTask",
+    "CheckpointError",
+    "Checkpointer",
+    "ClusterError",
+    "attach",
+    "bind_hf_except_hook",
+    "current_selector_task",
+    "disable_warn",
+    "get_whole_life_state",
+    "go_suspend",
+    "nb_name",
+    "node_name",
+    "print_gpu_info",
+    "rank",
+    "receive_suspend_command",
+    "send_data",
+    "set_priority",
+    "set_watchdog_time",
+    "set_whole_life_state",
+    "should_suspend",
+    "start",
+    "task_id",
+    "time_left",
+    "user_name",
+]

@@ -1,0 +1,102 @@
+"""Ranks hear a notice at different moments. This makes them act on it at the same call.
+
+Each call starts an all-reduce of one CPU integer and reads the one that the call before started. That
+one has had a whole step to finish, so nobody waits, and no device is involved.
+"""
+
+import atexit
+import contextlib
+import datetime
+import logging
+import sys
+import weakref
+from typing import Any
+
+_log = logging.getLogger("hf_runtime")
+
+
+class Agreement:
+    def __init__(self, group: Any) -> None:
+        import torch
+
+        self._group = _cpu_group(group)
+        self._votes = torch.zeros(1, dtype=torch.int32, device="cpu")
+        self._pending: Any = None
+        self.reached = False
+
+    @property
+    def leads(self) -> bool:
+        return bool(self._group.rank() == 0)
+
+    def vote(self, noticed: bool) -> bool:
+        if self._pending is not None:
+            self._pending.wait()
+            self._pending = None
+            self.reached = bool(self._votes.item())
+        if not self.reached:
+            if noticed:
+                self._votes.fill_(1)
+            self._pending = self._group.allreduce([self._votes])
+        return self.reached
+
+    def meet(self, timeout_s: float) -> bool:
+        """Waits for every rank to call this. False if one has not in time, or has gone."""
+        try:
+            self._group.allreduce([self._votes.zero_()]).wait(_at_least_a_millisecond(timeout_s))
+        except RuntimeError as error:
+            _log.debug("Not every rank arrived: %s", error)
+            return False
+        return True
+
+    def drain(self) -> None:
+        if self._pending is not None:
+            with contextlib.suppress(RuntimeError):
+                self._pending.wait(_at_least_a_millisecond(2.0))
+
+
+_agreements: "weakref.WeakKeyDictionary[Any, Agreement]" = weakref.WeakKeyDictionary()
+
+
+def distributed() -> Any:
+    """`torch.distributed` if this process has joined a world, else None. Never imports torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
+
+
+def agreement_of(group: Any) -> Agreement | None:
+    """None where this process has nobody to agree with."""
+    dist = distributed()
+    if dist is None:
+        return None
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"`group` must be a process group that this rank belongs to, not {group!r}.")
+    if group not in _agreements and group.size() > 1:
+        _agreements[group] = Agreement(group)
+    return _agreements.get(group)
+
+
+def widest_reached() -> Agreement | None:
+    reached = [(group.size(), agreement) for group, agreement in _agreements.items() if agreement.reached]
+    return max(reached, key=lambda pair: pair[0])[1] if reached else None
+
+
+def _cpu_group(group: Any) -> Any:
+    """A gloo group of the same ranks, so that votes never mix with the job's own collectives."""
+    import torch.distributed as dist
+
+    # Built directly, because `new_group` needs the ranks outside `group` to take part.
+    store = dist.PrefixStore("hf_runtime/", dist.distributed_c10d._get_process_group_store(group))
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), dist.default_pg_timeout)
+
+
+def _at_least_a_millisecond(seconds: float) -> datetime.timedelta:
+    return datetime.timedelta(seconds=max(seconds, 0.001))  # torch reads 0 as "for ever"
+
+
+@atexit.register
+def _close() -> None:
+    """A gloo thread that releases a tensor while the interpreter shuts down aborts the process."""
+    for agreement in list(_agreements.values()):
+        agreement.drain()
+    _agreements.clear()

@@ -1,0 +1,33 @@
+"""Chooses the backend from the environment. Each file beside this one is one backend."""
+
+import functools
+
+from .. import _environment
+from .._errors import ClusterError
+from .base import Backend
+from .embedded import Embedded
+from .hai import Hai
+from .signals import Signals
+from .simulation import Simulation
+from .slurm import Slurm
+
+# Innermost first: `hf-runtime run` can be inside Slurm, and HAI is built on Kubernetes.
+_BACKENDS: tuple[type[Backend], ...] = (Simulation, Embedded, Hai, Slurm, Signals, Backend)
+
+
+def detect() -> Backend:
+    chosen = _environment.text("HF_RUNTIME_BACKEND").lower()
+    for backend in _BACKENDS:
+        if backend.name == chosen if chosen else backend.detected():
+            return backend()
+    valid = ", ".join(backend.name for backend in _BACKENDS)
+    raise ClusterError(f"HF_RUNTIME_BACKEND is {chosen!r}. Unset it, or choose one of: {valid}.")
+
+
+@functools.cache
+def current() -> Backend:
+    """This process's backend, which remembers what it has been told."""
+    return detect()
+
+
+__all__ = ["Backend", "current", "detect"]

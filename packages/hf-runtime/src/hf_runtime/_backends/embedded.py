@@ -1,0 +1,55 @@
+"""`hf-runtime run`: the HAI protocol over a private socket, with a few requests of our own."""
+
+import logging
+import time
+from typing import Any
+
+from .. import _client, _environment
+from .._errors import ClusterError
+from .base import SUSPENDED_STATUS, Identity, local_identity
+from .hai import Hai
+
+_log = logging.getLogger("hf_runtime")
+_REPORT_TIMEOUT_S = 2.0
+
+
+class Embedded(Hai):
+    name = "embedded"
+    takes_signals = True
+    stops_whole_job = False
+    exit_status = SUSPENDED_STATUS
+
+    @classmethod
+    def detected(cls) -> bool:
+        return bool(_environment.text("HF_RUNTIME_SOCKET"))
+
+    def __init__(self) -> None:
+        if not self.detected():
+            raise ClusterError("The embedded backend needs its manager. Start the job with `hf-runtime run`.")
+
+    def identity(self) -> Identity:
+        return local_identity(
+            _environment.text("HF_RUNTIME_JOB_NAME"), _environment.integer("HF_RUNTIME_JOB_ID")
+        )
+
+    def can_suspend(self) -> bool:
+        return True
+
+    def announce_suspend(self, timeout_s: float, signal_number: int | None) -> None:
+        self.send({"source": "go_suspend", "signalled": signal_number is not None}, timeout_s)
+
+    def report(self, event: dict[str, Any]) -> None:
+        try:
+            self.send(event, _REPORT_TIMEOUT_S)
+        except ClusterError as error:
+            _log.debug("The status will lack a %s event: %s", event["source"], error)
+
+    def time_left_s(self) -> float | None:
+        deadline = _environment.seconds("HF_RUNTIME_DEADLINE")
+        return None if deadline is None else max(0.0, deadline - time.monotonic())
+
+    def life_state(self) -> int:
+        return _environment.integer("HF_RUNTIME_LIFE_STATE")
+
+    def _addresses(self) -> list[_client.Address]:
+        return [_environment.text("HF_RUNTIME_SOCKET")]

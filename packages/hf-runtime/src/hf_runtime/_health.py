@@ -1,0 +1,91 @@
+"""The state of this machine's accelerators, read without creating a device context."""
+
+import contextlib
+import logging
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_log = logging.getLogger("hf_runtime")
+_NPU_SMI_TIMEOUT_S = 10
+
+
+def print_gpu_info(pid: int) -> bool:
+    """Prints each GPU's memory and power state, and how much memory `pid` holds. False without NVML."""
+    lines = _for_each_gpu(lambda nvml, gpu: _describe(nvml, gpu, pid))
+    if lines is None:
+        _log.warning("print_gpu_info did nothing: it needs an NVIDIA driver and nvidia-ml-py.")
+        return False
+    print("\n".join(lines), flush=True)
+    return True
+
+
+def device_health() -> list[str]:
+    """A line for each GPU and NPU that can be asked."""
+    return [*(_for_each_gpu(_diagnose) or []), *_npu_health()]
+
+
+def _for_each_gpu(ask: Callable[[Any, Any], str]) -> list[str] | None:
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    lines = []
+    try:
+        pynvml.nvmlInit()
+        try:
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                try:
+                    lines.append(f"GPU {index}: {ask(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index))}")
+                except pynvml.NVMLError as error:
+                    lines.append(f"GPU {index}: does not answer ({error})")
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        _log.debug("NVML gave no answer: %s", error)
+        return None
+    return lines
+
+
+def _describe(nvml: Any, gpu: Any, pid: int) -> str:
+    memory = nvml.nvmlDeviceGetMemoryInfo(gpu)
+    parts = [f"{memory.used >> 20} of {memory.total >> 20} MiB used"]
+    with contextlib.suppress(nvml.NVMLError):  # not every model reports these
+        parts.append(f"power state P{nvml.nvmlDeviceGetPowerState(gpu)}")
+    with contextlib.suppress(nvml.NVMLError):
+        users = nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+        parts.append(
+            f"process {pid} holds {sum(u.usedGpuMemory or 0 for u in users if u.pid == pid) >> 20} MiB"
+        )
+    return ", ".join(parts)
+
+
+def _diagnose(nvml: Any, gpu: Any) -> str:
+    memory = nvml.nvmlDeviceGetMemoryInfo(gpu)  # raises for a GPU that has fallen off the bus
+    errors = 0
+    with contextlib.suppress(nvml.NVMLError):  # not every model has ECC
+        errors = nvml.nvmlDeviceGetTotalEccErrors(
+            gpu, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+        )
+    verdict = f"{errors} uncorrected ECC errors" if errors else "OK"
+    return f"{verdict}, {memory.used >> 20} of {memory.total >> 20} MiB used"
+
+
+def _npu_health() -> Iterator[str]:
+    if (tool := shutil.which("npu-smi")) is None:
+        return
+    try:
+        listing = subprocess.run(
+            [tool, "info"], capture_output=True, errors="replace", timeout=_NPU_SMI_TIMEOUT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        yield f"NPUs: npu-smi does not answer ({error})"
+        return
+    if listing.returncode != 0:
+        yield f"NPUs: npu-smi exited with {listing.returncode}"
+    for card, health in re.findall(
+        r"^\| *(\d+) +\w*[A-Za-z]\w* *\| *([A-Za-z]+) *\|", listing.stdout, re.MULTILINE
+    ):
+        yield f"NPU {card}: {health}"

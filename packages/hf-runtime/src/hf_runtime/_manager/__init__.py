@@ -1,0 +1,1 @@
+"""The embedded manager, `hf-runtime run`."""

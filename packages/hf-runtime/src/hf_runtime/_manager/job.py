@@ -1,0 +1,96 @@
+"""One attempt's processes and their output."""
+
+import contextlib
+import os
+import resource
+import select
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+from .._errors import ClusterError
+from . import processes
+
+
+class Job:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], file_limits: tuple[int, int]
+    ) -> None:
+        def prepare() -> None:
+            processes.terminate_with_parent()  # a notice, so the job saves if the manager is killed
+            resource.setrlimit(resource.RLIMIT_NOFILE, file_limits)
+
+        # After `sidecar & exec hf-runtime run`, the manager has children that are not the job's.
+        self._strangers = set(processes.descendants())
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env=environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,  # Ctrl-C reaches only the manager, which makes it a suspend
+                preexec_fn=prepare,
+            )
+        except OSError as error:
+            raise ClusterError(
+                f"Cannot run {command[0]!r}: {error.strerror}. Check its path and mode."
+            ) from None
+        self._heard_at = time.monotonic()
+        self._blocked: set[int] = set()
+        self._relays = [
+            threading.Thread(target=self._relay, args=pair, daemon=True)
+            for pair in ((self._process.stdout, 1), (self._process.stderr, 2))
+        ]
+        for relay in self._relays:
+            relay.start()
+
+    @property
+    def silent_s(self) -> float:
+        """A job is not silent while its output waits for a slow reader."""
+        return 0.0 if self._blocked else time.monotonic() - self._heard_at
+
+    def poll(self) -> int | None:
+        """The command's return code once it has ended. Reaps every orphan too, as PID 1 must."""
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._process.pid:
+                    self._process.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self._process.returncode
+
+    def pids(self) -> list[int]:
+        return processes.descendants(self._strangers)
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
+
+    def kill(self) -> None:
+        processes.kill_all(self.pids)
+
+    def close(self) -> None:
+        """Ends what the command left behind, which would hold devices, and passes on the last output."""
+        self.kill()
+        self.poll()
+        for relay in self._relays:
+            while relay.is_alive() and self.silent_s < 1:
+                relay.join(0.1)
+            relay.join(1)
+
+    def _relay(self, source: IO[bytes], target: int) -> None:
+        with source:
+            while data := os.read(source.fileno(), 1 << 16):
+                self._blocked.add(target)
+                with contextlib.suppress(OSError):  # the job outlives a reader that has gone
+                    _write_all(target, data)
+                self._heard_at = time.monotonic()
+                self._blocked.discard(target)
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])

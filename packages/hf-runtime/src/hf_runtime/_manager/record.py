@@ -1,0 +1,134 @@
+"""A job's history, as kept in the state folder."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from .._errors import ClusterError
+from .._files import NewerFormatError, read_document, write_document
+
+_VERSION = 1
+_STATE = "state.json"
+_LOCK = "lock"
+
+
+@dataclass
+class Attempt:
+    number: int
+    started_at: float
+    ended_at: float | None = None
+    outcome: str = "running"
+    """Or finished, suspended, failed, watchdog, stopped, lost."""
+    reason: str = ""
+    exit_status: int | None = None
+    restored_step: int | None = None
+    kept_s: float = 0.0
+    """Time on steps that a checkpoint or the end of the job has made permanent."""
+
+
+@dataclass
+class Checkpoint:
+    step: int
+    path: str
+    attempt: int
+    kept_s: float
+
+
+@dataclass
+class Resources:
+    """What a live manager holds, so that the next one can clear up after a SIGKILL."""
+
+    socket: str
+    suspend_key: int
+    watchdog_key: int
+    pid: int
+
+
+@dataclass
+class Record:
+    job_id: int
+    command: list[str] = field(default_factory=list)
+    life_state: int = 0
+    life_state_option: int | None = None
+    priority: int | None = None
+    disabled_warnings: int = 0
+    attempts: list[Attempt] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    """The latest few, oldest first."""
+    resources: Resources | None = None
+    updated_at: float = 0.0
+
+
+def load(folder: Path) -> Record | None:
+    path = folder / _STATE
+    try:
+        document = read_document(path, _VERSION)
+        record = Record(**document)
+        record.attempts = [Attempt(**each) for each in document["attempts"]]
+        record.checkpoints = [Checkpoint(**each) for each in document["checkpoints"]]
+        record.resources = document["resources"] and Resources(**document["resources"])
+    except FileNotFoundError:
+        return None
+    except NewerFormatError as error:
+        raise ClusterError(str(error)) from None
+    except OSError as error:
+        raise ClusterError(f"Cannot read {path}: {error.strerror}. Check --state-dir.") from None
+    except (ValueError, TypeError, KeyError) as error:
+        raise ClusterError(
+            f"{path} is damaged ({error}). Remove it, or choose another --state-dir."
+        ) from None
+    return record
+
+
+def save(folder: Path, record: Record) -> None:
+    record.updated_at = time.time()
+    write_document(folder / _STATE, asdict(record), _VERSION)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder this manager's alone. The kernel lets go however the manager ends."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise ClusterError(
+            f"Cannot keep state in {folder}: {error.strerror}. Choose another --state-dir."
+        ) from None
+    try:
+        # `status` holds the lock for an instant, hence the retries.
+        if not any(_try_lock(descriptor, fcntl.LOCK_EX, pause_s=0.05) for _ in range(10)):
+            raise ClusterError(f"Another job is running in {folder}. Give each job its own --state-dir.")
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def has_manager(folder: Path) -> bool:
+    try:
+        with (folder / _LOCK).open("rb") as file:
+            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise ClusterError(f"Cannot tell whether the job in {folder} runs: {error.strerror}.") from None
+
+
+def _try_lock(descriptor: int, kind: int, pause_s: float = 0.0) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        time.sleep(pause_s)
+        return False
+    return True
+
+
+def close_lost_attempt(record: Record) -> None:
+    """For a record whose manager died without a last word."""
+    if record.attempts and (attempt := record.attempts[-1]).ended_at is None:
+        attempt.ended_at = max(record.updated_at, attempt.started_at)
+        attempt.outcome, attempt.reason = "lost", "the manager was killed"

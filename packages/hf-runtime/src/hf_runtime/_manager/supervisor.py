@@ -1,0 +1,269 @@
+"""Runs a command again and again, until it finishes, fails for good, or the manager is told to stop."""
+
+import contextlib
+import logging
+import math
+import os
+import random
+import resource
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._backends.base import SUSPENDED_STATUS
+from .._backends.slurm import Slurm
+from .._requests import succeeds
+from . import channel, processes, record
+from .job import Job
+from .ledger import Ledger, RefusedError
+from .server import Server
+
+_log = logging.getLogger("hf_runtime")
+WATCHDOG_STATUS = 124  # as timeout(1)
+_TICK_S = 0.1
+_HEARTBEAT_S = 60.0
+_MAX_BACK_OFF_S = 60
+_STABLE_S = 600.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+@dataclass(frozen=True)
+class Options:
+    command: list[str]
+    state_dir: Path | None
+    suspend_after_s: float | None
+    life_state: int | None
+    watchdog_s: float
+    max_restarts: int
+    grace_s: float
+
+
+def run(options: Options) -> int:
+    """Returns the job's final exit status."""
+    processes.adopt_orphans()
+    with contextlib.ExitStack() as stack:
+        signals = stack.enter_context(_signal_pipe())
+        history = None
+        if options.state_dir is not None:
+            stack.enter_context(record.locked(options.state_dir))
+            history = record.load(options.state_dir)
+        history = _take_over(history or record.Record(random.randrange(1, 2**31)), options)
+        private = channel.Channel()
+        stack.callback(channel.release, private.resources)
+        server = stack.enter_context(contextlib.closing(Server(private.resources.socket, signals)))
+        return _Supervisor(options, history, private, server, signals).run()
+
+
+@contextlib.contextmanager
+def _signal_pipe() -> Iterator[int]:
+    """Yields a pipe that receives signal numbers. PID 1 gets only the signals that it has handlers for."""
+    read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    for number in (*_STOP_SIGNALS, signal.SIGUSR2, signal.SIGCHLD):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respects nohup
+            signal.signal(number, lambda *_: None)
+    try:
+        yield read_end
+    finally:
+        signal.set_wakeup_fd(-1)
+        os.close(read_end)
+        os.close(write_end)
+
+
+def _take_over(history: record.Record, options: Options) -> record.Record:
+    record.close_lost_attempt(history)
+    if (old := history.resources) is not None:
+
+        def survivors() -> list[int]:
+            return processes.started_with("HF_RUNTIME_SOCKET", old.socket)
+
+        if survivors():  # two copies of a job must never write the same checkpoints
+            _log.warning("Stopping what is left of the job whose manager was killed.")
+            processes.send(survivors(), signal.SIGTERM)
+            processes.wait_until(lambda: not survivors(), options.grace_s)
+            processes.kill_all(survivors)
+        channel.release(old)
+    # Repeating an unfinished job's command line must not undo the state that the job has stored since.
+    finished = bool(history.attempts) and history.attempts[-1].outcome == "finished"
+    if options.life_state is not None and (finished or options.life_state != history.life_state_option):
+        history.life_state = history.life_state_option = options.life_state
+    history.command = options.command
+    return history
+
+
+class _Supervisor:
+    def __init__(
+        self, options: Options, history: record.Record, private: channel.Channel, server: Server, signals: int
+    ) -> None:
+        self._options = options
+        self._history = history
+        self._channel = private
+        self._server = server
+        self._signals = signals
+        self._stop_signal: int | None = None
+        self._kill_at = math.inf
+        self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):  # each client is a descriptor
+            resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limits[1], self._file_limits[1]))
+
+    def run(self) -> int:
+        self._history.resources = self._channel.resources
+        try:
+            return self._run_attempts()
+        finally:
+            self._history.resources = None
+            self._save()
+
+    def _run_attempts(self) -> int:
+        failures = quick_failures = 0
+        while True:
+            began = time.monotonic()
+            ledger, status = self._run_attempt()
+            attempt = ledger.attempt
+            if attempt.outcome == "finished":
+                return status
+            _log.info("Attempt %d %s: %s.", attempt.number, attempt.outcome, attempt.reason)
+            if self._stop_signal is not None:
+                if attempt.outcome == "suspended" and Slurm.detected():
+                    succeeds("The requeue", lambda: Slurm().announce_suspend(60, self._stop_signal), False)
+                return status
+            if attempt.outcome != "suspended":
+                failures += 1
+                if failures > self._options.max_restarts:
+                    return status
+                quick_failures = 1 if time.monotonic() - began > _STABLE_S else quick_failures + 1
+                pause_s = min(2 ** (quick_failures - 1), _MAX_BACK_OFF_S)
+                _log.info("Restart %d of %d in %d s.", failures, self._options.max_restarts, pause_s)
+                resume_at = time.monotonic() + pause_s
+                while time.monotonic() < resume_at:
+                    self._serve(ledger, None)
+                    if self._stop_signal is not None:
+                        return status
+
+    def _run_attempt(self) -> tuple[Ledger, int]:
+        options = self._options
+        suspend_at = time.monotonic() + (options.suspend_after_s or math.inf)
+        self._kill_at = math.inf
+        self._channel.reset(options.watchdog_s)
+        self._save()  # before the job exists, so that a later manager can always find it
+        started_at = time.time()
+        job = Job(options.command, self._environment(suspend_at), self._file_limits)
+        ledger = Ledger(self._history, record.Attempt(len(self._history.attempts) + 1, started_at))
+        self._history.attempts.append(ledger.attempt)
+        silence = None
+        with contextlib.closing(job):
+            self._save()
+            while (code := job.poll()) is None:
+                self._serve(ledger, job)
+                now = time.monotonic()
+                if now >= suspend_at:
+                    ledger.asked = ledger.asked or f"--suspend-after {options.suspend_after_s:g}"
+                if ledger.asked:
+                    self._channel.raise_flag()
+                if ledger.said_saved:
+                    self._kill_at = min(self._kill_at, now + options.grace_s)
+                if now >= self._kill_at:
+                    _log.warning("The job has not ended by itself, so it is killed.")
+                    job.kill()
+                elif not silence and job.silent_s > (limit_s := self._channel.watchdog_s):
+                    silence = f"no output for {limit_s:g} s"
+                    _log.warning("Watchdog: %s. The stacks of the job's Python processes follow.", silence)
+                    processes.abort_with_stacks(job.pids())
+                    job.kill()
+            self._let_ranks_finish(ledger, job)
+        outcome, reason, status = _judge(ledger, code, silence, self._stop_signal)
+        ledger.close(outcome, reason, status)
+        self._save()
+        return ledger, status
+
+    def _let_ranks_finish(self, ledger: Ledger, job: Job) -> None:
+        """A signal kills a wrapping shell at once, while the ranks below it are still saving."""
+        self._serve(ledger, job, wait_s=0)
+        while self._stop_signal and time.monotonic() < self._kill_at and self._channel.has_listener:
+            self._channel.raise_flag()
+            self._serve(ledger, job)
+
+    def _serve(self, ledger: Ledger, job: Job | None, wait_s: float = _TICK_S) -> None:
+        requests = self._server.receive(wait_s)
+        with contextlib.suppress(BlockingIOError):
+            for number in os.read(self._signals, 4096):
+                if number != signal.SIGCHLD:
+                    self._on_signal(number, ledger, job)
+        verdicts = []
+        for _, request in requests:
+            try:
+                if job is None:
+                    raise RefusedError("no attempt is running; the job is waiting to restart")
+                ledger.handle(request)
+                verdicts.append((True, "ok"))
+            except RefusedError as refusal:
+                verdicts.append((False, str(refusal)))
+        # One write covers the whole batch, and comes first: what a client is told is stored, is stored.
+        changed = any(success for success, _ in verdicts)
+        stored = self._save() if changed or time.time() - self._history.updated_at > _HEARTBEAT_S else True
+        for (connection, request), (success, message) in zip(requests, verdicts, strict=True):
+            if not stored and request.get("source") == "set_whole_life_state":
+                success, message = False, f"cannot write to {self._options.state_dir}"
+            self._server.reply(connection, success, message)
+
+    def _on_signal(self, number: int, ledger: Ledger, job: Job | None) -> None:
+        name = signal.Signals(number).name
+        if number == signal.SIGINT and self._stop_signal == signal.SIGINT:
+            self._kill_at = 0
+            return
+        ledger.asked = name
+        # Under Slurm, SIGUSR2 says that the allocation is ending, so another attempt in it is pointless.
+        if number in _STOP_SIGNALS or Slurm.detected():
+            self._stop_signal = number
+            self._kill_at = min(self._kill_at, time.monotonic() + self._options.grace_s)
+            _log.info(
+                "%s: suspending.%s", name, " Ctrl-C again kills the job." if number == signal.SIGINT else ""
+            )
+            if job is not None and not self._channel.has_listener:
+                job.signal(number)  # it would never see the flag
+
+    def _environment(self, suspend_at: float) -> dict[str, str]:
+        resources = self._channel.resources
+        inherited = {name: value for name, value in os.environ.items() if name != "HF_RUNTIME_BACKEND"}
+        return {
+            "PYTHONUNBUFFERED": "1",  # output held in a buffer would look like silence
+            "HF_RUNTIME_JOB_NAME": os.path.basename(self._options.command[0]),
+            **inherited,
+            "PYTHONFAULTHANDLER": "1",
+            "HF_RUNTIME_SOCKET": resources.socket,
+            "HF_RUNTIME_SUSPEND_KEY": str(resources.suspend_key),
+            "HF_RUNTIME_WATCHDOG_KEY": str(resources.watchdog_key),
+            "HF_RUNTIME_JOB_ID": str(self._history.job_id),
+            "HF_RUNTIME_LIFE_STATE": str(self._history.life_state),
+            "HF_RUNTIME_DEADLINE": repr(suspend_at) if math.isfinite(suspend_at) else "",
+        }
+
+    def _save(self) -> bool:
+        try:
+            if self._options.state_dir is not None:
+                record.save(self._options.state_dir, self._history)
+        except OSError as error:  # a full disk is no reason to end a healthy job
+            _log.warning("Cannot write to %s: %s.", self._options.state_dir, error.strerror)
+            return False
+        return True
+
+
+def _judge(ledger: Ledger, code: int, silence: str | None, stop_signal: int | None) -> tuple[str, str, int]:
+    """An attempt's outcome, the reason for it, and its exit status."""
+    # torchrun and shell scripts hide a rank's 75, so a clean go_suspend counts whatever the status.
+    if code == SUSPENDED_STATUS or (ledger.said_saved and not ledger.failure):
+        return "suspended", ledger.asked or "the job chose to", SUSPENDED_STATUS
+    if silence:
+        return "watchdog", silence, WATCHDOG_STATUS
+    if code == 0:
+        return "finished", "", 0
+    status, how = (
+        (code, f"exit status {code}")
+        if code > 0
+        else (128 - code, f"signal {-code} ({signal.strsignal(-code)})")
+    )
+    if stop_signal is not None:
+        return "stopped", f"{signal.Signals(stop_signal).name}, and it ended unsaved with {how}", status
+    return "failed", f"{how}: {ledger.failure}" if ledger.failure else how, status

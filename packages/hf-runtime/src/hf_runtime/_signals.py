@@ -1,0 +1,75 @@
+"""SIGTERM and SIGUSR2 as suspend notices, in the training process and nowhere else.
+
+USR2 and not USR1, which NCCL may catch.
+"""
+
+import inspect
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+NOTICES = (signal.SIGTERM, signal.SIGUSR2)
+
+
+class _Handler:
+    def __init__(self, on_notice: Callable[[int], None], earlier: Any) -> None:
+        self.on_notice = on_notice
+        self.earlier = signal.SIG_DFL if earlier is None else earlier
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.on_notice(number)
+        if callable(self.earlier):
+            self.earlier(number, frame)
+
+
+def install(on_notice: Callable[[int], None]) -> None:
+    for number in NOTICES:
+        signal.signal(number, _Handler(on_notice, signal.getsignal(number)))
+
+
+def leave_forked_child() -> None:
+    """`terminate()` must end a helper process as it did before, and a time-limit warning must not."""
+    for number in NOTICES:
+        handler = signal.getsignal(number)
+        if isinstance(handler, _Handler):
+            fatal_warning = number == signal.SIGUSR2 and handler.earlier == signal.SIG_DFL
+            signal.signal(number, signal.SIG_IGN if fatal_warning else handler.earlier)
+
+
+def in_loader_worker() -> bool:
+    get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return get_worker_info is not None and get_worker_info() is not None
+
+
+def forked_by_loader() -> bool:
+    """For a child just forked, before torch has marked it as a worker."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("torch.utils.data.dataloader", "torchdata.stateful_dataloader")):
+            return frame.f_code.co_name == "__init__"
+        if module == "torch.utils.data._utils.worker":
+            return False  # a worker's own child
+        frame = frame.f_back
+    return False
+
+
+def shield_loader_worker() -> None:
+    """Slurm signals every process of a step. A worker that died of it would fail the rank before it saved.
+
+    torch replaces a worker's SIGTERM handler, but leaves its signal mask alone.
+    """
+    parent = os.getppid()
+
+    def obey_only_the_parent() -> None:
+        while True:
+            received = signal.sigwaitinfo(NOTICES)
+            if received.si_signo == signal.SIGTERM and (received.si_pid == parent or os.getppid() != parent):
+                os._exit(0)  # as torch's own handler does
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
+    threading.Thread(target=obey_only_the_parent, name="hf-runtime-shield", daemon=True).start()
