@@ -1,0 +1,30 @@
+"""The hf-spawn command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import hf_numa
+from hf_spawn import _flags, _job
+from hf_spawn._exceptions import UsageError
+from hf_spawn._launcher import Launcher
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _fill_standard_descriptors()
+    try:
+        flags = _flags.parse(sys.argv[1:] if argv is None else argv, os.environ)
+        return Launcher(_job.from_flags(flags, os.environ)).run()
+    except (UsageError, hf_numa.NumaError) as error:
+        print(f"hf-spawn: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"hf-spawn: the job cannot go on: {error}", file=sys.stderr)
+        return 1
+
+
+def _fill_standard_descriptors() -> None:
+    """If stdout were closed, the next pipe that we open would take its number."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)

@@ -1,0 +1,108 @@
+"""Running the user's script in a rank, as `python -u SCRIPT` or `python -u -m MODULE` would."""
+
+import builtins
+import importlib.machinery
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from dataclasses import dataclass
+
+from hf_spawn._reporter import Reporter, is_echo
+
+
+@dataclass(frozen=True)
+class Script:
+    target: str
+    args: tuple[str, ...] = ()
+    is_module: bool = False
+
+    @property
+    def folder(self) -> str:
+        """What Python would put first on sys.path."""
+        return os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.target))
+
+    @property
+    def python_args(self) -> list[str]:
+        return ["-u", *(["-m"] if self.is_module else []), self.target, *self.args]
+
+
+def python_command(module: str, *args: str) -> list[str]:
+    """A command that calls `module.main()`, with no file of the working folder able to shadow an import."""
+    code = f"import sys; sys.path[:] = filter(None, sys.path); import {module}; {module}.main()"
+    return [sys.executable, "-u", "-c", code, *args]
+
+
+def reseed() -> None:
+    """Give a forked process its own random streams. Python's `random` sees to itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def run(script: Script, reporter: Reporter) -> None:
+    """Returning from here ends the interpreter in the usual way: threads are joined and atexit runs."""
+    try:
+        _run_as_main(script)
+    except SystemExit as request:
+        reporter.exiting(request)
+        raise
+    except BaseException as error:  # noqa: BLE001
+        _hide_our_frames(error)
+        # Echoes are folded into one line of the report, unless the script has its own use for them.
+        own_hook = not str(getattr(sys.excepthook, "__module__", "")).startswith(("sys", "torch"))
+        reporter.raised(error)
+        if own_hook or not reporter.is_rank or not is_echo(error):
+            sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+    reporter.exiting(SystemExit(0))
+
+
+def _hide_our_frames(error: BaseException) -> None:
+    while (entry := error.__traceback__) and entry.tb_frame.f_code.co_filename == __file__:
+        error.__traceback__ = entry.tb_next
+
+
+def _run_as_main(script: Script) -> None:
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.argv = ["-m" if script.is_module else script.target, *script.args]
+    sys.orig_argv = [sys.executable, *script.python_args]
+    path = os.path.join(os.getcwd(), script.target)
+    # The interpreter itself calls this for -m; unlike run_module, it leaves __main__ in place for atexit.
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
+
+    if not script.is_module and pkgutil.get_importer(path):  # a folder or zip file with a __main__.py
+        sys.path.insert(0, path)
+        run_module("__main__", alter_argv=False)
+        return
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, script.folder)
+    if script.is_module:
+        run_module(script.target)
+        return
+    loader: importlib.machinery.SourcelessFileLoader | importlib.machinery.SourceFileLoader
+    if path.endswith(".pyc"):
+        loader = importlib.machinery.SourcelessFileLoader("__main__", path)
+        code = loader.get_code("__main__")
+    else:
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        code = compile(loader.get_data(path), path, "exec", dont_inherit=True)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    exec(code or "", vars(main))
+
+
+def exec_command(script: Script, file_fd: int, bell_fd: int, serves_collectives: bool) -> list[str]:
+    numbers = (file_fd, bell_fd, int(serves_collectives), int(script.is_module))
+    return python_command(__name__, *map(str, numbers), script.target, *script.args)
+
+
+def main() -> None:
+    """The start of a rank that was exec'd and not forked."""
+    file_fd, bell_fd, serves_collectives, is_module = map(int, sys.argv[1:5])
+    reporter = Reporter(file_fd, bell_fd, int(os.environ["RANK"]))
+    if serves_collectives:
+        reporter.serve_collectives()
+    run(Script(sys.argv[5], tuple(sys.argv[6:]), bool(is_module)), reporter)

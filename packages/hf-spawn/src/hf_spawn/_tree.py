@@ -1,0 +1,76 @@
+"""Finding and ending the processes of a job."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+
+import psutil
+
+from hf_spawn._kernel import is_alive
+
+# These remove shared memory and semaphores once their clients are dead, and then exit.
+_CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+_CLEANER_WAIT_S = 1.0
+_DEATH_WAIT_S = 10.0  # a process that is stuck in a driver may never go
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.NoSuchProcess:
+        return []
+
+
+def kill_process_tree(pid: int, *, include_root: bool = True) -> None:
+    """Kill a process and all its descendants, whatever their sessions, and wait until they are dead.
+
+    The caller itself is never killed, and still has to reap its own children.
+    """
+    if pid <= 0:
+        raise ValueError(f"pid must be positive, not {pid}")
+    try:
+        root = [psutil.Process(pid)] if include_root else []
+    except psutil.NoSuchProcess:
+        return
+    kill_all(lambda: root + descendants(pid))
+
+
+def kill_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
+    """Kill what `find` returns. Each is frozen first, so that none can fork after the last search."""
+    seen: set[psutil.Process] = set()
+    cleaners: list[psutil.Process] = []
+    frozen: list[psutil.Process] = []
+    while new := [p for p in find() if p not in seen and p.pid != os.getpid() and is_alive(p)]:
+        seen.update(new)
+        for process in new:
+            if _is_cleaner(process):
+                cleaners.append(process)
+            elif _send(process, signal.SIGSTOP):
+                frozen.append(process)
+    _wait([process for process in frozen if _send(process, signal.SIGKILL)], _DEATH_WAIT_S)
+    _wait(cleaners, _CLEANER_WAIT_S)
+    _wait([process for process in cleaners if _send(process, signal.SIGKILL)], _DEATH_WAIT_S)
+
+
+def _is_cleaner(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any(name in word for word in process.cmdline() for name in _CLEANERS)
+    return False
+
+
+def _send(process: psutil.Process, number: int) -> bool:
+    try:
+        process.send_signal(number)
+    except psutil.Error:
+        return False
+    return True
+
+
+def _wait(processes: list[psutil.Process], timeout_s: float) -> None:
+    # psutil.wait_procs would reap our children and take their status from the caller.
+    deadline = time.monotonic() + timeout_s
+    for process in processes:
+        while is_alive(process) and time.monotonic() < deadline:
+            time.sleep(0.002)
