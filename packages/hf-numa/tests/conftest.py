@@ -1,0 +1,11 @@
+import os
+
+import pytest
+
+from numa_roots import DEVICE_VARIABLES
+
+
+@pytest.fixture(autouse=True)
+def _no_inherited_device_choice(monkeypatch):
+    for name in [name for name in os.environ if name.startswith(DEVICE_VARIABLES)]:
+        monkeypatch.delenv(name)

@@ -1,0 +1,108 @@
+import pickle
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import numa_roots as roots
+from hf_numa import Device, Node, NumaError, Topology, place, read_topology
+
+
+@pytest.fixture
+def server(tmp_path):
+    return read_topology(roots.eight_gpu_server(tmp_path))
+
+
+def test_each_rank_gets_its_gpus_node_and_the_nic_on_its_switch(server):
+    plan = place(8, topology=server)
+    assert [(each.device, each.node) for each in plan] == list(enumerate([7, 7, 5, 5, 3, 3, 1, 1]))
+    assert [each.nic for each in plan] == [f"mlx5_{7 - rank}" for rank in range(8)]
+    assert plan[6].cpus == plan[7].cpus == (4, 5, 6, 7, 36, 37, 38, 39)
+    assert pickle.loads(pickle.dumps(plan)) == plan
+
+
+def test_exclusive_ranks_split_whole_cores(server):
+    plan = place(2, topology=server, devices=[6, 7], exclusive=True)
+    assert [each.cpus for each in plan] == [(4, 5, 36, 37), (6, 7, 38, 39)]
+
+
+def test_ranks_beyond_the_devices_wrap_round(server):
+    assert [each.device for each in place(10, topology=server)][7:] == [7, 0, 1]
+
+
+def test_a_node_with_no_allowed_cpu_gives_way_to_the_nearest(server):
+    (placement,) = place(1, topology=replace(server, allowed_cpus=frozenset({0, 1, 16})))
+    assert (placement.node, placement.cpus, placement.nic) == (4, (16,), "mlx5_7")
+
+
+def test_a_displaced_rank_does_not_take_the_cores_of_one_at_home(server):
+    limited = replace(server, allowed_cpus=frozenset({0, 20}))
+    assert [each.node for each in place(2, topology=limited, devices=[0, 2], exclusive=True)] == [0, 5]
+
+
+def test_ranks_without_devices_spread_in_blocks_and_share_out_the_working_nics(tmp_path):
+    roots.host(tmp_path, nodes=2, cores_per_node=4)
+    for number, (node, state) in enumerate([(0, "4: ACTIVE"), (0, "4: ACTIVE"), (1, "1: DOWN")]):
+        roots.nic(tmp_path, f"mlx5_{number}", f"0000:0{number}:00.0", node, state=state)
+    plan = place(4, topology=read_topology(tmp_path))
+    assert [each.node for each in plan] == [0, 0, 1, 1]
+    assert Counter(each.nic for each in plan) == {"mlx5_0": 2, "mlx5_1": 2}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"ranks": 0}, "from 1 to 4096"),
+        ({"ranks": 10**12}, "from 1 to 4096"),
+        ({"ranks": 1.5}, "must be an integer"),
+        ({"ranks": 1, "devices": [8]}, "no GPU 8. Valid indices: 0-7"),
+        ({"ranks": 1, "devices": [-1]}, "Valid indices: 0-7"),
+        ({"ranks": 2, "devices": [0]}, "one for each rank"),
+        ({"ranks": 33, "exclusive": True}, "only 32 are allowed"),
+    ],
+)
+def test_an_impossible_request_names_what_is_possible(server, arguments, message):
+    with pytest.raises(NumaError, match=message):
+        place(topology=server, **arguments)
+
+
+@st.composite
+def machines(draw):
+    ids = sorted(draw(st.sets(st.integers(0, 255), min_size=1, max_size=5)))
+    threads = draw(st.sampled_from([1, 2, 4]))
+    nodes, first = [], 0
+    for node in ids:
+        count = draw(st.integers(0 if first else 1, 4))
+        cores = tuple(tuple(core + 100 * t for t in range(threads)) for core in range(first, first + count))
+        first += count
+        distances = tuple(10 if other == node else draw(st.integers(11, 40)) for other in ids)
+        nodes.append(Node(node, tuple(sorted(sum(cores, ()))), cores, 1 << 30, distances))
+    allowed = draw(st.frozensets(st.sampled_from([cpu for node in nodes for cpu in node.cpus]), min_size=1))
+    homes = draw(st.lists(st.sampled_from([*ids, None]), max_size=6))
+    gpus = tuple(Device("gpu", index, "gpu", node=home) for index, home in enumerate(homes))
+    return Topology(tuple(nodes), gpus, allowed, frozenset(ids))
+
+
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@given(machines(), st.integers(1, 9), st.booleans())
+def test_ranks_stay_within_the_allowed_cpus_and_exclusive_ones_share_no_core(topology, ranks, exclusive):
+    allowed = topology.allowed_cpus
+    cores = [allowed & set(core) for node in topology.nodes for core in node.cores if allowed & set(core)]
+    if exclusive and ranks > len(cores):
+        with pytest.raises(NumaError):
+            place(ranks, topology=topology, exclusive=True)
+        return
+    plan = place(ranks, topology=topology, exclusive=exclusive)
+    assert [each.rank for each in plan] == list(range(ranks))
+    for each in plan:
+        assert set() < set(each.cpus) <= allowed & set(topology.node(each.node).cpus)
+        home = topology.gpus[each.device].node if topology.gpus else None
+        if home is not None and not exclusive:
+            reachable = [
+                topology.distance(home, node.id) for node in topology.nodes if allowed & set(node.cpus)
+            ]
+            assert topology.distance(home, each.node) == min(reachable)
+    for core in cores if exclusive else ():
+        assert [core <= set(each.cpus) for each in plan if core & set(each.cpus)] in ([], [True])
