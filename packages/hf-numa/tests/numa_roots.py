@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -121,10 +123,11 @@ def with_mounts(script):
 
 def as_this_machine(root, gpus_granted=range(8)):
     """A command prefix under which the built root's GPUs, NICs and nodes are the real `/sys` and `/proc`."""
-    files = " ".join(f"/dev/nvidia{minor}" for minor in ("ctl", *gpus_granted))
+    dev = Path(tempfile.mkdtemp(dir=root))
+    for name in ("null", "urandom", "nvidiactl", *(f"nvidia{minor}" for minor in gpus_granted)):
+        (dev / name).touch()
     (root / "proc/driver").mkdir(parents=True, exist_ok=True)
     return with_mounts(
         f"mount --bind {root}/sys /sys; mount --bind {root}/proc/driver /proc/driver; "
-        f"touch {root}/null; mount --bind /dev/null {root}/null; mount -t tmpfs none /dev; "
-        f"touch /dev/null {files}; mount --bind {root}/null /dev/null"
+        f"for name in null urandom; do mount --bind /dev/$name {dev}/$name; done; mount --rbind {dev} /dev"
     )

@@ -99,7 +99,7 @@ def guest(tmp_path_factory):
     }.items():
         command += ["-numa", f"dist,src={source},dst={target},val={distance}"]
     command += ["-device", "pxb-pcie,id=far,bus_nr=128,numa_node=1,bus=pcie.0"]
-    command += ["-device", "pcie-root-port,id=port,bus=far,chassis=1", "-device", "pci-testdev,bus=port"]
+    command += ["-device", "pcie-root-port,id=slot0,bus=far,chassis=1", "-device", "pci-testdev,bus=slot0"]
     command += ["-kernel", kernel(), "-append", "console=ttyS0 quiet panic=-1 numa_balancing=disable"]
     command += ["-initrd", build_initramfs(tmp_path_factory.mktemp("vm") / "root")]
     done = subprocess.run(

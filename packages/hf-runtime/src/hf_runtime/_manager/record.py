@@ -115,7 +115,7 @@ def has_manager(folder: Path) -> bool:
     except FileNotFoundError:
         return False
     except OSError as error:
-        raise ClusterError(f"Cannot tell whether the job in {folder} runs: {error.strerror}.") from None
+        raise ClusterError(f"Cannot read {folder}: {error.strerror}. Check --state-dir.") from None
 
 
 def _try_lock(descriptor: int, kind: int, pause_s: float = 0.0) -> bool:

@@ -1,0 +1,19 @@
+import contextlib
+import os
+
+import pytest
+
+from runtime_hai_platform import Platform
+from runtime_harness import CLUSTER_VARIABLES
+
+
+@pytest.fixture(autouse=True)
+def _off_any_real_cluster(monkeypatch):
+    for name in [name for name in os.environ if name.startswith(CLUSTER_VARIABLES)]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def hai():
+    with contextlib.closing(Platform()) as platform:
+        yield platform
