@@ -219,6 +219,12 @@ def test_a_full_disk_leaves_the_last_good_one_whole_and_stops_go_suspend(tmp_pat
     assert done.stdout == "True ['step-00000001']\n" * 2 + "1\n"
 
 
+def test_a_normal_exit_finishes_a_background_save(tmp_path):
+    code = f"import torch; Checkpointer('{tmp_path}').save(1, {{'w': torch.ones(9)}}, background=True)"
+    assert run(python(code)).stderr == ""
+    assert Checkpointer(tmp_path).restore({}) == 1
+
+
 def shard(model):
     from torch.distributed.fsdp import fully_shard
 

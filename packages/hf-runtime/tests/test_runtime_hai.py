@@ -195,6 +195,11 @@ def test_the_watchdogs_limit_leaves_no_nul_and_no_old_digit(hai):
     assert segment.read() == b"60".ljust(mmap.PAGESIZE)
 
 
+def test_go_suspend_does_not_wait_for_ever_on_a_manager_that_never_heard_it(hai):
+    hai.manners = [platform.silent]
+    run(python("go_suspend(timeout=0.3)"), status=75, **hai.env)
+
+
 def test_go_suspend_does_nothing_in_a_notebook(hai):
     done = run(python("go_suspend(); print('returned')"), **hai.env | {"MARSV2_TASK_TYPE": "jupyter"})
     assert (done.stdout, hai.requests) == ("returned\n", [])

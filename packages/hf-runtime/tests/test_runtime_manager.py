@@ -93,6 +93,17 @@ def test_a_job_that_does_not_listen_gets_the_signal_itself():
         assert manager.wait(60) == 128 + signal.SIGTERM
 
 
+def test_a_job_below_a_shell_that_the_signal_killed_may_finish_its_own_handler():
+    job = python("""
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), print("saved"), sys.exit()))
+        print(); time.sleep(600)
+    """)
+    with started([*CLI, "run", "--", "sh", "-c", '"$@"; exit', "sh", *job]) as manager:
+        manager.stdout.readline()
+        manager.terminate()
+        assert manager.stdout.read() == "saved\n"
+
+
 def test_a_job_that_ignores_the_notice_is_killed_after_the_grace(tmp_path):
     with started(managed(tmp_path, "start(); print(); time.sleep(600)", "--grace", 0.2)) as manager:
         manager.stdout.readline()
@@ -173,7 +184,11 @@ def test_the_state_survives_sigkill_and_the_next_manager_clears_up(tmp_path):
 
 
 def test_a_job_whose_manager_is_killed_saves_and_ends(tmp_path):
-    code = f"start(); print(os.getpid()); until(should_suspend); open('{tmp_path}/saved', 'w'); go_suspend()"
+    code = f"""
+        start(); print(os.getpid()); until(should_suspend)
+        time.sleep(0.2); print("saving")
+        open("{tmp_path}/saved", "w"); go_suspend()
+    """
     with started(managed(tmp_path, code)) as manager:
         pid = int(manager.stdout.readline())
         manager.kill()

@@ -30,7 +30,7 @@ class Listener:
         self.signal_number: int | None = None
         self.last_save_s = 0.0
         self.last_step_s = 0.0
-        self._starting = threading.Lock()
+        self._starting = threading.RLock()
         self._started = False
         self._handlers_due = backend.takes_signals
         self._flag: bytes | memoryview = LOWERED
@@ -133,7 +133,7 @@ class Listener:
 
 
 _listener: Listener | None = None
-_creating = threading.Lock()
+_creating = threading.RLock()  # a signal handler of the user's may call us while we hold it
 
 
 def listener() -> Listener:
@@ -161,7 +161,7 @@ def receive_suspend_command(timeout: float = 500, raise_exception: bool = False)
 def _after_fork() -> None:
     """The child has none of our threads, so it starts again if it ever polls."""
     global _alarm, _creating, _listener
-    _alarm, _creating, _listener = RAISED, threading.Lock(), None
+    _alarm, _creating, _listener = RAISED, threading.RLock(), None
     _signals.leave_forked_child()
     with contextlib.suppress(ClusterError):
         if _signals.forked_by_loader() and detect().takes_signals:

@@ -9,6 +9,7 @@ import time
 from typing import Any, NoReturn
 
 from . import _agreement, _signals
+from ._backends.base import SUSPENDED_STATUS
 from ._checkpoint import wait_for_saves
 from ._errors import as_seconds
 from ._listener import listener
@@ -57,14 +58,16 @@ def go_suspend(timeout: float = 500, raise_exception: bool = False) -> None:
     if peers is not None and not peers.meet(remaining_s() * 3 / 4):
         _log.warning("Suspending without the ranks that have not called go_suspend.")
         peers = None
-    if peers is None or peers.leads:
-        succeeds(
-            "go_suspend",
-            lambda: backend.announce_suspend(remaining_s(), process.signal_number),
-            raise_exception,
-        )
+
+    def announce() -> None:
+        backend.announce_suspend(remaining_s(), process.signal_number)
+
+    announced = succeeds("go_suspend", announce, raise_exception) if peers is None or peers.leads else True
     if peers is not None:
         peers.meet(remaining_s())  # a rank that left sooner could get the leader killed before it has spoken
+    if backend.exit_status is None and not announced:
+        time.sleep(remaining_s())  # the platform may still stop us, but must not be awaited for ever
+        _end(SUSPENDED_STATUS)
     _end(backend.exit_status)
 
 

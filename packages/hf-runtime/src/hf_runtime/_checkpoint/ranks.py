@@ -19,7 +19,7 @@ class Ranks:
         self._world = dist.group.WORLD if distributed() else None
         self.size = dist.get_world_size() if self._world else 1
         self.rank = dist.get_rank() if self._world else 0
-        self.group: Any = dist.new_group(backend="gloo") if self.size > 1 else None
+        self.group: Any = dist.new_group(backend="gloo") if self._world else None
 
     @property
     def outdated(self) -> bool:

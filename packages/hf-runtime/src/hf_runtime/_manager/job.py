@@ -1,6 +1,7 @@
 """One attempt's processes and their output."""
 
 import contextlib
+import fcntl
 import os
 import resource
 import select
@@ -8,7 +9,6 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import IO
 
 from .._errors import ClusterError
 from . import processes
@@ -24,12 +24,14 @@ class Job:
 
         # After `sidecar & exec hf-runtime run`, the manager has children that are not the job's.
         self._strangers = set(processes.descendants())
+        read_ends, write_ends = zip(_roomy_pipe(), _roomy_pipe(), strict=True)
         try:
             self._process = subprocess.Popen(
                 command,
                 env=environment,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
+                stdout=write_ends[0],
+                stderr=write_ends[1],
+                pass_fds=read_ends,  # else a print would end the job unsaved, once the manager is killed
                 start_new_session=True,  # Ctrl-C reaches only the manager, which makes it a suspend
                 preexec_fn=prepare,
             )
@@ -37,11 +39,15 @@ class Job:
             raise ClusterError(
                 f"Cannot run {command[0]!r}: {error.strerror}. Check its path and mode."
             ) from None
+        finally:
+            for descriptor in write_ends:
+                os.close(descriptor)
         self._heard_at = time.monotonic()
         self._blocked: set[int] = set()
+        self._signalled = False
         self._relays = [
             threading.Thread(target=self._relay, args=pair, daemon=True)
-            for pair in ((self._process.stdout, 1), (self._process.stderr, 2))
+            for pair in zip(read_ends, (1, 2), strict=True)
         ]
         for relay in self._relays:
             relay.start()
@@ -62,7 +68,17 @@ class Job:
     def pids(self) -> list[int]:
         return processes.descendants(self._strangers)
 
+    @property
+    def is_handling_signal(self) -> bool:
+        """Whether a process that `signal` reached is still there."""
+        try:
+            os.killpg(self._process.pid, 0)
+        except OSError:
+            return False
+        return self._signalled
+
     def signal(self, number: int) -> None:
+        self._signalled = True
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, number)
 
@@ -78,14 +94,21 @@ class Job:
                 relay.join(0.1)
             relay.join(1)
 
-    def _relay(self, source: IO[bytes], target: int) -> None:
-        with source:
-            while data := os.read(source.fileno(), 1 << 16):
+    def _relay(self, source: int, target: int) -> None:
+        with open(source, "rb", buffering=0) as pipe:
+            while data := pipe.read(1 << 16):
                 self._blocked.add(target)
                 with contextlib.suppress(OSError):  # the job outlives a reader that has gone
                     _write_all(target, data)
                 self._heard_at = time.monotonic()
                 self._blocked.discard(target)
+
+
+def _roomy_pipe() -> tuple[int, int]:
+    read_end, write_end = os.pipe()
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, 1 << 20)
+    return read_end, write_end
 
 
 def _write_all(descriptor: int, data: bytes) -> None:

@@ -129,6 +129,7 @@ class _Supervisor:
                 if attempt.outcome == "suspended" and Slurm.detected():
                     succeeds("The requeue", lambda: Slurm().announce_suspend(60, self._stop_signal), False)
                 return status
+            resume_at = began + _TICK_S  # a command that always exits 75 at once must not spin
             if attempt.outcome != "suspended":
                 failures += 1
                 if failures > self._options.max_restarts:
@@ -137,10 +138,10 @@ class _Supervisor:
                 pause_s = min(2 ** (quick_failures - 1), _MAX_BACK_OFF_S)
                 _log.info("Restart %d of %d in %d s.", failures, self._options.max_restarts, pause_s)
                 resume_at = time.monotonic() + pause_s
-                while time.monotonic() < resume_at:
-                    self._serve(ledger, None)
-                    if self._stop_signal is not None:
-                        return status
+            while time.monotonic() < resume_at:
+                self._serve(ledger, None)
+                if self._stop_signal is not None:
+                    return status
 
     def _run_attempt(self) -> tuple[Ledger, int]:
         options = self._options
@@ -181,9 +182,12 @@ class _Supervisor:
     def _let_ranks_finish(self, ledger: Ledger, job: Job) -> None:
         """A signal kills a wrapping shell at once, while the ranks below it are still saving."""
         self._serve(ledger, job, wait_s=0)
-        while self._stop_signal and time.monotonic() < self._kill_at and self._channel.has_listener:
+        while self._stop_signal and (self._channel.has_listener or job.is_handling_signal):
+            if time.monotonic() >= self._kill_at:
+                return
             self._channel.raise_flag()
             self._serve(ledger, job)
+            job.poll()
 
     def _serve(self, ledger: Ledger, job: Job | None, wait_s: float = _TICK_S) -> None:
         requests = self._server.receive(wait_s)
