@@ -108,9 +108,14 @@ def test_an_edge_board_has_no_address(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_listing_saved_on_windows_reads_the_same(tmp_path, encoding):
+def test_a_listing_pasted_or_saved_on_windows_reads_the_same(tmp_path, encoding):
     listing = roots.a2_server(tmp_path, "C1 01", ids=[0, 1]) / "npu-smi-info.txt"
-    listing.write_bytes(("$ npu-smi info\n" + listing.read_text()).replace("\n", "\r\n\r\n").encode(encoding))
+    listing.write_bytes(
+        ("$ npu-smi info\n" + listing.read_text())
+        .replace("\n", "\r\n\r\n")
+        .replace(" ", "\xa0")
+        .encode(encoding)
+    )
     assert nodes_of(tmp_path, "npu") == [6, 0]
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 import re
 from collections.abc import Mapping
@@ -13,8 +12,8 @@ from ._idlist import parse_list
 from ._sysfs import Root
 from ._topology import Device, Node
 from ._visible import select_ascend
+from ._warn import warn_once
 
-_log = logging.getLogger("hf_numa")
 TIMEOUT_S = 10.0
 # Where the driver installs the tool. A user's PATH often lacks these.
 _TOOL_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/local/Ascend/driver/tools")
@@ -50,8 +49,6 @@ def parse_info(listing: str) -> list[Chip]:
     chips = {}
     card: tuple[int, str] | None = None
     for line in listing.splitlines():
-        if "process id" in line.lower():
-            break
         row = re.match(r"\s*\|\s*([0-9]{1,6})\b([^|]*)\|([^|]*)\|", line)
         if row is None:
             continue
@@ -61,8 +58,9 @@ def parse_info(listing: str) -> list[Chip]:
         elif card is not None:
             device_id = int(rest) if rest else card[0]
             chips[device_id] = Chip(device_id, card[1], _pci.normalize_address(row[3]))
+            card = None  # rows of the process table look like chip rows, but follow no card
     if listing.strip() and not chips:
-        _log.warning("Found no NPU in the output of `npu-smi info`, which starts %r.", listing[:200])
+        warn_once(f"Found no NPU in the output of `npu-smi info`, which starts {listing[:200]!r}.")
     return [chips[device_id] for device_id in sorted(chips)]
 
 
@@ -99,7 +97,7 @@ def _run(*command: str) -> str:
             start_new_session=True,
         )
     except OSError as error:
-        _log.warning("Cannot run %s, so NPUs are left out: %s", command[0], error)
+        warn_once(f"Cannot run {command[0]}, so NPUs are left out: {error}")
         return ""
     try:
         output = process.communicate(timeout=TIMEOUT_S)[0].decode(errors="replace")
@@ -108,9 +106,9 @@ def _run(*command: str) -> str:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             os.killpg(process.pid, signal.SIGKILL)
             process.communicate(timeout=1)
-        _log.warning("`%s` gave no answer in %g s. Check the Ascend driver.", " ".join(command), TIMEOUT_S)
+        warn_once(f"`{' '.join(command)}` gave no answer in {TIMEOUT_S:g} s. Check the Ascend driver.")
         return ""
     if process.returncode != 0:
-        _log.warning("`%s` exited with %d: %s", " ".join(command), process.returncode, output.strip()[:200])
+        warn_once(f"`{' '.join(command)}` exited with {process.returncode}: {output.strip()[:200]}")
         return ""
     return output

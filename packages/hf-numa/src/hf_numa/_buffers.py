@@ -1,6 +1,5 @@
 """Placing one buffer's pages, and asking where they are."""
 
-import ctypes
 import mmap
 from collections.abc import Iterable
 from typing import Any
@@ -64,6 +63,8 @@ def _view_of(buf: Any) -> memoryview:
     if hasattr(buf, "data_ptr"):  # torch tensors lack the buffer protocol
         if buf.device.type != "cpu" or not buf.is_contiguous():
             raise ArgumentError("A tensor must be contiguous and on the CPU.")
+        import ctypes
+
         buf = (ctypes.c_char * (buf.numel() * buf.element_size())).from_address(buf.data_ptr())
     try:
         view = memoryview(buf)

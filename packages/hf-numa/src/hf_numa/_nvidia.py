@@ -1,7 +1,5 @@
 """NVIDIA GPUs from `/proc` and `/sys`, numbered as torch numbers them."""
 
-import functools
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +8,8 @@ from . import _nvml, _pci
 from ._sysfs import Root
 from ._topology import Device, Node
 from ._visible import parse_cuda, select_cuda
+from ._warn import warn_once
 
-_log = logging.getLogger("hf_numa")
 _GPUS = "proc/driver/nvidia/gpus"
 
 
@@ -44,7 +42,7 @@ def _visible_cards(root: Root, environ: Mapping[str, str]) -> list[_Card]:
     uuids = [card.uuid for card in cards]
     if isinstance(entries[0], int):
         if len({card.model for card in cards}) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-            _warn_once(
+            warn_once(
                 "This machine mixes GPU models, which CUDA numbers fastest first, while hf_numa uses "
                 "PCI order. Set CUDA_DEVICE_ORDER=PCI_BUS_ID so that the two agree."
             )
@@ -90,10 +88,5 @@ def _mig_parent(root: Root, mig_id: str, cards: list[_Card]) -> _Card:
     for card in cards:
         if card.address == address:
             return card
-    _warn_once(f"Only NVML knows which GPU holds {mig_id}, and it did not say. Is nvidia-ml-py installed?")
+    warn_once(f"Only NVML knows which GPU holds {mig_id}, and it did not say. Is nvidia-ml-py installed?")
     return _Card(None, mig_id)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    _log.warning("%s", message)

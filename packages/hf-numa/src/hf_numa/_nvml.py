@@ -1,12 +1,11 @@
 """What only NVML knows. It creates no device context, and every answer is optional."""
 
-import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ._pci import normalize_address
+from ._warn import warn_once
 
-_log = logging.getLogger("hf_numa")
 _T = TypeVar("_T")
 
 
@@ -22,7 +21,7 @@ def _ask(question: Callable[[Any], _T]) -> _T | None:
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        _log.debug("NVML gave no answer: %s", error)
+        warn_once(f"NVML gave no answer: {error}.")
         return None
 
 
