@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from hf_spawn import _exceptions
 from hf_spawn._functions import ProcessContext, fork, spawn, start_processes
 from hf_spawn._stacks import collect_stacks
-from hf_spawn._tree import kill_process_tree
 
 __version__ = "0.1.0"
 
@@ -16,7 +15,6 @@ __all__ = [
     "ProcessRaisedException",
     "collect_stacks",
     "fork",
-    "kill_process_tree",
     "spawn",
     "start_processes",
 ]

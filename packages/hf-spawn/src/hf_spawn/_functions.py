@@ -121,11 +121,10 @@ def _to_exception(verdict: Verdict) -> Exception:
     classes = _exceptions.provider()
     cause, who = next((e, e.who) for e in (verdict.first_cause, *verdict.others) if e and e.who)
     index, pid, status = who.rank, who.pid, cause.status or 0
-    error: Exception
     if cause.kind == "exception":
         title = f"\n\n-- Process {index} terminated with the following error:"
         text = "\n".join([title, cause.traceback.rstrip(), *_report.aftermath(verdict)])
-        error = classes.ProcessRaisedException(text, index, pid)
+        error: Exception = classes.ProcessRaisedException(text, index, pid)
     else:
         name = signal_name(-status) if status < 0 else None
         how = f"terminated with signal {name}" if name else f"terminated with exit code {status}"

@@ -5,10 +5,12 @@ import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 
 from hf_spawn import _values
 from hf_spawn._exceptions import UsageError
 
+_BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
 _DEFAULT_PORT = 29500
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's ids for the batch script and the shell of salloc
 _TIME_SETTINGS = ("keep_alive_interval", "keep_alive_max_attempt", "timeout")
@@ -62,6 +64,11 @@ def from_flags(flags: argparse.Namespace, environ: Mapping[str, str]) -> Meeting
     if most == 1:
         scheduled = _Scheduled()
     backend = flags.rdzv_backend or "static"
+    plugins = () if backend in _BACKENDS else entry_points(group="torchrun.handlers").names
+    if backend not in (*_BACKENDS, *plugins):
+        raise UsageError(
+            f"--rdzv-backend must be one of {', '.join((*_BACKENDS, *plugins))}, not {backend!r}."
+        )
     run_id = flags.rdzv_id or scheduled.run_id or "none"
     host, port = flags.master_addr or scheduled.host, None
     if port_text := flags.master_port or scheduled.port:

@@ -22,7 +22,7 @@ import hf_numa
 from hf_spawn import _binding, _fork_safety, _kernel, _rank
 from hf_spawn._reporter import Reporter
 from hf_spawn._signals import SignalPipe
-from hf_spawn._tree import kill_process_tree
+from hf_spawn._tree import descendants, kill_all
 
 # With these, a module that calls is_available() as it is imported does not start the device runtime.
 _GENTLE_CHECKS = ("PYTORCH_NVML_BASED_CUDA_CHECK", "PYTORCH_HAL_BASED_NPU_CHECK")
@@ -89,7 +89,7 @@ def _serve(fd: int) -> Callable[[], None]:
             if fd in readable and (work := _fork(launcher, signals)):
                 return work
     except (EOFError, ConnectionError):
-        kill_process_tree(os.getpid(), include_root=False)
+        kill_all(lambda: descendants(os.getpid()))
         _kernel.reap_children()
         if setup.temporary_folder:
             shutil.rmtree(setup.temporary_folder, ignore_errors=True)

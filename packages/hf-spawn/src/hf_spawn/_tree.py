@@ -23,20 +23,6 @@ def descendants(pid: int) -> list[psutil.Process]:
         return []
 
 
-def kill_process_tree(pid: int, *, include_root: bool = True) -> None:
-    """Kill a process and all its descendants, whatever their sessions, and wait until they are dead.
-
-    The caller itself is never killed, and still has to reap its own children.
-    """
-    if pid <= 0:
-        raise ValueError(f"pid must be positive, not {pid}")
-    try:
-        root = [psutil.Process(pid)] if include_root else []
-    except psutil.NoSuchProcess:
-        return
-    kill_all(lambda: root + descendants(pid))
-
-
 def kill_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
     """Kill what `find` returns. Each is frozen first, so that none can fork after the last search."""
     seen: set[psutil.Process] = set()

@@ -1,0 +1,1 @@
+from spawn_jobs import jobs  # noqa: F401
