@@ -1,0 +1,18 @@
+"""Multi-device tests on HCCL, NCCL or gloo.
+
+Every pytest run imports this package for its plugin, so torch is imported only where it is used.
+"""
+
+from hf_dist_npu._accelerator import BackendError
+from hf_dist_npu._config import CustomProcessGroup, DistributedConfig
+from hf_dist_npu._errors import collect_process_errors, distributed_error_handler
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "CustomProcessGroup",
+    "DistributedConfig",
+    "collect_process_errors",
+    "distributed_error_handler",
+]
