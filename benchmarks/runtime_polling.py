@@ -56,7 +56,8 @@ def agreement(rank: int, store: str) -> None:
         print(f"step on {RANKS} ranks            {bare_s * 1e3:6.2f} ms")
         for name, samples in step_s.items():
             added_s = statistics.median(samples) - bare_s
-            print(f"with {name:21} {added_s * 1e3:+6.2f} ms, {added_s / bare_s:+.2%} (target: under 1%)")
+            print(f"with {name:21} {added_s * 1e3:+6.2f} ms, {added_s / bare_s:+.2%}")
+        print("(target for should_suspend: under 1%)")
     dist.destroy_process_group()
 
 

@@ -1,7 +1,8 @@
 """Ranks hear a notice at different moments. This makes them act on it at the same call.
 
-Each call starts an all-reduce of one CPU integer and reads the one that the call before started. That
-one has had a whole step to finish, so nobody waits, and no device is involved.
+Each call starts to send one byte to every rank, and reads what the call before was sent. That has had a
+whole step to arrive, so nobody waits, and no device is involved. It is an all-to-all because that takes
+one round, where gloo's all-reduce walks a ring of all ranks twice.
 """
 
 import atexit
@@ -20,7 +21,10 @@ class Agreement:
         import torch
 
         self._group = _cpu_group(group)
-        self._votes = torch.zeros(1, dtype=torch.int32, device="cpu")
+        # Python reads and writes the tensors' bytes directly, which is far cheaper than a torch call.
+        self._own, self._heard = bytearray(group.size()), bytearray(group.size())
+        self._tensors = [torch.frombuffer(votes, dtype=torch.uint8) for votes in (self._heard, self._own)]
+        self._options = torch.distributed.AllToAllOptions()
         self._pending: Any = None
         self.reached = False
 
@@ -32,17 +36,17 @@ class Agreement:
         if self._pending is not None:
             self._pending.wait()
             self._pending = None
-            self.reached = bool(self._votes.item())
+            self.reached = 1 in self._heard
         if not self.reached:
             if noticed:
-                self._votes.fill_(1)
-            self._pending = self._group.allreduce([self._votes])
+                self._own[:] = b"\1" * len(self._own)
+            self._pending = self._exchange()
         return self.reached
 
     def meet(self, timeout_s: float) -> bool:
         """Waits for every rank to call this. False if one has not in time, or has gone."""
         try:
-            self._group.allreduce([self._votes.zero_()]).wait(_at_least_a_millisecond(timeout_s))
+            self._exchange().wait(_at_least_a_millisecond(timeout_s))
         except RuntimeError as error:
             _log.debug("Not every rank arrived: %s", error)
             return False
@@ -52,6 +56,9 @@ class Agreement:
         if self._pending is not None:
             with contextlib.suppress(RuntimeError):
                 self._pending.wait(_at_least_a_millisecond(2.0))
+
+    def _exchange(self) -> Any:
+        return self._group.alltoall_base(*self._tensors, [], [], self._options)
 
 
 _agreements: "weakref.WeakKeyDictionary[Any, Agreement]" = weakref.WeakKeyDictionary()
