@@ -144,10 +144,26 @@ def test_the_watchdog_prints_stacks_and_kills_the_whole_tree(tmp_path):
             ctypes.PyDLL(None).sleep(600)
         stuck_with_the_gil()
     """
-    done = run(managed(tmp_path, code), status=124)
+    (tmp_path / "hf_spawn.py").write_text("raise ImportError")  # as when installed alone
+    done = run(managed(tmp_path, code), status=124, PYTHONPATH=tmp_path)
     assert "in stuck_with_the_gil" in done.stderr
     assert not is_alive(int(done.stdout))
     assert status(tmp_path)["attempts"][0]["reason"] == "no output for 1 s"
+
+
+def test_the_watchdog_prints_the_stacks_of_hf_spawns_ranks(tmp_path):
+    pytest.importorskip("hf_spawn")
+    (tmp_path / "job.py").write_text(f"""
+import os, pathlib, time, hf_runtime
+def waits_for_ever():
+    pathlib.Path("{tmp_path}", "rank" + os.environ["RANK"]).touch()
+    if len(list(pathlib.Path("{tmp_path}").glob("rank*"))) == 2:
+        hf_runtime.set_watchdog_time(1)
+    time.sleep(600)
+waits_for_ever()
+""")
+    launcher = [sys.executable, "-m", "hf_spawn", "--standalone", "--no-preload", "--nproc-per-node", 2]
+    assert "in waits_for_ever" in run([*CLI, "run", "--", *launcher, tmp_path / "job.py"], status=124).stderr
 
 
 def test_output_feeds_the_watchdog_and_passes_through_unchanged():

@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from .._errors import ClusterError
-from . import processes
+from . import processes, stacks
 
 
 class Job:
@@ -65,7 +65,7 @@ class Job:
                     self._process.returncode = os.waitstatus_to_exitcode(ended[1])
         return self._process.returncode
 
-    def pids(self) -> list[int]:
+    def _pids(self) -> list[int]:
         return processes.descendants(self._strangers)
 
     @property
@@ -82,8 +82,11 @@ class Job:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, number)
 
+    def show_stacks(self) -> None:
+        stacks.show(self._process.pid, self._pids())
+
     def kill(self) -> None:
-        processes.kill_all(self.pids)
+        processes.kill_all(self._pids)
 
     def close(self) -> None:
         """Ends what the command left behind, which would hold devices, and passes on the last output."""

@@ -2,10 +2,8 @@
 
 import contextlib
 import ctypes
-import functools
 import logging
 import os
-import resource
 import signal
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -14,7 +12,6 @@ from pathlib import Path
 _log = logging.getLogger("hf_runtime")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_STACK_WAIT_S = 2.0
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -70,20 +67,12 @@ def wait_until(done: Callable[[], bool], timeout_s: float) -> bool:
     return True
 
 
-def abort_with_stacks(pids: list[int]) -> None:
-    """Under PYTHONFAULTHANDLER, SIGABRT prints every thread's stack even when the GIL is stuck.
+def command_of(pid: int) -> str:
+    return _read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
 
-    All are frozen first: else the first rank's death would move the others from where they hang.
-    """
-    send(pids, signal.SIGSTOP)
-    for pid in reversed(pids):
-        command = _read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
-        _log.warning("Process %d: %.200s", pid, command)
-        with contextlib.suppress(OSError):
-            resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))  # a rank's core file is gigabytes
-        send([pid], signal.SIGABRT)
-        send([pid], signal.SIGCONT)
-        wait_until(functools.partial(_has_ended, pid), _STACK_WAIT_S)
+
+def has_ended(pid: int) -> bool:
+    return _parent_if_alive(pid) is None
 
 
 def _all_pids() -> list[int]:
@@ -100,7 +89,3 @@ def _read(pid: int, name: str) -> bytes:
 def _parent_if_alive(pid: int) -> int | None:
     fields = _read(pid, "stat").rpartition(b")")[2].split()
     return int(fields[1]) if fields and fields[0] not in (b"Z", b"X") else None
-
-
-def _has_ended(pid: int) -> bool:
-    return _parent_if_alive(pid) is None

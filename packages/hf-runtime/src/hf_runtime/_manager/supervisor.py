@@ -171,7 +171,7 @@ class _Supervisor:
                 elif not silence and job.silent_s > (limit_s := self._channel.watchdog_s):
                     silence = f"no output for {limit_s:g} s"
                     _log.warning("Watchdog: %s. The stacks of the job's Python processes follow.", silence)
-                    processes.abort_with_stacks(job.pids())
+                    job.show_stacks()
                     job.kill()
             self._let_ranks_finish(ledger, job)
         outcome, reason, status = _judge(ledger, code, silence, self._stop_signal)
