@@ -86,6 +86,8 @@ class Dispatcher:
         pytest.fail(problem, pytrace=False)
 
     def _pool(self, size: int) -> Pool:
+        if size in self._pools and self._pools[size].has_ended:
+            self._pools.pop(size).close()
         if size in self._pools:
             return self._pools[size]
         config = self._session.config

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from hf_dist_npu._dispatcher import Dispatcher
     from hf_dist_npu._pytest_rank import RankSession
 
-RANK_SESSION = pytest.StashKey["RankSession"]()
-_DISPATCHER = pytest.StashKey["Dispatcher"]()
+RANK_SESSION: "pytest.StashKey[RankSession]" = pytest.StashKey()
+_DISPATCHER: "pytest.StashKey[Dispatcher]" = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,9 +35,9 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     if RANK_SESSION in stash or not item.get_closest_marker("distributed"):
         return None
     if _DISPATCHER not in stash:
-        from hf_dist_npu._dispatcher import Dispatcher
+        from hf_dist_npu import _dispatcher
 
-        stash[_DISPATCHER] = Dispatcher(item.session)
+        stash[_DISPATCHER] = _dispatcher.Dispatcher(item.session)
     stash[_DISPATCHER].run(item, nextitem)
     return True
 

@@ -7,6 +7,7 @@ a fork, is how they are replaced.
 import contextlib
 import json
 import os
+import select
 import shutil
 import signal
 import socket
@@ -29,6 +30,7 @@ from hf_dist_npu._pytest_rank import Orders, Task, socket_address
 
 _START_TIMEOUT_S = 600.0
 _END_TIMEOUT_S = 30.0
+_CRASH_REPORT_S = 2.0
 # Once one rank has left a test early, the others may be waiting for it in a collective.
 _GRACE_S = {"failed": 2.0, "xfailed": 2.0, "skipped": 10.0}
 
@@ -88,6 +90,11 @@ class Pool:
                 stderr=log,
                 start_new_session=True,
             )
+
+    @property
+    def has_ended(self) -> bool:
+        """hf-spawn does not restart ranks that all exit with status 0."""
+        return not self._broken and self._launcher.poll() is not None
 
     def run(self, nodeid: str, shared_scopes: int, timeout_s: float) -> Run:
         try:
@@ -198,16 +205,34 @@ class Pool:
         return None
 
     def _await_crash_report(self) -> str:
-        deadline = time.monotonic() + _END_TIMEOUT_S
+        gone = [rank for rank in self._ranks if _is_closed(rank.connection)]
+        if self._await_failure(_CRASH_REPORT_S):
+            return self._explain(self._failure())
+        # To hf-spawn, an exit with status 0 or 75 is no failure, and it lets the others go on.
+        self._kill_ranks()
+        self._await_failure(_END_TIMEOUT_S)
+        cause = self._failure()
+        if cause and cause["rank"] in [rank.number for rank in gone]:
+            return self._explain(cause)
+        return f"rank {', '.join(str(rank.number) for rank in gone)} exited in the middle of the test."
+
+    def _await_failure(self, timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
         while not self._failure() and self._launcher.poll() is None and time.monotonic() < deadline:
             time.sleep(0.02)
-        return self._explain(self._failure()) or "a rank closed its connection."
+        return bool(self._failure())
+
+    def _kill_ranks(self) -> None:
+        for rank in self._ranks:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rank.pid, signal.SIGKILL)
 
     def _explain(self, cause: dict[str, Any] | None) -> str:
         if cause is None:
             return ""
         dump = self._folder / f"crash-{cause['pid']}"
-        stack = dump.read_text().partition("\nExtension modules")[0] if dump.exists() else ""
+        threads = dump.read_text().split("\n\n") if dump.exists() else []
+        stack = next((thread for thread in threads if thread.startswith("Current thread")), "")
         return f"rank {cause['rank']} {cause['message']}\n{_without_pytest(stack or cause['traceback'])}"
 
     def _dismiss(self) -> None:
@@ -223,10 +248,8 @@ class Pool:
         if len(self._ranks) < self._size:  # interrupted while they were starting
             self._broken = self._broken or "their start was interrupted"
             return
-        if not self._failure():
-            for rank in self._ranks:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(rank.pid, signal.SIGKILL)
+        if not self._failure() and self._launcher.poll() is None:
+            self._kill_ranks()
         self._replacements += 1
         self._forget_ranks()
 
@@ -236,6 +259,12 @@ class Pool:
             for file in rank.captures.values():
                 file.close()
         self._ranks = []
+
+
+def _is_closed(connection: Connection) -> bool:
+    watch = select.poll()
+    watch.register(connection, select.POLLRDHUP)
+    return bool(watch.poll(0))
 
 
 def is_strict_xpass(report: dict[str, Any]) -> bool:

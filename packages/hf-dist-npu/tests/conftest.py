@@ -1,0 +1,1 @@
+from dist_support import on_gloo  # noqa: F401
