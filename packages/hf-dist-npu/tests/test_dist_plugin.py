@@ -268,7 +268,9 @@ def test_hung_ranks_do_not_outlive_a_killed_pytest(pytester):
     assert [process for process in alive if process.status() != "zombie"] == []
 
 
-def test_with_dash_s_the_ranks_print_straight_away(pytester):
-    pytester.makepyfile(test_inner=HEAD + "def test_x(dist_rank): print('live', dist_rank)")
-    output = python("-m", "pytest", "-s").stdout
+def test_ranks_are_forks_of_a_template_and_with_dash_s_print_straight_away(pytester):
+    source = "def test_x(dist_rank): print('live', dist_rank, Path('/proc/self/cmdline').read_text())"
+    pytester.makepyfile(test_inner=HEAD + source)
+    output = python("-m", "pytest", "-s", "--strict-config", "-p", "no:cacheprovider").stdout
+    assert "hf_spawn._template" in output
     assert ("live 0" in output, "live 1" in output, output.count("test session starts")) == (True, True, 1)

@@ -1,6 +1,7 @@
 """Multi-device tests on HCCL, NCCL or gloo.
 
 Every pytest run imports this package for its plugin, so torch is imported only where it is used.
+PYTEST_DONT_REWRITE: a rank has imported it before its own pytest starts.
 """
 
 from hf_dist_npu._accelerator import BackendError

@@ -154,6 +154,7 @@ def _measure_link(world: World, members: Sequence[Member], pair: tuple[int, int]
 def _measure_gflops(world: World, rank: int) -> float:
     import torch
 
+    torch.set_num_threads(1)  # on a busy host, one delayed thread would pass for a slow CPU
     side, dtype = (256, torch.float32) if world.device.type == "cpu" else (4096, torch.float16)
     matrix = torch.ones((side, side) if rank == world.rank else (0, 0), dtype=dtype, device=world.device)
     return 2 * side**3 / _fastest(world, lambda: matrix @ matrix, [rank]) / 1e9

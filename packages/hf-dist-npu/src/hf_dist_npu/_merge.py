@@ -49,7 +49,10 @@ def reports_of(item: pytest.Item, run: Run) -> list[pytest.TestReport]:
         notes.append(f"Ranks {stuck} had not finished, and were stopped.")
     heading = "\n".join([f"Failed on rank {speaker} of {len(run.reports)}.", *notes])
     reports = []
+    by_phase: dict[str, dict[str, Any]] = {}  # subtests add reports of the call
     for data in run.reports[speaker]:
+        by_phase[data["when"]] = max(data, by_phase.get(data["when"], data), key=_weight)
+    for data in by_phase.values():
         report = item.config.hook.pytest_report_from_serializable(config=item.config, data=data)
         report.nodeid = item.nodeid
         report.sections = sections

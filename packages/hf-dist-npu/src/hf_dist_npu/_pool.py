@@ -74,6 +74,8 @@ class Pool:
         arguments = [str(argument) for argument in config.invocation_params.args]
         if config.pluginmanager.hasplugin("pytest_cov"):
             arguments.insert(0, "--no-cov")
+        if config.pluginmanager.hasplugin("cacheprovider"):  # or ranks would overwrite the list for --lf
+            arguments[:0] = ["-o", f"cache_dir={self._folder / 'cache'}"]
         self._orders = Orders(arguments, files, list(sys.path))
         self._listener = socket.socket(socket.AF_UNIX)
         with socket_address(self._folder) as address:

@@ -195,8 +195,7 @@ def main(folder: Path) -> None:
     threading.Thread(target=_exit_when_pool_is_gone, args=(os.dup(pool.fileno()),), daemon=True).start()
     sys.path[:] = orders.sys_path
     session = RankSession(pool, folder, orders.files)
-    arguments = ["-o", f"cache_dir={folder / 'cache'}", "-W", "ignore::pytest.PytestAssertRewriteWarning"]
-    status = pytest.main([*arguments, *orders.arguments], plugins=[session])
+    status = pytest.main(orders.arguments, plugins=[session])
     if session.error:
         raise session.error
     if not session.served or status == pytest.ExitCode.INTERRUPTED:

@@ -32,6 +32,7 @@ class Preload:
 class _Step:
     kind: Literal["setup", "import", "late import"]
     subject: str  # the place of a change to the environment, or the top-level name of an import
+    loaded: frozenset[str] = frozenset()  # what the same file or function has imported by then
 
 
 def plan(script: Script, requested: Sequence[str], has_torch: bool) -> Preload:
@@ -53,7 +54,8 @@ def _setup_before(module: str, steps: Sequence[_Step]) -> str | None:
     late_import = False
     for step in steps:
         if step.kind == "setup":
-            place = place or step.subject
+            if module not in step.loaded:
+                place = place or step.subject
         elif step.kind == "late import":
             late_import = True
         elif place or step.subject == module:  # any library may be the one that imports it
@@ -97,15 +99,20 @@ class _Reader:
         except (OSError, SyntaxError, ValueError, RecursionError):  # the rank will say what is wrong with it
             return
         self.needs_compiler |= bool(_NEEDS_COMPILER.search(source))
-        pending: list[tuple[ast.AST, bool]] = [(tree, False)]
+        pending: list[tuple[ast.AST, bool, set[str]]] = [(tree, False, set())]
         while pending:
-            node, in_function = pending.pop()
+            node, late, loaded = pending.pop()
             if isinstance(node, ast.Import | ast.ImportFrom):
-                yield from self._steps_of_import(node, path, in_function)
+                yield from self._steps_of_import(node, path, late)
+                names = (
+                    [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
+                )
+                loaded.update(name.partition(".")[0] for name in names)
             elif isinstance(node, ast.expr | ast.AugAssign) and _changes_setup(node):
-                yield _Step("setup", f"{path.name}, line {node.lineno},")
-            in_function |= isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-            pending += [(child, in_function) for child in reversed(list(ast.iter_child_nodes(node)))]
+                yield _Step("setup", f"{path.name}, line {node.lineno},", frozenset(loaded))
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.If):  # runs later, or never
+                late, loaded = True, set(loaded)
+            pending += [(child, late, loaded) for child in reversed(list(ast.iter_child_nodes(node)))]
 
     def _steps_of_import(self, node: ast.Import | ast.ImportFrom, path: Path, late: bool) -> Iterator[_Step]:
         package = node.module.split(".") if isinstance(node, ast.ImportFrom) and node.module else []
