@@ -1,0 +1,3 @@
+from hf_autosettings._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,184 @@
+"""The commands that take a job: search, explain and profile."""
+
+from argparse import Namespace
+from dataclasses import asdict, fields, replace
+from typing import TYPE_CHECKING, Any
+
+import hf_autosettings as api
+from hf_autosettings._cli import text
+from hf_autosettings._cli.output import Output
+from hf_autosettings._device import load_device
+from hf_autosettings._errors import InputError
+from hf_autosettings._job import Job
+from hf_autosettings._layout import KEPT_CHOICES, LAYOUT_COLUMNS, Layout
+from hf_autosettings._plan import Plan, notes_of
+from hf_autosettings._sizing import Budget
+from hf_autosettings._trials.settings import Trials
+
+if TYPE_CHECKING:
+    from hf_autosettings._flags.megatron_arguments import Setup
+
+
+def _job(args: Namespace) -> tuple[Job, "Setup | None"]:
+    emit, device = getattr(args, "emit", None), load_device(args.device)
+    if emit and args.framework and args.framework.lower() != emit:
+        raise InputError(
+            f"--emit {emit} plans for {emit}, not for --framework {args.framework}. Leave out one."
+        )
+    if args.devices and len(args.devices) > 1 and args.action != "search":
+        raise InputError(f"{args.action} takes one device count. Only search compares several.")
+    given = {name: getattr(args, name) for name in ("model", "global_batch", "seq_len", "devices_per_node")}
+    given |= {"devices": args.devices and args.devices[0], "framework": emit or args.framework}
+    setup = None
+    if args.from_script:
+        setup = api.read_script(
+            args.from_script, values=dict(args.set), devices=given["devices"], model=args.model
+        )
+        given = {
+            name: getattr(setup, name) if value is None or name == "model" else value
+            for name, value in given.items()
+        }
+        given["framework"] = given["framework"] or ("mindspeed" if device.kind == "npu" else "megatron")
+    elif args.set:
+        raise InputError("--set gives values to a script. Add --from-script FILE.")
+    if given["devices"] is None and device.kind == "cpu":
+        given["devices"] = device.devices_per_node
+    if missing := [name for name in ("model", "devices", "global_batch", "seq_len") if given[name] is None]:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in missing)
+        raise InputError(f"the job needs {flags}. Give them, or --from-script FILE.")
+    extras = {name: getattr(args, name) for name in ("node_network_gbps", "images_per_sequence", "profile")}
+    return Job(device=device, **given, **extras), setup
+
+
+def _pins(args: Namespace, setup: "Setup | None" = None) -> dict[str, Any]:
+    same_framework = (getattr(args, "emit", None) or args.framework) in (None, "megatron", "mindspeed")
+    kept = {name: getattr(setup.layout, name) for name in KEPT_CHOICES} if setup and same_framework else {}
+    return kept | {name: getattr(args, name) for name in LAYOUT_COLUMNS if getattr(args, name)}
+
+
+def _trials(args: Namespace) -> Trials:
+    return Trials(
+        **{
+            each.name: getattr(args, each.name)
+            for each in fields(Trials)
+            if getattr(args, each.name) is not None
+        }
+    )
+
+
+def _refuse_together(args: Namespace, mode: str, *others: str) -> None:
+    for name in others:
+        if getattr(args, name) not in (None, False, "white"):
+            raise InputError(f"{mode} does not go with --{name.replace('_', '-')}. Leave out one of them.")
+
+
+def search(args: Namespace) -> Output:
+    job, setup = _job(args)
+    pins = _pins(args, setup)
+    if args.price_per_device_hour is not None and args.tokens is None:
+        raise InputError("a cost needs the length of the run. Add --tokens.")
+    if args.type == "white" and _trials(args) != Trials(command=[]):
+        raise InputError(
+            "a white search runs no trials. Add --type mixed or --type black, or drop the trial options."
+        )
+    budget = None if args.tokens is None else Budget(args.tokens, args.price_per_device_hour)
+    if args.devices and len(args.devices) > 1:
+        _refuse_together(args, "a list of device counts", "type", "emit", "report", "dist_train")
+        return _sizes(job, api.compare_sizes(job, args.devices, top=args.top, **pins), budget)
+    if args.dist_train:
+        _refuse_together(args, "--dist-train", "type", "emit", "report", "tokens")
+        split = api.search_dist_train(job, top=args.top, **pins)
+        found = bool(split.splits or split.together)
+        return Output(
+            split.to_json(), text.with_notes(text.split_text(split), split.notes), status=int(not found)
+        )
+
+    if args.type == "white":
+        plan = api.search(job, top=args.top, **pins)
+    else:
+        plan = api.measured_search(job, _trials(args), type=args.type, top=args.top, **pins)
+        if args.node_rank:
+            return Output(plan.to_json(), "The search has ended. Node 0 has the result.")
+    return _plan_output(args, plan, setup, budget)
+
+
+def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", budget: Budget | None) -> Output:
+    job, best = plan.job, next(iter(plan.layouts), None)
+    document, parts, notes = _document(plan, budget), text.plan_text(plan, budget), list(plan.notes)
+    if setup:
+        from hf_autosettings._flags.emit import flag_changes
+
+        theirs = replace(job, framework=job.framework if job.framework == "mindspeed" else "megatron")
+        yours = api.explain(theirs, _rescaled(setup.layout, job.devices), against=best)
+        changes = flag_changes(job, yours.layout, best.layout) if best and theirs == job else []
+        document |= {"yours": yours.to_json(), "changes": changes}
+        parts += text.comparison_text(yours, best, changes)
+        notes += setup.notes
+    if args.report:
+        api.write_report(plan, args.report)
+        parts.append(f"Wrote {args.report}.")
+    document["notes"] = notes
+
+    failure = str(plan.shortfall or "")
+    if args.type != "white" and not (failure or (best and best.measured)):
+        failure = "No trial gave a step time."
+    if args.emit and best:
+        emitted = api.emit(job, best.layout)
+        aside = text.with_notes([*parts, failure], [*notes, *emitted.notes])
+        return Output(
+            document | {"emit": asdict(emitted)},
+            emitted.command,
+            failure if args.json else aside,
+            bool(failure),
+        )
+    return Output(document, text.with_notes(parts, notes), failure, bool(failure))
+
+
+def _rescaled(layout: Layout, devices: int) -> Layout:
+    """As Megatron would run it on another number of devices."""
+    return replace(layout, dp=max(devices // (layout.tp * layout.pp * layout.cp), 1))
+
+
+def _document(plan: Plan, budget: Budget | None) -> dict[str, Any]:
+    document = plan.to_json()
+    for entry, candidate in zip(document["layouts"], plan.layouts, strict=True):
+        entry.update(budget.figures(candidate) if budget else {})
+    return document
+
+
+def _sizes(job: Job, plans: dict[int, Plan | str], budget: Budget | None) -> Output:
+    sizes = [
+        {"devices": devices, "layouts": [], "notes": [plan]}
+        if isinstance(plan, str)
+        else _document(plan, budget)
+        for devices, plan in plans.items()
+    ]
+    document = {"model": {"name": job.model.name, "parameters": job.model.parameters}, "sizes": sizes}
+    found = any(size["layouts"] for size in sizes)
+    return Output(
+        document, text.with_notes(text.sizes_text(job, plans, budget), notes_of(job)), status=int(not found)
+    )
+
+
+def explain(args: Namespace) -> Output:
+    job, setup = _job(args)
+    pins = _pins(args)
+    if setup and any(len(values) > 1 for values in pins.values()):
+        raise InputError("with --from-script, a pin changes the script's layout. Give each one value.")
+    layout = setup and _rescaled(
+        replace(setup.layout, **{name: values[0] for name, values in pins.items()}), job.devices
+    )
+    explanation = api.explain(job, layout) if layout else api.explain(job, **pins)
+    explanation = replace(explanation, notes=(*explanation.notes, *(setup.notes if setup else ())))
+    return Output(
+        explanation.to_json(), text.with_notes(text.explanation_text(job, explanation), explanation.notes)
+    )
+
+
+def profile(args: Namespace) -> Output:
+    job, setup = _job(args)
+    fitted = api.measure_profile(job, _trials(args), layers=args.layers, **_pins(args, setup))
+    if args.node_rank:
+        return Output({"profile": None}, "The trials have ended. Node 0 has the profile.")
+    fitted.save(args.output)
+    return Output({"profile": args.output}, f"Wrote {args.output}. Plan with --profile {args.output}.")

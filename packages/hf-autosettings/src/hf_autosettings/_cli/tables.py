@@ -1,0 +1,96 @@
+"""The commands that take runs tables, and the two lists."""
+
+import csv
+import io
+from argparse import Namespace
+from dataclasses import asdict
+
+import hf_autosettings as api
+from hf_autosettings._cli import text
+from hf_autosettings._cli.output import Output
+from hf_autosettings._device import device_names, load_device
+from hf_autosettings._model.load import built_in_configs
+from hf_autosettings._profile import load_profile
+from hf_autosettings._runs.calibration import predicted_rows
+from hf_autosettings._runs.scores import Scores
+
+
+def predict(args: Namespace) -> Output:
+    if args.json:
+        return Output({"runs": api.predict(args.table, profile=args.profile)}, "")
+    header, rows = predicted_rows(args.table, args.profile)
+    sheet = io.StringIO()
+    csv.writer(sheet, lineterminator="\n").writerows([header, *rows])
+    return Output(None, sheet.getvalue().removesuffix("\n"), verbatim=True)
+
+
+def _scores_table(scores: list[Scores]) -> str:
+    def cell(value: object) -> object:
+        return f"{value:.1%}" if isinstance(value, float) else "-" if value is None else value
+
+    return text.table(
+        [{name.replace("_", " "): cell(value) for name, value in asdict(each).items()} for each in scores]
+    )
+
+
+def validate(args: Namespace) -> Output:
+    scores = api.validate(*args.tables, profile=args.profile, hold_out=args.hold_out)
+    return Output({"tables": [asdict(each) for each in scores]}, _scores_table(scores))
+
+
+def calibrate(args: Namespace) -> Output:
+    fitted = api.calibrate(
+        *args.tables, profile=args.profile, network=args.network, from_scratch=args.from_scratch
+    )
+    fitted.save(args.output)
+    scores = api.validate(*args.tables, profile=fitted)
+    summary = f"Wrote {args.output}. On the runs that it was fitted to:\n\n{_scores_table(scores)}"
+    return Output({"profile": args.output, "tables": [asdict(each) for each in scores]}, summary)
+
+
+def devices(args: Namespace) -> Output:
+    validated = {pair.partition("/")[0] for pair in load_profile(None).errors}
+    keys = "name kind memory_gib bf16_tflops fp8_tflops memory_bandwidth_gb_s link_bandwidth_gb_s devices_per_node node_network_gbps"
+    listed = [
+        {**{key: getattr(load_device(name), key) for key in keys.split()}, "validated": name in validated}
+        for name in device_names()
+    ]
+    titles = (
+        "device",
+        "kind",
+        "GiB",
+        "bf16 TFLOP/s",
+        "fp8",
+        "memory GB/s",
+        "link GB/s",
+        "per node",
+        "node Gb/s",
+        "validated",
+    )
+
+    def cell(value: object) -> object:
+        return (
+            f"{value:.4g}"
+            if isinstance(value, float)
+            else "yes"
+            if value is True
+            else "no"
+            if value is False
+            else value
+        )
+
+    rows = [dict(zip(titles, map(cell, device.values()), strict=True)) for device in listed]
+    return Output({"devices": listed}, text.table(rows))
+
+
+def models(args: Namespace) -> Output:
+    loaded = [api.load_model({**config}) for config in built_in_configs().values()]
+    listed = [
+        {"name": name, "model_type": model.name, "layers": model.layers, "parameters": model.parameters}
+        for name, model in zip(built_in_configs(), loaded, strict=True)
+    ]
+    rows = [
+        {**entry, "parameters": text.billions(model.parameters)}
+        for entry, model in zip(listed, loaded, strict=True)
+    ]
+    return Output({"models": listed}, text.table(rows))

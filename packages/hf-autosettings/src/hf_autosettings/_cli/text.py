@@ -1,0 +1,184 @@
+"""Results as text for a terminal."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from hf_autosettings._job import Job
+from hf_autosettings._layout import Layout
+from hf_autosettings._plan import Candidate, Plan
+from hf_autosettings._sizing import Budget
+
+if TYPE_CHECKING:
+    from hf_autosettings._dist_train import SplitPlan
+    from hf_autosettings._explain import Explanation
+
+
+def printable(text: object) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else "?" for char in str(text))
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> str:
+    """Columns that are blank in every row are left out."""
+    header = [
+        name
+        for name in dict.fromkeys(name for row in rows for name in row)
+        if any(row.get(name, "") != "" for row in rows)
+    ]
+    cells = [header, *([str(row.get(name, "")) for name in header] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in cells
+    )
+
+
+def billions(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
+
+
+def headline(job: Job, devices: object = None) -> str:
+    return (
+        f"{job.model.name} ({billions(job.model.parameters)} parameters) on {devices or job.devices} x {job.device.name}, "
+        f"{job.framework}, {job.global_batch} sequences of {job.seq_len} tokens"
+    )
+
+
+def _layout_cells(layout: Layout) -> dict[str, object]:
+    ends = (layout.first_stage_layers, layout.last_stage_layers)
+    options = {
+        "SP": layout.sequence_parallel,
+        "TP overlap": layout.tp_overlap,
+        "all-to-all": layout.cp_mode == "all_to_all",
+        f"end stages {ends[0] or '-'}/{ends[1] or '-'}": any(ends),
+        layout.dtype: layout.dtype in ("fp8", "fp16"),
+    }
+    return {
+        **{name: getattr(layout, name) for name in ("tp", "pp", "dp", "cp", "ep", "vpp", "zero")},
+        "mb": layout.micro_batch,
+        "recompute": f"{layout.recompute_layers}/chunk" if layout.recompute_layers else layout.recompute,
+        "options": ", ".join(name for name, on in options.items() if on),
+    }
+
+
+def candidate_cells(candidate: Candidate, budget: Budget | None = None) -> dict[str, object]:
+    cells = _layout_cells(candidate.layout)
+    options, (low, high) = cells.pop("options"), candidate.step_time_range_s
+    cells |= {
+        "step s": f"{candidate.step_time_s:.4g} ({low:.3g}-{high:.3g})",
+        "tokens/s": f"{candidate.tokens_per_s:,.0f}",
+        "MFU": f"{candidate.mfu:.0%}",
+        "peak GiB": f"{candidate.peak_allocated_gib:.1f}",
+        "free GiB": f"{candidate.headroom_gib:.1f}",
+    }
+    if budget:
+        figures = budget.figures(candidate)
+        cells["days"] = "{:.3g} ({:.3g}-{:.3g})".format(figures["days"], *figures["days_range"])
+        cells["cost"] = "" if figures["cost"] is None else f"{figures['cost']:,.0f}"
+    measured = "time, memory" if candidate.memory_measured else "time" if candidate.measured else ""
+    return cells | {"measured": measured, "options": options}
+
+
+def with_notes(parts: Iterable[object], notes: Iterable[str]) -> str:
+    return "\n\n".join(str(part) for part in (*parts, "\n".join(f"Note: {note}" for note in notes)) if part)
+
+
+def plan_text(plan: Plan, budget: Budget | None) -> list[object]:
+    rows = [{"#": place, **candidate_cells(each, budget)} for place, each in enumerate(plan.layouts, 1)]
+    basis = (
+        f"{plan.trials} trials; what is not marked as measured is predicted"
+        if plan.trials
+        else "all figures are predicted"
+    )
+    return [
+        f"{headline(plan.job)}\n{plan.evaluated:,} layouts evaluated; {basis}.",
+        table(rows) if rows else "",
+    ]
+
+
+def sizes_text(job: Job, plans: Mapping[int, Plan | str], budget: Budget | None) -> list[object]:
+    rows, gaps = [], []
+    for devices, plan in plans.items():
+        if isinstance(plan, str) or not plan.layouts:
+            gaps.append(f"{devices} devices: {plan if isinstance(plan, str) else plan.shortfall}")
+        else:
+            rows.append({"devices": devices, **candidate_cells(plan.layouts[0], budget)})
+    title = f"{headline(job, ', '.join(map(str, plans)))}\nThe best layout for each size; all figures are predicted."
+    return [title, table(rows) if rows else "", "\n".join(gaps)]
+
+
+def comparison_text(yours: "Explanation", best: Candidate | None, changes: Sequence[str]) -> list[object]:
+    rows = [
+        {"": name, **candidate_cells(each)}
+        for name, each in (("yours", yours.candidate), ("best", best))
+        if each
+    ]
+    table_text = table([{"layout": row.pop(""), **row} for row in rows]) if rows else ""
+    edits = "To get the best:\n" + "\n".join(f"  {change}" for change in changes) if changes else ""
+    return ["Yours against the best:\n" + table_text, yours.verdict, edits]
+
+
+def explanation_text(job: Job, explanation: "Explanation") -> list[object]:
+    from hf_autosettings._explain import CAUSES
+
+    if not (candidate := explanation.candidate):
+        return [headline(job), explanation.layout, explanation.verdict]
+    step_s = candidate.step_time_s
+    times = [
+        {
+            "time goes to": CAUSES[name],
+            "s": f"{seconds:.3g}",
+            "share": f"{seconds / step_s:4.0%} " + "#" * round(40 * seconds / step_s),
+        }
+        for name, seconds in sorted(explanation.time_s.items(), key=lambda item: -item[1])
+        if seconds > step_s / 2000
+    ]
+    stages = [
+        {
+            "stage": at,
+            "layers": stage.layers,
+            **{kind: f"{size:.1f}" for kind, size in stage.memory_gib.items()},
+            f"GiB of {job.device.memory_gib:.1f}": f"{sum(stage.memory_gib.values()):.1f}",
+        }
+        for at, stage in enumerate(explanation.stages)
+    ]
+    return [
+        headline(job),
+        table([candidate_cells(candidate)]),
+        explanation.verdict,
+        table(times),
+        table(stages),
+    ]
+
+
+def split_text(plan: "SplitPlan") -> list[object]:
+    rows: list[dict[str, object]] = []
+    for split in plan.splits:
+        for pool, devices, each in (
+            ("vision", split.vision_devices, split.vision),
+            ("language", split.language_devices, split.language),
+        ):
+            step = f"{split.step_time_s:.4g}" if pool == "vision" else ""
+            rows.append(
+                {
+                    "step s": step,
+                    "pool": pool,
+                    "devices": devices,
+                    "busy s": f"{each.step_time_s:.4g}",
+                    **_layout_cells(each.layout),
+                }
+            )
+    if together := plan.together:
+        rows.append(
+            {
+                "step s": f"{together.step_time_s:.4g}",
+                "pool": "together",
+                "devices": plan.job.devices,
+                **_layout_cells(together.layout),
+            }
+        )
+    verdict = "Separate pools are faster." if plan.split_is_faster else "Keeping both together is faster."
+    return [
+        f"{headline(plan.job)}\nAll figures are predicted.",
+        *([table(rows), verdict] if rows else ["Nothing fits."]),
+    ]

@@ -1,0 +1,1 @@
+"""The cost model: array arithmetic over columns of layouts."""

@@ -1,0 +1,69 @@
+"""Gradient and weight traffic between replicas, and the optimiser's step."""
+
+import numpy as np
+
+from hf_autosettings._constants import Constants
+from hf_autosettings._cost.collectives import exposed_s, group_of
+from hf_autosettings._cost.layer_time import STREAM_EFFICIENCY
+from hf_autosettings._cost.work import Amount
+from hf_autosettings._cost.workload import Workload, bytes_per_parameter
+from hf_autosettings._layout import Array
+
+_TENSORS_PER_LAYER = 6
+
+
+def sync_s(load: Workload, constants: Constants, micro_batch_s: Array) -> Amount:
+    """The part of a step's gradient and weight exchange that compute does not hide, on the heaviest stage."""
+    layouts, framework = load.layouts, load.framework
+    element = load.spread(load.shard.element)
+    _, gradient, _ = bytes_per_parameter(framework, layouts)
+    reduced = element if framework.fully_sharded else gradient
+    buckets = load.stages.layers.max(axis=0) + 1
+    gathers = buckets * (_TENSORS_PER_LAYER if framework.gathers_each_tensor else 1)
+
+    held = [(load.parameters, load.replicas, layouts.tp)]
+    if load.model.experts:
+        held.append((load.expert_parameters, load.expert_replicas, load.expert_tp * layouts.ep))
+    scatter_s: Amount = 0.0
+    gather_s: Amount = 0.0
+    for parameters, replicas, stride in held:
+        group, most = group_of(replicas, stride, layouts, load.device, constants), parameters.max(axis=0)
+        scatter_s = scatter_s + constants.gradient_sync_cost * group.ring_s(most * reduced, buckets)
+        gather_s = gather_s + constants.weight_gather_cost * group.ring_s(most * element, gathers)
+
+    # From ZeRO-2, gradients are scattered for every micro-batch, except in a pipeline. Weights are then
+    # gathered as often under FSDP, and at ZeRO-3 once more for the backward pass.
+    zero = layouts.zero
+    each_time = (zero >= 2) & (layouts.pp == 1)
+    backward_rounds = np.where(each_time, load.micro_batches, 1)
+    forward_rounds = np.where(framework.fully_sharded | (zero == 3), backward_rounds, 1)
+    backward_s = scatter_s * (1 + (zero == 0)) + gather_s * (each_time & (zero == 3))
+    forward_s = gather_s * (zero > 0)
+
+    # Traffic hides behind one micro-batch, or behind a round of them when stages are interleaved.
+    # The bucket at the very end of the pass has nothing to hide behind.
+    overlapped = (layouts.dp_overlap == 1) | ((zero >= 2) & (load.device.kind != "cpu"))
+    window_s = overlapped * micro_batch_s * np.where(layouts.vpp > 1, layouts.pp * (1 - 1 / layouts.vpp), 1)
+    hideable = 1 - 1 / buckets
+    loss = constants.overlap_loss
+    backward_window = np.minimum(window_s * (2 / 3), backward_s * hideable)
+    forward_window = np.minimum(window_s / 3, forward_s * hideable) * (not framework.gathers_each_tensor)
+    return backward_rounds * exposed_s(backward_s, backward_window, loss) + forward_rounds * exposed_s(
+        forward_s, forward_window, loss
+    )
+
+
+def optimizer_s(load: Workload, constants: Constants) -> Amount:
+    """Memory-bound: zeroing and clipping the gradients, then reading and writing Adam's state."""
+    zero = load.layouts.zero
+    dense = load.parameters.max(axis=0)
+    experts = load.expert_parameters.max(axis=0) if load.model.experts else 0.0
+    whole, sharded = dense + experts, dense / load.replicas + experts / load.expert_replicas
+    weight, gradient, optimizer = bytes_per_parameter(load.framework, load.layouts)
+    traffic = np.where(zero >= 1, sharded, whole) * (2 * optimizer + 3 * gradient + weight)
+    traffic = traffic + np.where(zero >= 2, sharded, whole) * gradient
+    return (
+        traffic
+        * constants.elementwise_traffic
+        / (load.device.memory_bandwidth_gb_s * 1e9 * STREAM_EFFICIENCY)
+    )

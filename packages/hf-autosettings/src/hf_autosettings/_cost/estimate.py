@@ -1,0 +1,56 @@
+"""The cost model's front door: time and memory for any number of layouts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hf_autosettings._constants import Constants
+from hf_autosettings._cost.memory import memory_of
+from hf_autosettings._cost.step_time import step_time_of
+from hf_autosettings._cost.workload import Workload
+from hf_autosettings._device import Device
+from hf_autosettings._framework import Framework
+from hf_autosettings._layout import Array, Layouts
+from hf_autosettings._model.sizes import Model
+
+# Enough rows to hide Python's overhead, and few enough to stay in the processor's cache.
+_ROWS_AT_ONCE = 16_384
+
+
+@dataclass(frozen=True)
+class Estimates:
+    step_time_s: Array
+    allocated_gib: Array
+    needed_gib: Array
+    fits: Array
+
+
+@dataclass(frozen=True)
+class CostModel:
+    model: Model
+    device: Device
+    framework: Framework
+    constants: Constants
+
+    def workload(self, layouts: Layouts, every_stage: bool = False) -> Workload:
+        return Workload(self.model, self.device, self.framework, layouts, every_stage)
+
+    def estimate(self, layouts: Layouts) -> Estimates:
+        time_s, allocated_gib, needed_gib = np.empty((3, len(layouts)))
+        for rows, load in self._batches(layouts):
+            memory = memory_of(load, self.constants)
+            allocated_gib[rows], needed_gib[rows] = memory.allocated_gib, memory.needed_gib
+            time_s[rows] = step_time_of(load, self.constants).total_s
+        return Estimates(time_s, allocated_gib, needed_gib, needed_gib <= self.device.memory_gib)
+
+    def fits(self, layouts: Layouts) -> Array:
+        fits = np.empty(len(layouts), dtype=bool)
+        for rows, load in self._batches(layouts):
+            fits[rows] = memory_of(load, self.constants).needed_gib <= self.device.memory_gib
+        return fits
+
+    def _batches(self, layouts: Layouts) -> Iterator[tuple[slice, Workload]]:
+        for start in range(0, len(layouts), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            yield rows, self.workload(layouts.take(rows))

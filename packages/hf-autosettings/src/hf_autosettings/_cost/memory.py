@@ -1,0 +1,112 @@
+"""Memory at its peak, for each pipeline stage."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from hf_autosettings._constants import Constants
+from hf_autosettings._cost.work import Amount
+from hf_autosettings._cost.workload import Workload, bytes_per_parameter
+from hf_autosettings._device import GIB
+from hf_autosettings._layout import FP8, FULL, SELECTIVE, Array
+
+
+@dataclass(frozen=True)
+class Memory:
+    by_kind: dict[str, Array]  # Bytes, of shape (stages, layouts).
+    allocated_gib: Array  # On the fullest stage.
+    needed_gib: Array  # With the allocator's headroom and the runtime's share.
+
+
+def memory_of(load: Workload, constants: Constants) -> Memory:
+    transient = {
+        "activations": _activations(load) * constants.activation_scale,
+        "logits": load.stages.is_last * load.spread(load.back.saved_logit_bytes),
+    }
+    transient["buffers"] = _scratch(load, transient["logits"]) + _weight_buffers(load)
+    state, in_flux = _state(load), reduce(np.add, transient.values())
+    allocated = reduce(np.add, state.values()) + in_flux
+    headroom = in_flux * constants.allocator_headroom
+    return Memory(
+        {**state, **transient, "headroom": headroom},
+        allocated_gib=allocated.max(axis=0) / GIB,
+        needed_gib=(allocated + headroom).max(axis=0) / GIB + load.device.runtime_gib,
+    )
+
+
+def _state(load: Workload) -> dict[str, Array]:
+    """ZeRO (arXiv:1910.02054) shards the optimiser from stage 1, gradients from 2 and weights at 3."""
+    whole = load.parameters + load.expert_parameters
+    sharded = load.parameters / load.replicas
+    if load.model.experts:
+        sharded = sharded + load.expert_parameters / load.expert_replicas
+    zero = load.layouts.zero
+    weight, gradient, optimizer = bytes_per_parameter(load.framework, load.layouts)
+    return {
+        "weights": weight * np.where(zero >= (2 if load.framework.fully_sharded else 3), sharded, whole),
+        "gradients": gradient * np.where(zero >= 2, sharded, whole),
+        "optimizer": optimizer * np.where(zero >= 1, sharded, whole),
+    }
+
+
+def _in_flight(load: Workload) -> Array:
+    """Micro-batches whose activations a stage holds under 1F1B; Megatron's warm-up count when interleaved."""
+    pp, vpp = load.layouts.pp, load.layouts.vpp
+    later_stages = (pp - 1) - load.stages.index
+    chunks = later_stages * (1.0 + (vpp > 1)) + ((vpp - 1) * pp + 1)
+    return np.asarray(np.minimum(chunks / vpp, load.micro_batches))
+
+
+def _activations(load: Workload) -> Array:
+    selective = load.cases.recompute == SELECTIVE
+    kept = load.over_layers(
+        [
+            np.where(
+                selective,
+                kind.saved_bytes * load.framework.selective_keeps,
+                kind.saved_bytes + kind.saved_score_bytes,
+            )
+            for kind in load.kinds
+        ]
+    )
+    inputs_only = load.stages.layers * load.spread(load.boundary_bytes)
+    front = load.stages.is_first * load.spread(load.front.saved_bytes + load.front.saved_score_bytes)
+    each = kept + load.recomputed * (inputs_only - kept) + front
+    return np.asarray(each * _in_flight(load) + load.stages.is_last * load.spread(load.back.saved_bytes))
+
+
+def _scratch(load: Workload, logits: Array) -> Array:
+    """The larger of what the loss and what one layer need for a moment. The logits are gone by the latter."""
+    recompute = load.cases.recompute
+    redone_share = np.where(recompute == SELECTIVE, 1 - load.framework.selective_keeps, recompute == FULL)
+    layer = reduce(
+        np.maximum,
+        (
+            kind.scratch_bytes + redone_share * kind.saved_bytes + (recompute > 0) * kind.saved_score_bytes
+            for kind in load.kinds
+        ),
+    )
+    return np.asarray(
+        np.maximum(load.spread(layer) - logits, load.stages.is_last * load.spread(load.back.scratch_bytes))
+    )
+
+
+def _weight_buffers(load: Workload) -> Amount:
+    """Weight-shaped memory beyond the state: gathered shards, fp8 copies and gradient placeholders."""
+    layouts, framework = load.layouts, load.framework
+    whole = load.parameters + load.expert_parameters
+    element = load.spread(load.shard.element)
+    total: Amount = 0.0
+    if framework.fused_accumulation:
+        total = load.spread(reduce(np.maximum, (kind.placeholder_bytes for kind in load.kinds)))
+    if (layouts.dtype == FP8).any():
+        # Each weight and its transpose, kept across micro-batches unless the weights are sharded.
+        total = total + 2.0 * ((layouts.dtype == FP8) & (layouts.zero < 3)) * (whole - load.end_parameters)
+    if (layouts.zero < 2).all():
+        return total
+    layer = load.spread(reduce(np.maximum, (kind.parameters + kind.expert_parameters for kind in load.kinds)))
+    # The layer in use and the next, beside the embeddings. A pipeline keeps everything for the whole step.
+    window = np.where(layouts.pp > 1, whole, np.minimum(2 * layer + load.end_parameters, whole))
+    gathered = np.where(layouts.zero == 3, window, whole * framework.fully_sharded)
+    return total + ((layouts.zero >= 2) & (load.replicas > 1)) * element * (gathered + window)

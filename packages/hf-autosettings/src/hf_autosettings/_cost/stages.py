@@ -1,0 +1,99 @@
+"""Which layers each pipeline stage holds."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from hf_autosettings._cost.anatomy import anatomy_of
+from hf_autosettings._layout import Array, Layouts, distinct
+from hf_autosettings._model.sizes import Model
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Arrays of shape (stages looked at, layouts)."""
+
+    index: Array
+    kind_counts: list[Array]
+    layers: Array
+    is_first: Array
+    is_last: Array
+
+
+def stage_sizes(model: Model, by_cost: bool, pp: int, first: int, last: int) -> list[int]:
+    """Layers on each stage. `first` and `last` are 0 where the layout leaves them open."""
+    if pp == 1:
+        return [model.layers]
+    if by_cost and not (first or last):
+        return _balanced_by_cost(model, pp)
+    rest = _spread(model.layers - first - last, pp - bool(first) - bool(last))
+    return [first] * bool(first) + rest + [last] * bool(last)
+
+
+def _spread(layers: int, places: int) -> list[int]:
+    """As even as possible. The ends go short first, the last before the first: they hold the vocabulary."""
+    if places <= 0:
+        return []
+    size, extra = divmod(max(layers, 0), places)
+    return [size + (0 < place <= extra if extra < places - 1 else place < extra) for place in range(places)]
+
+
+def _balanced_by_cost(model: Model, pp: int) -> list[int]:
+    """Nanotron's rule: a stage takes layers until it is past its share of the matmul weights."""
+    layer = 4 * model.heads * model.head_dim + 3 * model.ffn
+    total = model.layers * layer + model.vocab
+    sizes, stage = [0] * pp, 0
+    for placed in range(1, model.layers + 1):
+        sizes[stage] += 1
+        stage += placed * layer * pp > total * (stage + 1)
+    return sizes
+
+
+@lru_cache(maxsize=4096)
+def _kind_counts(model: Model, by_cost: bool, pp: int, vpp: int, first: int, last: int) -> Array:
+    """Shape (stages, kinds). The model is dealt out in `vpp` rounds, one chunk to a stage."""
+    sizes = np.array(stage_sizes(model, by_cost, pp, first, last))
+    rounds = np.arange(min(vpp, model.layers))[:, None]
+    chunks = sizes // len(rounds) + (rounds < sizes % len(rounds))
+    chunks[:, 0] = chunks[::-1, 0].copy()  # The first stage's short chunk is the one with the embedding.
+    stage_of_layer = np.repeat(np.tile(np.arange(pp), len(rounds)), chunks.ravel())
+    anatomy = anatomy_of(model)
+    kinds = len(anatomy.kinds)
+    cells = stage_of_layer * kinds + np.array(anatomy.kind_of_layer)
+    return np.bincount(cells, minlength=pp * kinds).reshape(pp, kinds).astype(float)
+
+
+@lru_cache(maxsize=4096)
+def _telling_stages(model: Model, by_cost: bool, *shape: int) -> tuple[int, ...]:
+    """The stages that can be the fullest or the slowest.
+
+    A middle stage cannot be if an earlier middle one, which has more micro-batches in flight,
+    holds at least as many layers of every kind.
+    """
+    counts = _kind_counts(model, by_cost, *shape).tolist()
+    middle: list[int] = []
+    for stage in range(1, len(counts) - 1):
+        if not any(
+            all(a >= b for a, b in zip(counts[other], counts[stage], strict=True)) for other in middle
+        ):
+            middle.append(stage)
+    return tuple(dict.fromkeys((0, *middle, len(counts) - 1)))
+
+
+def stages_of(model: Model, by_cost: bool, layouts: Layouts, every_stage: bool) -> Stages:
+    """Layouts with fewer stages to look at than others repeat their last."""
+    columns = np.broadcast_arrays(
+        layouts.tp, layouts.pp, layouts.vpp, layouts.first_stage_layers, layouts.last_stage_layers
+    )[1:]
+    rows, inverse = distinct(columns)
+    shapes = list(zip(*(column[rows].tolist() for column in columns), strict=True))
+    chosen = [range(shape[0]) if every_stage else _telling_stages(model, by_cost, *shape) for shape in shapes]
+    width = max(map(len, chosen))
+    index = np.array([[*stages, *[stages[-1]] * (width - len(stages))] for stages in chosen])
+    counts = np.array([_kind_counts(model, by_cost, *shape)[index[at]] for at, shape in enumerate(shapes)])
+    kind_counts = [np.take(kind, inverse, axis=1) for kind in np.ascontiguousarray(counts.T)]
+    index = np.take(index.T.astype(float), inverse, axis=1)
+    return Stages(
+        index, kind_counts, sum(kind_counts[1:], kind_counts[0]), index == 0, index == layouts.pp - 1
+    )

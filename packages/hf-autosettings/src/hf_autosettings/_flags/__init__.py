@@ -1,0 +1,1 @@
+"""Layouts as each framework spells them, in both directions."""

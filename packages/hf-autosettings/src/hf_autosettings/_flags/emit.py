@@ -1,0 +1,97 @@
+"""A layout as the command that launches it."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from hf_autosettings._errors import InputError
+from hf_autosettings._flags import deepspeed, megatron, torchtitan
+from hf_autosettings._flags.megatron import as_words
+from hf_autosettings._job import Job
+from hf_autosettings._layout import Layout
+from hf_autosettings._rules import broken_rules
+
+EMITTERS = ("megatron", "mindspeed", "torchtitan", "deepspeed")
+
+
+@dataclass(frozen=True)
+class Emitted:
+    framework: str
+    arguments: tuple[str, ...]  # For the training script.
+    config: dict[str, Any] | None  # DeepSpeed's config, or the fields of a torchtitan recipe.
+    command: str  # Shell text with the hf-spawn line.
+    notes: tuple[str, ...]
+
+
+def layout_arguments(job: Job, layout: Layout) -> list[str]:
+    writer = torchtitan if job.framework == "torchtitan" else megatron
+    return as_words(writer.layout_flags(job, layout))
+
+
+def flag_changes(job: Job, old: Layout, new: Layout) -> list[str]:
+    """What to edit in a Megatron script, one flag a line."""
+    before, after = (megatron.layout_flags(job, layout) for layout in (old, new))
+    changes = []
+    for name in {**before, **after}:
+        was, now = (" ".join(as_words({name: flags.get(name)})) for flags in (before, after))
+        if was != now:
+            changes.append(
+                f"change {was} to {after[name]}" if was and now else f"add {now}" if now else f"remove {was}"
+            )
+    return changes
+
+
+def emit(job: Job, layout: Layout) -> Emitted:
+    """For the job's framework. A layout that it cannot run is an error."""
+    if job.framework not in EMITTERS:
+        raise InputError(
+            f"there are no flags to emit for {job.framework}. Plan for one of {', '.join(EMITTERS)}."
+        )
+    if problems := broken_rules(job, job._rows(layout)):
+        raise InputError(f"{job.framework} cannot run {layout}: {'; '.join(problems)}.")
+    config, preamble, notes = None, "", []
+    if job.framework == "deepspeed":
+        config, program = deepspeed.config(job, layout), "train.py"
+        arguments = as_words(
+            {"deepspeed": deepspeed.CONFIG_FILE, "gradient_checkpointing": layout.recompute == "full"}
+        )
+        preamble = f"cat > {deepspeed.CONFIG_FILE} <<'EOF'\n{json.dumps(config, indent=2)}\nEOF\n"
+        notes.append("The script's flags are those of the transformers Trainer.")
+    elif job.framework == "torchtitan":
+        config, program, arguments = (
+            torchtitan.recipe(job, layout),
+            "-m torchtitan.train",
+            layout_arguments(job, layout),
+        )
+        notes.append(
+            "The flags are torchtitan 0.2's: add your --job.config_file. For the Python recipes of 0.4, "
+            f"use the `config` of --json, with activation checkpointing {layout.recompute}."
+        )
+    else:
+        flags = (
+            megatron.model_flags(job)
+            | megatron.layout_flags(job, layout)
+            | megatron.kernel_flags(job, layout)
+        )
+        program, arguments = "pretrain_gpt.py", as_words(flags)
+        if layout.tp * layout.cp > 1 and layout.zero < 2:
+            preamble = (
+                "export CUDA_DEVICE_MAX_CONNECTIONS=1\n"  # Megatron insists, to order its overlapped calls.
+            )
+        notes.append("Add your data, tokenizer, optimiser and rotary settings.")
+        if parts := megatron.inexpressible(job.model):
+            notes.append(f"No flag states these parts of the model exactly: {'; '.join(parts)}.")
+    lines = " ".join(shlex.quote(word) for word in arguments).replace(" --", " \\\n  --")
+    command = f"{preamble}{_launcher(job)} {program} \\\n  {lines}"
+    return Emitted(job.framework, tuple(arguments), config, command, tuple(notes))
+
+
+def _launcher(job: Job) -> str:
+    per_node = max(
+        count for count in range(1, min(job.devices_per_node, job.devices) + 1) if job.devices % count == 0
+    )
+    if per_node == job.devices:
+        return f"hf-spawn --nproc-per-node {per_node}"
+    meeting = '--rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR:29400"'
+    return f"hf-spawn --nnodes {job.devices // per_node} --nproc-per-node {per_node} {meeting}"

@@ -1,0 +1,1 @@
+"""What is trained: its sizes, and where they are read from."""

@@ -1,0 +1,125 @@
+"""Puts a plan's data, the page and the chart library into one HTML file."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hf_autosettings._cost.estimate import Estimates
+from hf_autosettings._explain import CAUSES, breakdown
+from hf_autosettings._files import PathLike, write_text
+from hf_autosettings._flags.emit import EMITTERS, emit
+from hf_autosettings._job import Job
+from hf_autosettings._layout import Array
+from hf_autosettings._plan import Candidate, Plan, candidate_at
+from hf_autosettings._report.timeline import timeline
+from hf_autosettings._search import ranking
+
+_HERE = Path(__file__).parent
+_LISTED, _LISTED_ON_FRONTIER = 200, 60
+_DETAIL_BYTES = 3_000_000  # With the points and the library, the page stays under 5 MB.
+_GRID = 300
+_MOST_SLOTS = 1200
+
+
+def write_report(plan: Plan, path: PathLike) -> None:
+    """One page that works offline: every layout as a point, and the best ones in detail."""
+    # Escaping "<" keeps any name from closing the script element. The page shows names with textContent.
+    data = json.dumps(_data(plan), separators=(",", ":")).replace("<", "\\u003c")
+    page = (_HERE / "report.html").read_text("utf-8")
+    write_text(
+        path,
+        re.sub(
+            r"\{\{([\w./]+)\}\}",
+            lambda m: data if m[1] == "data" else (_HERE / m[1]).read_text("utf-8"),
+            page,
+        ),
+    )
+
+
+def frontier(estimates: Estimates) -> Array:
+    """The rows that no other beats in both time and memory, leanest first."""
+    order = np.lexsort((estimates.step_time_s, estimates.needed_gib))
+    times = estimates.step_time_s[order]
+    return np.asarray(order[times < np.minimum.accumulate(np.concatenate([[np.inf], times[:-1]]))])
+
+
+def _points(estimates: Estimates, rows: Array) -> list[list[float]]:
+    pairs = zip(estimates.needed_gib[rows].tolist(), estimates.step_time_s[rows].tolist(), strict=True)
+    return [[_short(memory), _short(time)] for memory, time in pairs]
+
+
+def _visibly_different(estimates: Estimates) -> Array:
+    """One row for each occupied cell of the chart, since points that share one cannot be told apart."""
+    axes = np.log([estimates.needed_gib, estimates.step_time_s])
+    axes -= axes.min(axis=1, keepdims=True)
+    cells = (axes / np.maximum(axes.max(axis=1, keepdims=True), 1e-9) * (_GRID - 1)).astype(int)
+    return np.unique((cells[0] * _GRID + cells[1]) * 2 + estimates.fits, return_index=True)[1]
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def _data(plan: Plan) -> dict[str, Any]:
+    job, (layouts, estimates) = plan.job, plan._space
+    edge = frontier(estimates)
+    sampled = edge[np.unique(np.linspace(0, len(edge) - 1, _LISTED_ON_FRONTIER).astype(int))]
+    fastest = ranking(layouts, estimates, estimates.fits)[:_LISTED]
+    rows = list(dict.fromkeys([*fastest[:20], *sampled, *fastest]))
+    candidates = {candidate.layout: candidate for candidate in plan.layouts}
+    for row in rows:
+        candidate = candidate_at(job, layouts, estimates, row)
+        candidates.setdefault(candidate.layout, candidate)
+    on_frontier = {layouts.row(row) for row in set(rows) & set(edge)}
+
+    listed, size = [], 0
+    for candidate in candidates.values():
+        entry = _details(job, candidate) | {"frontier": candidate.layout in on_frontier}
+        size += len(json.dumps(entry, separators=(",", ":")))
+        if listed and size > _DETAIL_BYTES:
+            break
+        listed.append(entry)
+    return {
+        **replace(plan, layouts=()).to_json(),
+        "shortfall": str(plan.shortfall or ""),
+        "memory_gib": job.device.memory_gib,
+        "fitting": int(estimates.fits.sum()),
+        "points": _points(estimates, _visibly_different(estimates)),
+        "frontier": _points(estimates, edge),
+        "causes": CAUSES,
+        "layouts": listed,
+    }
+
+
+def _details(job: Job, candidate: Candidate) -> dict[str, Any]:
+    layout = candidate.layout
+    time_s, stages = breakdown(job, layout)
+    batches = job.global_batch // (layout.dp * layout.micro_batch)
+    # Long schedules are drawn with fewer micro-batches: the ramps are what there is to see.
+    room = _MOST_SLOTS // (2 * layout.pp * layout.vpp)
+    drawn = min(batches, 4 * layout.pp, room if layout.vpp == 1 else room // layout.pp * layout.pp)
+    slots = timeline([stage.micro_batch_s for stage in stages], layout.vpp, drawn)
+    span_s = max((end for *_, end in slots), default=1.0)
+    return {
+        **candidate.to_json(),
+        "label": str(layout),
+        "needed_gib": job.device.memory_gib - candidate.headroom_gib,
+        "time_s": {name: _short(seconds) for name, seconds in time_s.items()},
+        "memory": {
+            kind: [round(stage.memory_gib[kind], 2) for stage in stages] for kind in stages[0].memory_gib
+        },
+        "timeline": {
+            "drawn": drawn,
+            "of": batches,
+            "unit_s": span_s / 1e4,
+            "slots": [
+                [stage, int(back), round(start / span_s * 1e4), round(end / span_s * 1e4)]
+                for stage, back, start, end in slots
+            ],
+        },
+        "command": emit(job, layout).command if job.framework in EMITTERS else str(layout),
+    }

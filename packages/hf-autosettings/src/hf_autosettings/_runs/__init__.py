@@ -1,0 +1,1 @@
+"""Tables of measured runs: reading, predicting, scoring and fitting them."""

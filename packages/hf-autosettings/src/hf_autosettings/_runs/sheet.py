@@ -1,0 +1,123 @@
+"""Reads a CSV file as spreadsheets and people save it: any usual separator, titles, blank rows, local numbers."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from hf_autosettings._errors import InputError
+from hf_autosettings._files import MIB, PathLike, read_text
+
+MAX_ROWS = 1_000_000
+_MAX_BYTES = 1024 * MIB
+_TITLE_LINES = 50
+_BLANKS = {"", "na", "n/a", "nan", "null", "-", "#n/a"}
+_SPACING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    header: list[str]
+    rows: list[list[str]]
+    lines: list[int]  # Where each row ends in the file.
+    separator: str
+
+
+def read_sheet(path: PathLike, known: Collection[str]) -> Sheet:
+    """Columns in `known` get their usual spelling; others keep theirs."""
+    text = read_text(path, "runs table", _MAX_BYTES).replace("\0", "").rstrip("\x1a")
+    too_long = InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Split it.")
+    if (
+        text.count("\n") > MAX_ROWS + _TITLE_LINES
+        and len(re.findall(r"\w.*\n", text)) > MAX_ROWS + _TITLE_LINES
+    ):
+        raise too_long
+
+    def spelt(cell: str) -> str:
+        name = re.sub(r"[\s-]+", "_", cell.strip().strip('"').lower())
+        return name if name in known else cell.strip()
+
+    head = text.split("\n", _TITLE_LINES)[:_TITLE_LINES]
+    hits, skipped, separator = max(
+        (sum(spelt(cell) in known for cell in line.split(mark)), -at, mark)
+        for at, line in enumerate(head)
+        for mark in ",;\t|"
+    )
+    if not hits:
+        raise InputError(
+            f"{path} has no header row. Its first row must name the columns: model, device, devices..."
+        )
+    reader = csv.reader(
+        io.StringIO(text.split("\n", -skipped)[-1]), delimiter=separator, skipinitialspace=True
+    )
+    rows, lines = [], []
+    try:
+        header = [spelt(cell) for cell in next(reader)]
+        while not header[-1]:
+            header.pop()
+        for cells in reader:
+            row = [cell.strip() for cell in cells]
+            if not any(row) or (row[0].startswith("#") and not any(row[1:])):
+                continue
+            if spelt(row[0]) == header[0] and [spelt(cell) for cell in row[: len(header)]] == header:
+                continue  # Tables that were joined with cat.
+            if any(row[len(header) :]):
+                raise csv.Error(f"it has {len(row)} cells for {len(header)} columns")
+            rows.append((row + [""] * (len(header) - len(row)))[: len(header)])
+            lines.append(reader.line_num - skipped)
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {reader.line_num - skipped}: {error}. Check its quotes and separators."
+        ) from None
+    if len(rows) > MAX_ROWS:
+        raise too_long
+    for name in known:
+        if header.count(name) > 1:
+            raise InputError(f"{path} has two columns named {name!r}. Remove one.")
+    empty = [at for at, name in enumerate(header) if not name and not any(row[at] for row in rows)]
+    for at in reversed(empty):
+        for row in (header, *rows):
+            del row[at]
+    return Sheet(header, rows, lines, separator)
+
+
+def is_blank(cell: str) -> bool:
+    return cell.lower() in _BLANKS
+
+
+def plain_integer(cell: str) -> str:
+    """Digits only, from 2,048 or 2.048 or 2048.0. Anything else comes back as it is, for the caller to refuse."""
+    text = _SPACING.sub("", cell).lstrip("'+")
+    if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", text):
+        return re.sub(r"[.,]", "", text)
+    if re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", text) and float(text).is_integer():
+        return str(int(float(text)))
+    return re.sub(r"(?<=\d)[.,]0*$", "", text)
+
+
+def plain_decimal(cell: str, decimal_comma: bool) -> str:
+    """A number above zero with a decimal point and no grouping. `decimal_comma` settles 1,600."""
+    text = _SPACING.sub("", cell).lstrip("'+")
+    if "," in text and "." in text:
+        decimal_comma = text.rindex(",") > text.rindex(".")
+    elif "," in text and not re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
+        decimal_comma = True
+    elif "," not in text:
+        decimal_comma = decimal_comma and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text) is not None
+    text = text.replace(".", "").replace(",", ".") if decimal_comma else text.replace(",", "")
+    try:
+        if 0 < float(text) < math.inf:
+            return text
+    except ValueError:
+        pass
+    raise InputError(f"it must be a number above zero, not {cell!r}.")
+
+
+def uses_decimal_comma(cells: Collection[str], separator: str) -> bool:
+    """By a number that can be read only one way, else by the separator."""
+    for mark, verdict in ((",", True), (r"\.", False)):
+        if any(re.search(rf"^0{mark}\d|\d{mark}(\d\d?|\d{{4,}})$|\d{{4}}{mark}\d", cell) for cell in cells):
+            return verdict
+    return separator != "," and any("," in cell for cell in cells)

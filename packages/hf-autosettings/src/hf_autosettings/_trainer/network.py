@@ -1,0 +1,133 @@
+"""A plain decoder, or one pipeline stage of it. It knows nothing of parallelism."""
+
+import zlib
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_autosettings._model.sizes import Model
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, width: int, fused: bool) -> None:
+        super().__init__()
+        self.weight, self.fused = nn.Parameter(torch.ones(width)), fused
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.fused:
+            return F.rms_norm(x, self.weight.shape, self.weight, 1e-6)
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).type_as(x) * self.weight
+
+
+def _norm(model: Model, width: int, fused: bool) -> nn.Module:
+    return nn.LayerNorm(width, bias=model.norm_bias) if model.layer_norm else RmsNorm(width, fused)
+
+
+class Attention(nn.Module):
+    def __init__(self, model: Model, window: int, fused_norm: bool) -> None:
+        super().__init__()
+        self.model, self.window = model, window
+        queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+        self.query = nn.Linear(model.hidden, queries, model.qkv_bias)
+        self.key = nn.Linear(model.hidden, keys, model.qkv_bias)
+        self.value = nn.Linear(model.hidden, keys, model.qkv_bias)
+        self.output = nn.Linear(queries, model.hidden, model.out_bias)
+        widths = {"head": (model.head_dim, model.head_dim), "all": (queries, keys)}.get(model.qk_norm, ())
+        self.norms = nn.ModuleList(_norm(model, width, fused_norm) for width in widths)
+
+    def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
+        query, key, value = self.query(x), self.key(x), self.value(x)
+        if self.model.qk_norm == "all":
+            query, key = self.norms[0](query), self.norms[1](key)
+        query, key, value = (part.unflatten(-1, (-1, self.model.head_dim)) for part in (query, key, value))
+        if self.model.qk_norm == "head":
+            query, key = self.norms[0](query), self.norms[1](key)
+        if not self.model.positions:
+            query, key = _rotate(query, rotation), _rotate(key, rotation)
+        length, mask = x.shape[1], None
+        if 0 < self.window < length:
+            mask = torch.ones(length, length, dtype=torch.bool, device=x.device).tril().triu(1 - self.window)
+        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+        mixed = F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, enable_gqa=True
+        )
+        output: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
+        return output
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    half = x.shape[-1] // 2
+    return x * rotation[0] + torch.cat([-x[..., half:], x[..., :half]], dim=-1) * rotation[1]
+
+
+class Mlp(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.gate = nn.Linear(model.hidden, model.ffn, model.mlp_bias) if model.gated else None
+        self.up = nn.Linear(model.hidden, model.ffn, model.mlp_bias)
+        self.down = nn.Linear(model.ffn, model.hidden, model.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.down(F.silu(self.gate(x)) * self.up(x) if self.gate else F.gelu(self.up(x)))
+        return output
+
+
+class Layer(nn.Module):
+    def __init__(self, model: Model, index: int, fused_norm: bool) -> None:
+        super().__init__()
+        self.attention = Attention(
+            model, model.window if model.windowed and model.windowed[index] else 0, fused_norm
+        )
+        self.mlp = Mlp(model)
+        self.before = nn.ModuleList(_norm(model, model.hidden, fused_norm) for _ in range(2))
+        self.after = nn.ModuleList(
+            _norm(model, model.hidden, fused_norm) if model.sandwich_norms else nn.Identity()
+            for _ in range(2)
+        )
+
+    def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
+        x = x + self.after[0](self.attention(self.before[0](x), rotation))
+        output: Tensor = x + self.after[1](self.mlp(self.before[1](x)))
+        return output
+
+
+class Decoder(nn.Module):
+    """Takes tokens if it holds the first layer, and gives logits if it holds the last."""
+
+    rotation: Tensor
+
+    def __init__(self, model: Model, layers: range, vocab: int, seq_len: int, fused_norm: bool) -> None:
+        super().__init__()
+        first, last = layers.start == 0, layers.stop == model.layers
+        self.embedding = nn.Embedding(vocab, model.hidden) if first else None
+        self.positions = (
+            nn.Embedding(max(model.positions, seq_len), model.hidden) if first and model.positions else None
+        )
+        self.layers = nn.ModuleDict({str(index): Layer(model, index, fused_norm) for index in layers})
+        self.norm = _norm(model, model.hidden, fused_norm) if last else None
+        self.head = nn.Linear(model.hidden, vocab, bias=False) if last else None
+        angles = torch.outer(
+            torch.arange(seq_len),
+            1e4 ** -(torch.arange(model.head_dim) * 2 % model.head_dim / model.head_dim),
+        )
+        self.register_buffer(
+            "rotation", torch.stack([angles.cos(), angles.sin()])[:, :, None], persistent=False
+        )
+        # Seeded by name, so that every layout starts from the same weights.
+        for name, parameter in self.named_parameters():
+            if parameter.dim() > 1 or name.endswith("bias"):
+                generator = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
+                nn.init.normal_(parameter, std=0.02, generator=generator)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.embedding:
+            x = self.embedding(x)
+        if self.positions:
+            x = x + self.positions.weight[: x.shape[1]]
+        for layer in self.layers.values():
+            x = layer(x, self.rotation)
+        if self.norm and self.head:
+            x = self.head(self.norm(x))
+        return x

@@ -1,0 +1,1 @@
+"""Measured search: trials that really train."""

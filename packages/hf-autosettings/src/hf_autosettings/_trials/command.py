@@ -1,0 +1,118 @@
+"""What a trial runs: hf-spawn's arguments and the environment. No shell is involved."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from hf_autosettings._errors import InputError
+from hf_autosettings._files import MIB
+from hf_autosettings._flags.emit import layout_arguments
+from hf_autosettings._flags.megatron import without_layout_flags
+from hf_autosettings._job import Job
+from hf_autosettings._layout import Layout
+from hf_autosettings._trials.settings import Trials
+
+ENVIRONMENT_PREFIX = "HF_AUTOSETTINGS_"
+_TRAINER = "hf_autosettings._trainer"
+# These start the ranks themselves, so they run once on each node.
+_LAUNCHERS = {"torchrun", "hf-spawn", "deepspeed", "accelerate", "srun", "mpirun", "bash", "sh"}
+_LAUNCHER_MODULES = {"torch.distributed.run", "torch.distributed.launch", "hf_spawn"}
+_CODE_AND_SETTINGS = (".py", ".sh", ".toml", ".yaml", ".yml", ".json")
+
+
+@dataclass(frozen=True)
+class Launch:
+    arguments: list[str]  # For hf-spawn, after its node flags.
+    environment: dict[str, str]
+    starts_its_own_ranks: bool = False
+
+
+def check_command(job: Job, trials: Trials) -> None:
+    if not trials.command:
+        if job.framework != "torch":
+            raise InputError(
+                f"{job.framework} layouts can only be measured with your own training command. "
+                "Give it after `--`, or use the built-in trainer with --framework torch."
+            )
+    elif trials.command[0] != "-m" and not (
+        shutil.which(trials.command[0]) or os.path.isfile(trials.command[0])
+    ):
+        raise InputError(
+            f"the trial command {trials.command[0]!r} is neither a file nor on the PATH. Check it."
+        )
+
+
+def launch_of(job: Job, layout: Layout, trials: Trials) -> Launch:
+    steps = trials.warmup_steps + trials.steps
+    if not trials.command:
+        spec = {
+            "model": job.model.config,
+            "layout": asdict(layout),
+            "device_kind": job.device.kind,
+            "global_batch": job.global_batch,
+            "seq_len": job.seq_len,
+            "steps": steps,
+        }
+        # hf-spawn decides for itself whether forking is safe on an NPU.
+        preload = [] if job.device.kind == "npu" else ["--preload", f"torch,torch._dynamo,{_TRAINER}.train"]
+        return Launch([*preload, "-m", _TRAINER, json.dumps(spec)], {})
+
+    values = {
+        name: str(int(value or 0) if not isinstance(value, str) else value)
+        for name, value in asdict(layout).items()
+    }
+    values |= {name: str(getattr(job, name)) for name in ("devices", "global_batch", "seq_len")}
+    values |= {"layers": str(job.model.layers), "steps": str(steps)}
+    words = _fill(job, layout, trials.command, values)
+    environment = {ENVIRONMENT_PREFIX + name.upper(): value for name, value in values.items()}
+    environment[ENVIRONMENT_PREFIX + "TRIAL"] = "1"
+
+    program = Path(words[0]).name
+    if program in _LAUNCHERS or program.endswith(".sh") or _LAUNCHER_MODULES & set(words[1:3]):
+        interpreter = ["bash"] if program.endswith(".sh") else [sys.executable] if program == "-m" else []
+        return Launch(
+            ["--no-bind", "--no-python", *interpreter, *words], environment, starts_its_own_ranks=True
+        )
+    if (
+        shutil.which(words[0]) == sys.executable
+        and words[1:]
+        and (words[1] == "-m" or words[1].endswith(".py"))
+    ):
+        words = words[1:]  # The same interpreter, so hf-spawn can fork the ranks.
+    is_python = words[0] == "-m" or words[0].endswith(".py")
+    return Launch(words if is_python else ["--no-python", *words], environment)
+
+
+def _fill(job: Job, layout: Layout, command: Sequence[str], values: dict[str, str]) -> list[str]:
+    """Replaces {tp} and the like. A Megatron command without placeholders gets the layout's flags appended."""
+    placeholder = re.compile(r"(?<!\$)\{(" + "|".join(values) + r")\}")
+    words = list(command)
+    has_placeholders = "{flags}" in words or any(placeholder.search(word) for word in words)
+    if job.framework in ("megatron", "mindspeed") and not has_placeholders:
+        words = [*without_layout_flags(words), "{flags}"]
+    filled: list[str] = []
+    for word in words:
+        filled += (
+            layout_arguments(job, layout)
+            if word == "{flags}"
+            else [placeholder.sub(lambda m: values[m[1]], word)]
+        )
+    return filled
+
+
+def fingerprint(job: Job, trials: Trials) -> str:
+    """Changes with the model, the cluster, the command and the scripts and settings files that it names."""
+    facts = [job.model.config, job.model.vision and job.model.vision.images, job.device.name, job.framework]
+    facts += [job.devices, job.global_batch, job.seq_len, trials.nnodes, list(trials.command)]
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
+    named = [Path(word.rpartition("=")[2]) for word in trials.command]
+    for path in named or sorted((Path(__file__).parent.parent / "_trainer").glob("*.py")):
+        if path.suffix in _CODE_AND_SETTINGS and os.path.isfile(path) and path.stat().st_size <= MIB:
+            digest.update(path.read_bytes())
+    return "h" + digest.hexdigest()[:16]  # The letter keeps a spreadsheet from reading it as a number.

@@ -1,0 +1,109 @@
+"""Small to large: measures a cut-down model and the links at hand, and fits a profile to them."""
+
+import logging
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hf_autosettings._errors import InputError, PlanningError
+from hf_autosettings._fields import Fields
+from hf_autosettings._job import Job
+from hf_autosettings._layout import Layout
+from hf_autosettings._model.hf_config import model_from_config
+from hf_autosettings._model.sizes import Model
+from hf_autosettings._profile import Profile
+from hf_autosettings._runs.calibration import calibrate
+from hf_autosettings._search import search
+from hf_autosettings._space import NoLegalLayout
+from hf_autosettings._trials.campaign import campaign_for
+from hf_autosettings._trials.settings import Trials
+
+log = logging.getLogger("hf_autosettings")
+
+_BENCH_BYTES = {"cpu": 2**24, "gpu": 2**28, "npu": 2**28}
+
+
+def measure_profile(job: Job, trials: Trials | None = None, *, layers: int = 2, **pins: Any) -> Profile:
+    """`job` names the real model and the devices at hand. The profile then plans it on any number of them."""
+    trials = trials or Trials()
+    layers = Fields({"layers": layers}, "the profile").integer("layers")
+    if job.devices > 1 and not find_spec("hf_dist_npu"):
+        raise InputError("measuring the links needs hf-dist-npu. Install the `trials` extra: see the README.")
+    probes = list(dict.fromkeys(_probes(job, min(layers, job.model.layers), pins)))
+    if not probes:
+        raise InputError(
+            f"not even {layers} layers fit on {job.devices} devices. Lower --layers or --seq-len."
+        )
+    with campaign_for(job, trials) as campaign:
+        for model, layout in probes:
+            if campaign and not campaign.measure(replace(job, model=model), layout, len(probes)):
+                log.warning("%s", campaign.ended_by)
+                break
+    network = _measure_links(job, trials)
+    if campaign is None:
+        return job.profile
+    return calibrate(campaign.store.path, profile=job.profile, network=network)
+
+
+def cut_down(model: Model, layers: int) -> Model:
+    """The first layers, of which at most half stay dense where experts follow."""
+    config = dict(model.config)
+    text = config
+    if config.get("text_config"):
+        text = config["text_config"] = dict(config["text_config"])
+    text["num_hidden_layers"] = layers
+    if model.experts:
+        text["first_k_dense_replace"] = min(model.experts.in_layer.index(True), layers // 2)
+    return model_from_config(config, model.name, model.name)
+
+
+def _probes(job: Job, layers: int, pins: dict[str, Any]) -> Iterator[tuple[Model, Layout]]:
+    """Each changes one thing from plain data parallelism, so that the fit can tell the costs apart."""
+    plain = {"tp": 1, "pp": 1, "cp": 1, "micro_batch": 1, "recompute": "none"}
+    changes: list[dict[str, Any]] = [
+        {},
+        {"micro_batch": None},
+        {"micro_batch": 2},
+        {"recompute": "full"},
+        {"tp": 2},
+        {"pp": 2},
+    ]
+    for depth, tried in ((layers, changes), (max(layers // 2, 1), changes[:2])):
+        model = cut_down(job.model, depth)
+        for change in tried:
+            for free in ({}, {"tp": None}):  # Where one device cannot hold it, tensor parallelism may.
+                try:
+                    best = search(
+                        replace(job, model=model), top=1, **{**plain, **free, **change, **pins}
+                    ).layouts
+                except NoLegalLayout:
+                    break
+                if best:
+                    yield model, best[0].layout
+                    break
+
+
+def _measure_links(job: Job, trials: Trials) -> list[Path]:
+    """Inside the first node, and then across all of them."""
+    ranks, folder = job.devices // trials.nnodes, Path(trials.work_dir)
+    bench = ["-m", "hf_dist_npu", "bench", f"--max-bytes={_BENCH_BYTES[job.device.kind]}"]
+    bench += ["--backend=gloo"] if job.device.kind == "cpu" else []
+    runs = {}
+    if ranks > 1 and trials.node_rank == 0:
+        runs[folder / "links.json"] = [*bench, f"--ranks={ranks}"]
+    if trials.nnodes > 1:
+        nodes = [f"--nnodes={trials.nnodes}", f"--node-rank={trials.node_rank}", f"--nproc-per-node={ranks}"]
+        master = [f"--master-addr={trials.master_addr}", f"--master-port={trials.master_port + 1}"]
+        runs[folder / "network.json"] = ["-m", "hf_spawn", *nodes, *master, *bench]
+    for path, arguments in runs.items():
+        log.info("measuring collectives for %s", path)
+        done = subprocess.run(
+            [sys.executable, *arguments, f"--output={path}"], capture_output=True, text=True
+        )
+        if done.returncode:
+            raise PlanningError(f"hf-dist-npu bench failed; the trials are kept.\n{done.stderr[-2000:]}")
+    return list(runs)
