@@ -42,6 +42,7 @@ def agreement(rank: int, store: str) -> None:
         "nothing": lambda: None,
         "should_suspend()": hf_runtime.should_suspend,
         "blocking all-reduce": lambda: dist.all_reduce(vote),
+        "nothing (the noise)": lambda: None,
     }
     step_s: dict[str, list[float]] = {name: [] for name in variants}
     for _ in range(STEPS):  # interleaved, so that drift affects all alike
@@ -49,8 +50,8 @@ def agreement(rank: int, store: str) -> None:
             began = time.perf_counter()
             ask()
             time.sleep(STEP_S)  # the host waits while a device computes
-            dist.all_reduce(gradient)
             step_s[name].append(time.perf_counter() - began)
+            dist.all_reduce(gradient)  # keeps ranks in step; untimed, as it jitters by over 1% by itself
     if rank == 0:
         bare_s = statistics.median(step_s.pop("nothing"))
         print(f"step on {RANKS} ranks            {bare_s * 1e3:6.2f} ms")
