@@ -3,6 +3,8 @@ import random
 import re
 import subprocess
 
+import pytest
+
 from hf_spawn import _console
 from hf_spawn._relay import LineWriter
 from spawn_jobs import wait_until
@@ -106,3 +108,17 @@ def test_redirects_tee_and_filters_use_torchruns_layout(jobs):
         **{f"{rank}/stderr.log": f"err {rank}\n" for rank in (1, 2)},
         "filtered_stdout.log": "[default1]:loss 1\n",
     }
+
+
+def test_without_logs_nothing_is_on_disk_for_a_kill_to_leave(jobs):
+    (jobs.folder / "tmp").mkdir()
+    flags = ["--log-dir", os.devnull, "--tee", 1, jobs.write("print(os.listdir('tmp'))")]
+    assert jobs.launch(*flags, env={"TMPDIR": str(jobs.folder / "tmp")}).wait().output == "[default0]:[]"
+
+
+@pytest.mark.stress
+def test_the_launcher_gives_up_on_a_reader_that_never_reads(jobs):
+    read_fd, write_fd = os.pipe()
+    jobs.run(FLOOD, stdout=write_fd).wait(0)
+    os.close(read_fd)
+    os.close(write_fd)

@@ -24,6 +24,7 @@ DEAF = """
 """
 FAMILY = """
     import subprocess
+    Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text("{}")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     subprocess.run("setsid sleep 999 &", shell=True)
     if os.fork() == 0:

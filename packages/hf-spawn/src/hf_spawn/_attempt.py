@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from string import Template
 
 import hf_numa
@@ -16,7 +15,7 @@ from hf_spawn._channel import Channel
 from hf_spawn._console import Console
 from hf_spawn._forker import Forker, TemplateLost
 from hf_spawn._job import Job
-from hf_spawn._logs import STREAM_NAMES, LineFilter, LogFile
+from hf_spawn._logs import STREAM_NAMES, LineFilter, LogFile, LogFolder
 from hf_spawn._loop import Loop, Timer
 from hf_spawn._nodes import News, Nodes, Round
 from hf_spawn._outcome import Ending, Identity, NodeResult
@@ -41,7 +40,7 @@ class Site:
     say: Callable[[str], None]
 
 
-def rank_environment(job: Job, round_: Round, local_rank: int, folder: Path) -> dict[str, str]:
+def rank_environment(job: Job, round_: Round, local_rank: int, logs: LogFolder) -> dict[str, str]:
     """torchrun's variables."""
     rank = round_.first_rank + local_rank
     values = {
@@ -60,7 +59,7 @@ def rank_environment(job: Job, round_: Round, local_rank: int, folder: Path) -> 
         "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
         "TORCHELASTIC_RUN_ID": job.meeting.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": round_.hosts_store,
-        "TORCHELASTIC_ERROR_FILE": folder / str(local_rank) / "error.json",
+        "TORCHELASTIC_ERROR_FILE": logs.error_file(round_.restarts, local_rank),
         **(job.own_devices[local_rank] if job.own_devices else {}),
     }
     return {name: str(value) for name, value in values.items()}
@@ -76,11 +75,11 @@ def _for_rank(command: Script | tuple[str, ...], local_rank: int) -> Script | tu
 
 
 class Attempt:
-    def __init__(self, site: Site, round_: Round, folder: Path) -> None:
+    def __init__(self, site: Site, round_: Round, logs: LogFolder) -> None:
         self.supervisor = Supervisor(site.loop, site.job.grace, site.say, site.nodes.announce)
         self._site = site
         self._round = round_
-        self._folder = folder
+        self._logs = logs
         self._open = contextlib.ExitStack()
         self._relays: list[Relay] = []
         self._regrouping = False
@@ -109,12 +108,11 @@ class Attempt:
 
     def _start(self, forker: Forker, local_rank: int, fresh_interpreter: bool) -> None:
         site, job = self._site, self._site.job
-        (self._folder / str(local_rank)).mkdir(exist_ok=True)
         stdout, stderr = (self._open_relay(local_rank, stream) for stream in STREAM_NAMES)
         channel = Channel()
         request = StartRank(
             _for_rank(job.command, local_rank),
-            rank_environment(job, self._round, local_rank, self._folder),
+            rank_environment(job, self._round, local_rank, self._logs),
             site.placements[local_rank],
             fresh_interpreter,
             serves_collectives=job.hang_timeout_s is not None,
@@ -159,7 +157,9 @@ class Attempt:
         return relay
 
     def _open_log(self, name: str) -> LogFile:
-        return self._open.enter_context(contextlib.closing(LogFile(self._folder / name, self._site.say)))
+        file = LogFile(self._logs.file(self._round.restarts, name), self._site.say)
+        self._open.callback(file.close)
+        return file
 
     def _on_output(self) -> None:
         self._output_at = time.monotonic()

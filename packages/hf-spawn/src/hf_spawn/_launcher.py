@@ -121,7 +121,7 @@ class Launcher:
             return None
 
         self._restarts = round_.restarts
-        self._attempt = Attempt(site, round_, logs.new_attempt(round_.restarts))
+        self._attempt = Attempt(site, round_, logs)
         result = self._attempt.run(forker, fresh_interpreter, lambda: self._sweep(forker, site.nodes))
         self._attempt, self._exchanging = None, True
         statuses = {ending.status for ending in result.endings}
@@ -141,8 +141,7 @@ class Launcher:
             environment.setdefault("OMP_NUM_THREADS", str(threads))
         preload = self._plan_preload()
         script = job.command if preload and isinstance(job.command, Script) else None
-        temporary = None if logs.is_kept else str(logs.path)
-        setup = Setup(os.getpid(), job.signals, preload.modules if preload else (), script, temporary)
+        setup = Setup(os.getpid(), job.signals, preload.modules if preload else (), script, logs)
         forker = Forker(self._loop, setup, environment, lambda number: self._on_signal(number, False))
         # We hold four descriptors for each rank. The ranks keep the limit that the user set.
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -224,8 +223,8 @@ class Launcher:
         if logs.is_kept:
             document = _report.to_json(verdict, cause, self._restarts)
             try:
-                for folder in (logs.new_attempt(self._restarts), logs.root):
-                    _report.save(document, folder / FAILURE_FILE)
+                for path in (logs.file(self._restarts, FAILURE_FILE), logs.root / FAILURE_FILE):
+                    _report.save(document, path)
                 text += f"\nthis report is in {logs.root / FAILURE_FILE}"
             except OSError as error:
                 text += f"\nthis report could not be saved: {error}"

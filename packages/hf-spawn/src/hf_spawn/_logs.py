@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,33 +25,45 @@ class LogOptions:
 
 
 class LogFolder:
-    """Temporary, unless the user named it or sent output to it."""
+    """On disk only if the user named it or sent output to it, so that a killed job leaves nothing."""
 
     def __init__(self, options: LogOptions, run_id: str) -> None:
         discard = options.folder == Path(os.devnull)
         named = None if discard else options.folder
         self.is_kept = not discard and bool(named or any(options.redirects + options.tee))
+        self.path = Path(tempfile.gettempdir(), f"hf-spawn_{os.urandom(8).hex()}")
+        self.root = named or self.path
         try:
             if named:
                 named.mkdir(parents=True, exist_ok=True)
                 (named / FAILURE_FILE).unlink(missing_ok=True)  # an earlier run's stays in its attempt folder
-            prefix = re.sub(r"[^\w.-]", "_", run_id)[:100] + "_" if named else "hf-spawn_"
-            self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=named))
+                self.path = Path(
+                    tempfile.mkdtemp(prefix=re.sub(r"[^\w.-]", "_", run_id)[:100] + "_", dir=named)
+                )
+            elif self.is_kept:
+                self.path.mkdir(0o700)
         except OSError as error:
-            place = named or "the temporary folder"
             raise UsageError(
-                f"Cannot write logs in {place}: {error.strerror}. Give another --log-dir."
+                f"Cannot write logs in {self.root}: {error.strerror}. Give another --log-dir."
             ) from None
-        self.root = named or self.path
 
-    def new_attempt(self, number: int) -> Path:
-        folder = self.path / f"attempt_{number}"
-        folder.mkdir(parents=True, exist_ok=True)  # a change of nodes keeps the number
-        return folder
+    def file(self, attempt: int, name: str) -> Path:
+        if not self.is_kept:
+            return Path(os.devnull)
+        path = self.path / f"attempt_{attempt}" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def error_file(self, attempt: int, local_rank: int) -> Path:
+        """Where torch's @record may write."""
+        if self.is_kept:
+            return self.file(attempt, f"{local_rank}/error.json")
+        return Path(f"{self.path}_{attempt}_{local_rank}.json")
 
     def close(self) -> None:
         if not self.is_kept:
-            shutil.rmtree(self.path, ignore_errors=True)
+            for path in self.path.parent.glob(f"{self.path.name}_*.json"):
+                path.unlink(missing_ok=True)
 
 
 class LogFile:

@@ -8,7 +8,6 @@ import gc
 import importlib
 import os
 import select
-import shutil
 import signal
 import socket
 import sys
@@ -20,6 +19,7 @@ from typing import NoReturn
 
 import hf_numa
 from hf_spawn import _binding, _fork_safety, _kernel, _rank
+from hf_spawn._logs import LogFolder
 from hf_spawn._reporter import Reporter
 from hf_spawn._signals import SignalPipe
 from hf_spawn._tree import descendants, kill_all
@@ -36,7 +36,7 @@ class Setup:
     signals: frozenset[int]
     modules: tuple[str, ...]
     script: _rank.Script | None  # None where ranks will be exec'd in any case
-    temporary_folder: str | None
+    logs: LogFolder
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,7 @@ def _serve(fd: int) -> Callable[[], None]:
     except (EOFError, ConnectionError):
         kill_all(lambda: descendants(os.getpid()))
         _kernel.reap_children()
-        if setup.temporary_folder:
-            shutil.rmtree(setup.temporary_folder, ignore_errors=True)
+        setup.logs.close()
         os._exit(0)
 
 
