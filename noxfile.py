@@ -1,0 +1,236 @@
+"""Every check of the repository. `nox` runs `lint` and `tests`; `nox -l` lists the rest.
+
+Arguments after `--` go to pytest, or to the session's script.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.error_on_missing_interpreters = True
+
+ROOT = Path(__file__).resolve().parent
+CONSTRAINTS = ROOT / "constraints.txt"
+# The hf-* names on the public index are not ours, so each install names these siblings itself.
+SIBLINGS = {
+    "hf-numa": [],
+    "hf-spawn": ["hf-numa"],
+    "hf-runtime": [],
+    "hf-dist-npu": ["hf-numa", "hf-spawn"],
+    "hf-autosettings": [],
+}
+PACKAGES = list(SIBLINGS)
+WITHOUT_TORCH = [package for package in PACKAGES if package != "hf-dist-npu"]
+PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
+TORCHES = {"oldest": "torch==2.6.0", "newest": "torch"}
+LINTERS = ["ruff", "mypy", "import-linter", "types-psutil"]
+TEST_TOOLS = ["transformers", "accelerate", "lightning", "py-spy", "megatron-core", "playwright"]
+# Half the time on two cores. A file's tests stay together, since some share a pool of ranks.
+IN_PARALLEL = ["-n", "2", "--dist", "loadfile"]
+
+_ready: set[Path] = set()
+
+
+def by_path(packages: Iterable[str], extra: str = "") -> list[str]:
+    return [f"{ROOT / 'packages' / package}{extra and f'[{extra}]'}" for package in packages]
+
+
+def install(session: nox.Session, *requirements: str, pin_torch: bool = True) -> None:
+    constraints = CONSTRAINTS
+    if not pin_torch:
+        constraints = Path(session.create_tmp(), "constraints.txt")
+        constraints.write_text(re.sub(r"(?m)^torch==.*$", "", CONSTRAINTS.read_text()))
+    session.install("-c", str(constraints), *requirements)
+
+
+def make_environment(session: nox.Session, folder: Path, *requirements: str, **variables: str) -> Path:
+    """Returns the folder of its programs."""
+    session.run(sys.executable, "-m", "venv", folder, external=True)
+    pip = [folder / "bin/python", "-m", "pip", "install", "-c", CONSTRAINTS]
+    session.run(*pip, *requirements, env=variables, silent=True, external=True)
+    return folder / "bin"
+
+
+def run_together(session: nox.Session, program: str, *arguments: str | Path) -> None:
+    """Runs in the one environment that has every package and tool, which is too big to build twice."""
+    folder = session.cache_dir.resolve() / "together"
+    if folder not in _ready:
+        make_environment(session, folder, *by_path(PACKAGES, "test"), *LINTERS, *TEST_TOOLS, "expecttest")
+        _ready.add(folder)
+    path = os.pathsep.join([str(folder / "bin"), os.environ["PATH"]])
+    session.run(folder / "bin" / program, *arguments, env={"PATH": path})
+
+
+def pytest(session: nox.Session, *arguments: str) -> None:
+    session.run("python", "-m", "pytest", *arguments, *session.posargs)
+
+
+@nox.session(python=False)
+def lint(session: nox.Session) -> None:
+    """ruff, mypy and import-linter."""
+    run_together(session, "ruff", "check")
+    run_together(session, "ruff", "format", "--check")
+    run_together(session, "mypy")
+    run_together(session, "lint-imports")
+
+
+@nox.session(python=False)
+def tests(session: nox.Session) -> None:
+    """All tests that need no special hardware and no root, with the packages together."""
+    run_together(session, "pytest", *(session.posargs or IN_PARALLEL))
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Plans a job, trains it, suspends it and resumes it."""
+    install(session, *by_path(PACKAGES))
+    session.run("python", "examples/demo.py", *session.posargs)
+
+
+@nox.session(python=PYTHONS)
+def pythons(session: nox.Session) -> None:
+    """The tests that need no torch, on each Python."""
+    install(session, *by_path(WITHOUT_TORCH, "test"), "pytest-xdist")
+    pytest(session, *IN_PARALLEL, *(f"packages/{package}" for package in WITHOUT_TORCH))
+
+
+@nox.session
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def alone(session: nox.Session, package: str) -> None:
+    """One package's tests, with only what that package requires."""
+    install(session, *by_path(SIBLINGS[package]), *by_path([package], "test"))
+    pytest(session, f"packages/{package}")
+
+
+@nox.session
+@nox.parametrize("requirement", list(TORCHES.values()), ids=list(TORCHES))
+def torch(session: nox.Session, requirement: str) -> None:
+    """The packages' tests on the oldest torch that they accept, and on the newest release."""
+    install(session, "--upgrade", requirement, *by_path(PACKAGES, "test"), pin_torch=False)
+    session.run("python", "-c", "import torch; print('torch', torch.__version__)")
+    # The trainers and the documents are checked on the pinned torch.
+    pytest(session, *IN_PARALLEL, "packages", "--ignore=packages/hf-runtime/tests/test_runtime_trainers.py")
+
+
+@nox.session(python=False)
+def cpu(session: nox.Session) -> None:
+    """The tests that `cuda` and `npu` run, on gloo."""
+    run_together(session, "pytest", "packages/hf-dist-npu/tests/test_dist_hardware.py", *session.posargs)
+
+
+@nox.session
+def cuda(session: nox.Session) -> None:
+    """The plugin, bench and doctor on two NVIDIA GPUs."""
+    if not shutil.which("nvidia-smi"):
+        session.error("This needs two NVIDIA GPUs, and there is no nvidia-smi here. Try `nox -s cpu`.")
+    install(session, *by_path(SIBLINGS["hf-dist-npu"]), *by_path(["hf-dist-npu"], "test"))
+    pytest(session, "packages/hf-dist-npu", "-m", "cuda")
+
+
+@nox.session
+def npu(session: nox.Session) -> None:
+    """The plugin, bench and doctor on two Ascend NPUs. Source CANN's set_env.sh first."""
+    if not shutil.which("npu-smi"):
+        session.error("This needs two Ascend NPUs, and there is no npu-smi here. Try `nox -s cpu`.")
+    # torch_npu chooses the torch that goes with it.
+    packages = [*by_path(SIBLINGS["hf-dist-npu"]), *by_path(["hf-dist-npu"], "test,npu")]
+    install(session, *packages, pin_torch=False)
+    pytest(session, "packages/hf-dist-npu", "-m", "npu")
+
+
+@nox.session
+def numa_vm(session: nox.Session) -> None:
+    """hf-numa on a real kernel with four nodes, in QEMU."""
+    install(session, *by_path(["hf-numa"], "test"))
+    pytest(session, "packages/hf-numa", "-m", "numa_vm")
+
+
+@nox.session(python=False)
+def slurm(session: nox.Session) -> None:
+    """hf-runtime and hf-spawn under a real Slurm. Needs root."""
+    run_together(session, "pytest", "packages/hf-runtime", "-m", "slurm", *session.posargs)
+
+
+@nox.session(python=False)
+def stress(session: nox.Session) -> None:
+    """The full-length fault campaigns, fuzzing and sanitizers."""
+    run_together(session, "pytest", "-m", "stress", *session.posargs)
+
+
+@nox.session(python=False)
+def soak(session: nox.Session) -> None:
+    """Trains through 100 seeded faults, to the loss of an uninterrupted run."""
+    run_together(session, "python", "benchmarks/soak.py", *session.posargs)
+
+
+@nox.session(python=False)
+def bench(session: nox.Session) -> None:
+    """Every benchmark beside its peer, or only those named after `--`."""
+    names = {script.stem for script in ROOT.glob("benchmarks/*.py")} - {"soak", "planner_accuracy"}
+    for name in session.posargs or sorted(names):
+        options: list[str | Path] = []
+        if name == "planner_speed":  # Its peer pins a transformers that is years older than ours.
+            folder = session.cache_dir.resolve() / "llm-analysis"
+            session.run(sys.executable, "-m", "venv", folder)
+            session.run(folder / "bin/pip", "install", "llm-analysis==0.2.2", silent=True)
+            options = ["--peer-python", folder / "bin/python"]
+        run_together(session, "python", f"benchmarks/{name}.py", *options)
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """An sdist and a wheel of each package, in dist/."""
+    build_all(session, ROOT / "dist")
+
+
+def build_all(session: nox.Session, folder: Path) -> None:
+    install(session, "build", "auditwheel", "patchelf")
+    for old in folder.glob("hf_*"):
+        old.unlink()
+    for package in by_path(PACKAGES):  # The wheel is made from the sdist, which proves that whole.
+        session.run("python", "-m", "build", "--outdir", folder, package, silent=True)
+    (native,) = folder.glob("hf_numa-*.whl")
+    session.run("auditwheel", "repair", "--wheel-dir", folder, native)
+    native.unlink()
+    session.log("Built %s", ", ".join(sorted(file.name for file in folder.glob("hf_*"))))
+
+
+@nox.session(name="install")
+@nox.parametrize("source", ["clone", "wheels", "git"], ids=["clone", "wheels", "git"])
+def install_as_a_user(session: nox.Session, source: str) -> None:
+    """Installs each package as its README says, outside the checkout, and runs that README's examples."""
+    with tempfile.TemporaryDirectory(prefix="hf-install-") as scratch:
+        wheels = Path(scratch, "wheels")
+        if source == "wheels":
+            build_all(session, wheels)
+
+        def from_source(word: str) -> str:
+            name, extras = re.fullmatch(r"\./packages/([a-z-]+)(.*)", word).groups()
+            if source == "wheels":
+                return f"{next(wheels.glob(name.replace('-', '_') + '-*.whl'))}{extras}"
+            if source == "git":  # This is the last commit, without edits since.
+                return f"{name}{extras} @ git+{ROOT.as_uri()}#subdirectory=packages/{name}"
+            return word
+
+        for package in session.posargs or PACKAGES:
+            readme = ROOT / "packages" / package / "README.md"
+            words = shlex.split(re.search(r"(?m)^(?:\$ )?pip install (.*)", readme.read_text())[1], True)
+            is_planner = package == "hf-autosettings"
+            compilers = {"CC": "false", "CXX": "false"} if is_planner or source == "wheels" else {}
+            folder = Path(scratch, package)
+            programs = make_environment(
+                session, folder, "--no-compile", *map(from_source, words), **compilers
+            )
+            if is_planner and any(folder.glob("lib/*/site-packages/torch")):
+                session.error("Installing the planner brought torch.")
+            session.run(programs / "python", "tests/readme_examples.py", readme, external=True)
+            shutil.rmtree(folder)
