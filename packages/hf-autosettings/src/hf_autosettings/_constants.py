@@ -57,6 +57,8 @@ class Constants:
     overlap_loss: float = _constant(0.2, SOFTWARE, 0.5, most=1.0)
     # Saved activations over those that the blocks list.
     activation_scale: float = _constant(1.0, SOFTWARE, 0.1, own=True)
+    # Buffers that the collective library holds, outside the allocator, for each process group.
+    communicator_gib: float = _constant(0.5, SOFTWARE, 0.8, own=True)
     # Memory lost to fragmentation, as a share of that which comes and goes during a step.
     allocator_headroom: float = _constant(0.12, SOFTWARE, 0.5, own=True)
 

@@ -21,7 +21,7 @@ class Device:
     kind: str  # gpu, npu or cpu.
     family: str  # Devices of one family share fitted constants.
     memory_gib: float
-    runtime_gib: float  # Taken by the driver's context and the collective library.
+    runtime_gib: float  # Taken by the driver's context.
     bf16_tflops: float
     fp32_tflops: float
     fp8_tflops: float  # 0 without fp8.
@@ -85,7 +85,7 @@ def _read(path: Path, source: str) -> Device:
         kind=kind,
         family=file.text("family", default=name).lower(),
         memory_gib=file.number("memory_gib"),
-        runtime_gib=file.number("runtime_gib", default=2.0, zero_ok=True),
+        runtime_gib=file.number("runtime_gib", default=0.8, zero_ok=True),
         bf16_tflops=bf16_tflops,
         fp32_tflops=file.number("fp32_tflops", default=bf16_tflops / 16),
         fp8_tflops=file.number("fp8_tflops", default=0, zero_ok=True),

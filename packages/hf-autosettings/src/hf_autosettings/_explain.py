@@ -72,7 +72,7 @@ def breakdown(job: Job, layout: Layout) -> tuple[dict[str, float], tuple[Stage, 
             int(load.stages.layers[stage, 0]),
             float(step.stage_s[stage, 0]),
             {kind: float(size[stage, 0]) / GIB for kind, size in memory.by_kind.items()}
-            | {"runtime": job.device.runtime_gib},
+            | {"runtime": float(memory.runtime_gib[0])},
         )
         for stage in range(layout.pp)
     )

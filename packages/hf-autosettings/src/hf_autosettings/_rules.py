@@ -229,4 +229,5 @@ def _stages_divide(layers: int, x: Layouts) -> Array:
     named = (first % x.vpp == 0) & (last % x.vpp == 0) & (middle % x.vpp == 0)
     full = largest_chunk(layers, x) * x.vpp
     counted = (first >= full - 1) & (last >= full - 1) & ((x.pp == 2) | (middle == full))
-    return np.asarray(whole & (named | counted))
+    stated = x.first_stage_layers + x.last_stage_layers > 0
+    return np.asarray(whole & (named | (counted & stated)))

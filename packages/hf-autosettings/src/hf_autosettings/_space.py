@@ -125,7 +125,7 @@ def legal_layouts(job: Job, pins: Pins, device_counts: range | None = None) -> L
     build.cross("fused_norm", [job.device.kind != "cpu"])
     build.cross("dp_overlap", framework.dp_overlap[:1])
     _meshes(build, job, device_counts or range(job.devices, job.devices + 1))
-    build.prefer("sequence_parallel", [1, 0])
+    build.cross("sequence_parallel", [1, 0])
     build.prefer("tp_overlap", [1, 0])
     build.cross("cp_mode", (encode("cp_mode", mode) for mode in framework.cp_modes))
     if "grad_dtype" in pins:
@@ -194,7 +194,13 @@ def _splits(job: Job, pp: int, pins: Pins) -> list[tuple[Any, ...]]:
     elif framework.uneven_stages and pp > 1:
         ends += _uneven_ends(layers, pp)
     deepest = min(-(-layers // pp) + 1, _MAX_VPP) if pp > 1 and "vpp" in framework.dimensions else 1
-    return [(vpp, *pair) for vpp in pins.get("vpp", range(1, deepest + 1)) for pair in ends]
+    splits = [(vpp, *pair) for vpp in pins.get("vpp", range(1, deepest + 1)) for pair in ends]
+    # Equal stages are stated only where the embedding and the loss must fill up their chunks.
+    return [
+        split
+        for split in splits
+        if not (split[1:] == (layers / pp,) * 2 and split[1] % split[0] == 0 and (0, 0) in ends)
+    ]
 
 
 def _uneven_ends(layers: int, pp: int) -> list[tuple[int, int]]:
@@ -205,4 +211,4 @@ def _uneven_ends(layers: int, pp: int) -> list[tuple[int, int]]:
         for first in (both // 2, both - both // 2, middle, both - middle):
             if first > 0 and both > first and max(first, both - first) <= middle + 1:
                 ends.add((first, both - first))
-    return sorted(pair for pair in ends if pair != (layers / pp, layers / pp))
+    return sorted(ends)

@@ -123,6 +123,7 @@ class Embedding:
             parameters=table + model.positions * model.hidden,
             streamed_bytes=2 * shard.element * shard.tokens * model.hidden,
             kernels=4.0,
+            saved_bytes=8 * shard.tokens,  # The token ids.
         )
 
 
@@ -139,8 +140,8 @@ class Head:
         logits = shard.tokens * rows * np.where(gathered, shard.tp, 1)
         output = linear(replace(shard, operand=shard.element), shard.tokens, model.hidden, rows)
         loss = Work(
-            # The loss reads and writes each tensor that it makes once.
-            streamed_bytes=2 * logits * (framework.saved_logit_bytes + framework.scratch_logit_bytes),
+            # Each tensor that the loss makes is written and read once, half of them in the backward pass.
+            streamed_bytes=logits * (framework.saved_logit_bytes + framework.scratch_logit_bytes),
             kernels=12.0,
             tp_bytes=gathered
             * shard.element

@@ -17,6 +17,7 @@ class Memory:
     by_kind: dict[str, Array]  # Bytes, of shape (stages, layouts).
     allocated_gib: Array  # On the fullest stage.
     needed_gib: Array  # With the allocator's headroom and the runtime's share.
+    runtime_gib: Array
 
 
 def memory_of(load: Workload, constants: Constants) -> Memory:
@@ -28,10 +29,22 @@ def memory_of(load: Workload, constants: Constants) -> Memory:
     state, in_flux = _state(load), reduce(np.add, transient.values())
     allocated = reduce(np.add, state.values()) + in_flux
     headroom = in_flux * constants.allocator_headroom
+    runtime_gib = load.device.runtime_gib + (
+        load.device.kind != "cpu"
+    ) * constants.communicator_gib * _groups(load)
     return Memory(
         {**state, **transient, "headroom": headroom},
         allocated_gib=allocated.max(axis=0) / GIB,
-        needed_gib=(allocated + headroom).max(axis=0) / GIB + load.device.runtime_gib,
+        needed_gib=(allocated + headroom).max(axis=0) / GIB + runtime_gib,
+        runtime_gib=runtime_gib,
+    )
+
+
+def _groups(load: Workload) -> Array:
+    """A pipeline stage has one to each neighbour."""
+    layouts = load.layouts
+    return np.asarray(
+        2.0 * (layouts.pp > 1) + (layouts.tp > 1) + (load.replicas > 1) + (layouts.cp > 1) + (layouts.ep > 1)
     )
 
 

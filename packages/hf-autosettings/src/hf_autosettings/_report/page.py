@@ -76,7 +76,8 @@ def _data(plan: Plan) -> dict[str, Any]:
         candidates.setdefault(candidate.layout, candidate)
     on_frontier = {layouts.row(row) for row in set(rows) & set(edge)}
 
-    listed, size = [], 0
+    listed: list[dict[str, Any]] = []
+    size = 0
     for candidate in candidates.values():
         entry = _details(job, candidate) | {"frontier": candidate.layout in on_frontier}
         size += len(json.dumps(entry, separators=(",", ":")))

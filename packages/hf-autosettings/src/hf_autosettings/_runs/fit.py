@@ -14,7 +14,7 @@ from hf_autosettings._profile import Profile
 from hf_autosettings._runs.scores import contenders, timed
 from hf_autosettings._runs.table import Batch, Table
 
-_MEMORY_CONSTANTS = ("activation_scale", "allocator_headroom")
+_MEMORY_CONSTANTS = ("activation_scale", "communicator_gib", "allocator_headroom")
 _TIME_NOISE, _MEMORY_NOISE = 0.05, 0.02
 # Runs of one table share its quirks, so n of them count as this many times the square root of n.
 _TABLE_WEIGHT = 3.0
@@ -47,9 +47,8 @@ class Evidence:
         return self.batch.device.family if ABOUT[name]["scope"] == HARDWARE else self.batch.framework.name
 
     def time_residuals(self, constants: Constants) -> Array:
-        return np.nan_to_num(
-            np.log(step_time_of(self.load, constants).total_s / self.measured["step_time_s"])
-        )
+        ratio = step_time_of(self.load, constants).total_s / self.measured["step_time_s"]
+        return np.asarray(np.nan_to_num(np.log(ratio)))
 
     def memory_residuals(self, constants: Constants) -> Array:
         """Against allocated memory, against reserved memory, and for being on the wrong side of the limit."""
@@ -57,7 +56,7 @@ class Evidence:
         over = np.log(memory.needed_gib / device.memory_gib)
         residuals = [
             np.log(memory.allocated_gib / self.measured["peak_allocated_gib"]),
-            np.log((memory.needed_gib - device.runtime_gib) / self.measured["reported_memory_gb"]),
+            np.log((memory.needed_gib - memory.runtime_gib) / self.measured["reported_memory_gb"]),
             np.where(
                 self.status == "ok", np.maximum(over + _MEMORY_NOISE, 0), np.minimum(over - _MEMORY_NOISE, 0)
             ),

@@ -217,7 +217,7 @@ def _layouts(
     total = np.array(columns.read("devices", lambda cell: _count(cell, MAX_DEVICES), None, plain_integer))
 
     grad_dtype = {framework: encode("grad_dtype", framework.grad_dtype) for framework in set(frameworks)}
-    usual = {
+    usual: dict[str, list[Any]] = {
         "grad_dtype": [grad_dtype[framework] for framework in frameworks],
         "dp_overlap": [framework.dp_overlap[0] for framework in frameworks],
         "devices_per_node": [device.devices_per_node for device in devices],

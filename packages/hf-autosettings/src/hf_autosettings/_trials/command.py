@@ -95,7 +95,12 @@ def _fill(job: Job, layout: Layout, command: Sequence[str], values: dict[str, st
     words = list(command)
     has_placeholders = "{flags}" in words or any(placeholder.search(word) for word in words)
     if job.framework in ("megatron", "mindspeed") and not has_placeholders:
-        words = [*without_layout_flags(words), "{flags}"]
+        words = [
+            *without_layout_flags(words),
+            "{flags}",
+            "--num-layers",
+            "{layers}",
+        ]  # `profile` cuts layers.
     filled: list[str] = []
     for word in words:
         filled += (
@@ -108,7 +113,12 @@ def _fill(job: Job, layout: Layout, command: Sequence[str], values: dict[str, st
 
 def fingerprint(job: Job, trials: Trials) -> str:
     """Changes with the model, the cluster, the command and the scripts and settings files that it names."""
-    facts = [job.model.config, job.model.vision and job.model.vision.images, job.device.name, job.framework]
+    facts: list[object] = [
+        job.model.config,
+        job.model.vision and job.model.vision.images,
+        job.device.name,
+        job.framework,
+    ]
     facts += [job.devices, job.global_batch, job.seq_len, trials.nnodes, list(trials.command)]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     named = [Path(word.rpartition("=")[2]) for word in trials.command]

@@ -1,0 +1,124 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from hf_autosettings import InputError, load_model
+from plan_kit import SHARED, TINY, needs_shared
+
+FAMILIES = (
+    "gpt2 gpt_neox mpt llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi3 mixtral qwen2_moe qwen3_moe olmoe "
+    "deepseek_v2 deepseek_v3"
+)
+VARIATIONS = [
+    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 64, "tie_word_embeddings": True}),
+    ("deepseek_v3", {"q_lora_rank": None, "first_k_dense_replace": 1}),
+    ("qwen2_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [1, 5]}),
+    ("gpt2", {"n_inner": 1000}),
+]
+
+
+@pytest.mark.parametrize(("family", "changes"), [(family, {}) for family in FAMILIES.split()] + VARIATIONS)
+def test_parameter_counts_match_transformers(family, changes):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    config = transformers.AutoConfig.for_model(
+        family, **({"num_experts_per_tok": 6} if family == "deepseek_v2" else {}), **changes
+    )
+    with torch.device("meta"):
+        built = transformers.AutoModelForCausalLM.from_config(config)
+    model = load_model(json.loads(config.to_json_string()))
+    assert model.parameters == sum(weight.numel() for weight in built.parameters())
+    assert not any("not known" in assumption for assumption in model.assumptions)
+
+
+@needs_shared
+def test_published_configs_and_their_built_in_twins_have_the_published_counts():
+    for name, count in json.loads((SHARED / "models" / "parameters.json").read_text()).items():
+        assert load_model(SHARED / "models" / f"{name}.json").parameters == pytest.approx(count, rel=1e-5), (
+            name
+        )
+        assert load_model(name).parameters == pytest.approx(count, rel=1e-5), name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_folder_reads_the_same_however_its_config_was_saved(tmp_path, encoding):
+    text = json.dumps({**TINY, "note": "café", "hidden_size": 64.0}, indent=2, ensure_ascii=False)
+    (tmp_path / "config.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert load_model(tmp_path) == load_model(TINY)
+
+
+def test_an_unknown_type_is_planned_with_a_stated_assumption():
+    model = load_model({**TINY, "model_type": "newcomer"})
+    assert model == load_model(TINY)
+    assert "'newcomer' is not known" in model.assumptions[0]
+
+
+def test_sliding_windows_follow_each_familys_pattern():
+    assert load_model("gemma-2-9b").windowed[:4] == (True, False, True, False)
+    assert all(load_model("mistral-7b").windowed)
+    assert load_model({**TINY, "model_type": "qwen2", "sliding_window": 128}).window == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": None}, "'hidden_size' is missing"),
+        ({"hidden_size": "big"}, "'hidden_size' must be a whole number"),
+        ({"hidden_size": True}, "'hidden_size' must be a whole number"),
+        ({"hidden_size": float("nan")}, "'hidden_size' must be a whole number"),
+        ({"vocab_size": -1}, "'vocab_size' is -1"),
+        ({"num_hidden_layers": 10_001}, "limit of 10,000"),
+        ({"num_key_value_heads": 3}, "'num_key_value_heads' .3. must divide"),
+        ({"hidden_size": 65}, "must divide 'hidden_size'"),
+        ({"num_local_experts": 2, "num_experts_per_tok": 3}, "'num_experts_per_tok'"),
+        ({"tie_word_embeddings": "no"}, "must be true or false"),
+        ({"model_type": "mamba2"}, "state-space"),
+        ({"layer_types": ["linear_attention"] * 4}, "'linear_attention' layers"),
+        ({"is_encoder_decoder": True}, "cross-attention"),
+    ],
+)
+def test_a_bad_config_is_refused_by_key(changes, message):
+    with pytest.raises(InputError, match=message):
+        load_model({**TINY, **changes})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "line 1"),
+        ("[1]", "one JSON object"),
+        ("[" * 100_000, "nests"),
+        (" " * 2**20 + "{}", "limit of 1 MiB"),
+    ],
+    ids=["torn", "list", "deep", "huge"],
+)
+def test_a_file_that_is_no_config_is_refused(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_model(tmp_path)
+
+
+def test_a_misspelt_name_suggests_the_nearest():
+    with pytest.raises(InputError, match=r"Did you mean 'llama-3\.1-70b'"):
+        load_model("llama3.1-70b")
+
+
+def test_a_hub_name_is_fetched_with_the_users_token(tmp_path, monkeypatch):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            allowed = self.headers["Authorization"] == "Bearer secret"
+            self.send_response(200 if allowed and self.path == "/acme/tiny/resolve/main/config.json" else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps(TINY).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setenv("HF_TOKEN", "secret")
+        assert load_model("acme/tiny") == load_model(TINY)
+        with pytest.raises(InputError, match="answered 404"):
+            load_model("acme/absent")
+        server.shutdown()

@@ -1,0 +1,192 @@
+import csv
+import io
+import json
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+from hf_autosettings import InputError, Profile, calibrate, predict, search, validate
+from hf_autosettings._cost.estimate import Estimates
+from hf_autosettings._profile import load_profile
+from hf_autosettings._runs.scores import score
+from hf_autosettings._runs.table import read_table
+from plan_kit import H100, SHARED, TINY, cli, llama_job, needs_shared, write_rows
+
+ROW = {
+    "run": "a",
+    "model": "llama-3.1-8b",
+    "device": H100,
+    "devices": 8,
+    "seq_len": 2048,
+    "global_batch": 1024,
+}
+ROW |= {"micro_batch": 1, "tp": 2, "pp": 1, "dp": 4, "zero": 1, "sequence_parallel": 1, "step_time_s": 12.345}
+CLEAN = ",".join(ROW) + "\n" + ",".join(map(str, ROW.values())) + "\n"
+
+
+def test_predict_agrees_with_search_and_passes_unknown_columns_through(tmp_path):
+    job = llama_job()
+    best = search(job).layouts
+    base = {"model": "llama-3.1-70b", "device": H100, "devices": 64, "seq_len": 8192, "global_batch": 512}
+    rows = [{**base, **asdict(each.layout), "Who": 'Ann, "the" first'} for each in best]
+    rows.append({**base, "tp": 1, "pp": 1, "dp": 64, "micro_batch": 1})
+    printed = list(csv.DictReader(io.StringIO(cli("predict", write_rows(tmp_path / "runs.csv", rows)).out)))
+    assert [row["predicted_fits"] for row in printed] == ["1", "1", "1", "0"]
+    assert printed[0]["Who"] == 'Ann, "the" first'
+    for row, each in zip(printed, best, strict=False):
+        assert float(row["predicted_step_time_s"]) == pytest.approx(each.step_time_s, rel=1e-5)
+        assert float(row["predicted_peak_allocated_gib"]) == pytest.approx(each.peak_allocated_gib, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", ";").replace("12.345", "12,345").replace("2048", "2.048").encode(),
+        ("sep=,\nMy runs\n\n" + CLEAN.replace("\n", ",,\n") + ",,,\n\n").encode(),
+        CLEAN.replace("seq_len", "Seq Len").replace(",", " , ").encode(),
+        CLEAN.replace("1024", '"1,024"').replace(",8,", ",8.0,").replace(",1,12", ",TRUE,12").encode(),
+    ],
+    ids=["bom-crlf", "utf16-tabs", "european", "title-and-blanks", "spaces", "spreadsheet-numbers"],
+)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, saved):
+    (tmp_path / "clean.csv").write_text(CLEAN)
+    (tmp_path / "saved.csv").write_bytes(saved)
+    assert predict(tmp_path / "saved.csv") == predict(tmp_path / "clean.csv")
+
+
+def test_a_model_is_found_beside_the_table(tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "tiny.json").write_text(json.dumps(TINY))
+    (row,) = predict(write_rows(tmp_path / "runs.csv", [{**ROW, "model": "models\\tiny.json"}]))
+    assert row["predicted_peak_allocated_gib"] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tp": "two"}, "column 'tp'"),
+        ({"tp": ""}, "column 'tp': it is blank"),
+        ({"tp": 4}, "must equal devices"),
+        ({"micro_batch": 512}, "exceeds global_batch"),
+        ({"step_time_s": -1}, "column 'step_time_s'"),
+        ({"recompute": "ful"}, "Did you mean 'full'"),
+        ({"model": "absent.json"}, "absent.json does not exist"),
+        ({"ep": 2}, "number of experts"),
+        ({"devices": 2**21}, "limit of 1,048,576"),
+        ({"format_version": 2}, "Upgrade hf-autosettings"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, changes, message):
+    result = cli("predict", write_rows(tmp_path / "runs.csv", [ROW, {**ROW, "run": "b", **changes}]))
+    assert (result.status, result.out) == (2, "")
+    assert "row 2 (line 3, run b)" in result.err
+    assert message in result.err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no header"),
+        (CLEAN.replace(",tp,", ",t,"), "no column 'tp'"),
+        (CLEAN + "a,b\n" * 1_000_100, "1,000,000 rows"),
+    ],
+    ids=["empty", "column", "long"],
+)
+def test_a_bad_table_is_refused(tmp_path, text, message):
+    (tmp_path / "runs.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        predict(tmp_path / "runs.csv")
+
+
+def test_scores_follow_their_definitions(tmp_path):
+    runs = [("ok", 1.0), ("ok", 1.25), ("ok", 2.0), ("ok", 9.0), ("oom", ""), ("failed", "")]
+    table = read_table(
+        write_rows(tmp_path / "t.csv", [{**ROW, "status": s, "step_time_s": t} for s, t in runs])
+    )
+    predicted_s, ones = np.array([1.3, 1.0, 2.2, 1.5, 0.5, 0.1]), np.ones(6)
+    scores = score(table, Estimates(predicted_s, ones, ones, np.array([1, 1, 1, 0, 0, 1], bool)))
+    assert (scores.time_error, scores.fit, scores.regret_at_1, scores.regret_at_5) == pytest.approx(
+        (0.2, 0.8, 0.2, 0)
+    )
+    assert scores.memory_error is None
+    assert score(table, Estimates(predicted_s, ones, ones, ones > 0)).regret_at_1 == 1
+
+
+def slower_cluster_runs(path, model, profile):
+    rows = [
+        {**ROW, "model": model, "tp": tp, "dp": 8 // tp, "micro_batch": size, "recompute": recompute}
+        for tp in (2, 4, 8)
+        for size in (1, 2)
+        for recompute in ("none", "full")
+    ]
+    truth = predict(write_rows(path, rows), profile=profile)
+    return write_rows(path, [{**row, "step_time_s": row["predicted_step_time_s"]} for row in truth])
+
+
+def test_a_calibration_on_one_model_carries_over_to_another(tmp_path):
+    slow = load_profile(None).with_values(
+        "devices", "h100", {"matmul_efficiency": 0.45, "link_efficiency": 0.3}
+    )
+    seen = slower_cluster_runs(tmp_path / "seen.csv", "llama-3.1-8b", slow)
+    unseen = slower_cluster_runs(tmp_path / "unseen.csv", "llama-2-13b", slow)
+    assert cli("calibrate", seen, "--output", tmp_path / "fit.json").status == 0
+    assert validate(unseen)[0].time_error > 0.25
+    assert validate(unseen, profile=tmp_path / "fit.json")[0].time_error < 0.03
+    other = llama_job(device="ascend-910b3", framework="deepspeed")
+    assert (
+        llama_job(device="ascend-910b3", framework="deepspeed", profile=tmp_path / "fit.json")._cost
+        == other._cost
+    )
+
+
+def test_trials_of_the_built_in_trainer_give_a_megatron_plan_only_their_hardware_constants(tmp_path):
+    fitted = calibrate(write_rows(tmp_path / "t.csv", [{**ROW, "framework": "torch", "step_time_s": 90}]))
+    before, after = llama_job()._cost.constants, llama_job(profile=fitted)._cost.constants
+    assert after.matmul_efficiency < before.matmul_efficiency
+    assert (after.launch_s, after.elementwise_traffic) == (before.launch_s, before.elementwise_traffic)
+
+
+def test_a_network_benchmark_sets_the_link_constants(tmp_path):
+    results = [
+        {"collective": "all_gather", "size_bytes": size, "latency_s": 70e-6 + size * 7 / 8 / 90e9}
+        for size in (2**10, 2**30)
+    ]
+    bench = tmp_path / "links.json"
+    bench.write_text(
+        json.dumps({"format": "hf-dist-npu-bench", "version": 1, "ranks": 8, "nodes": 1, "results": results})
+    )
+    constants = llama_job(
+        profile=calibrate(write_rows(tmp_path / "t.csv", [ROW]), network=[bench])
+    )._cost.constants
+    assert (constants.link_efficiency, constants.link_latency_s) == pytest.approx((90 / 450, 10e-6), rel=1e-3)
+
+
+def test_a_newer_or_foreign_profile_is_refused(tmp_path):
+    path = tmp_path / "profile.json"
+    Profile().save(path)
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(InputError, match="Upgrade"):
+        load_profile(path)
+    path.write_text("{}")
+    with pytest.raises(InputError, match="not a profile"):
+        load_profile(path)
+
+
+@needs_shared
+def test_the_shipped_profile_predicts_the_published_runs():
+    scores = {each.table: each for each in validate(*(SHARED / "runs").glob("*.csv"))}
+    limits = {
+        "aleph-alpha": 0.05,
+        "simumax": 0.05,
+        "korthikanti": 0.05,
+        "llm-foundry": 0.06,
+        "nanotron": 0.08,
+    }
+    assert {name: scores[name].time_error <= limit for name, limit in limits.items()} == dict.fromkeys(
+        limits, True
+    )
+    assert scores["simumax"].memory_error <= 0.02
+    assert scores["aleph-alpha"].fit >= 0.95
