@@ -1,0 +1,126 @@
+"""Files that released versions wrote must keep opening. Add a sample for a new version; never edit one."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from public_json import ROOT, SAMPLES, ask, paths, run
+
+JOB = ["--model", ROOT / "examples/config.json", "--devices", 2, "--global-batch", 16, "--seq-len", 64]
+RESTORE = """
+import torch, hf_runtime
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.AdamW(model.parameters())
+state = {"model": model, "optimizer": optimizer, "tokens": 0}
+assert hf_runtime.Checkpointer("checkpoint-1").restore(state) == 3
+assert model.weight.tolist() == [[1.5, -2.0]]
+assert optimizer.state[model.weight]["step"] == 1
+assert state["tokens"] == 4096
+assert torch.equal(torch.rand(4), torch.rand(4, generator=torch.Generator().manual_seed(7)))
+"""
+LIFE_STATE = "import hf_runtime; print(hf_runtime.get_whole_life_state())"
+
+
+@pytest.fixture
+def samples(tmp_path, monkeypatch):
+    """A copy, as the working folder."""
+    monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "samples"))
+    return tmp_path / "samples"
+
+
+def best_step_time_s(*flags):
+    return ask("hf-autosettings", "search", *JOB, "--pp", 1, *flags)["layouts"][0]["step_time_s"]
+
+
+def test_a_job_state_shows_its_history_and_carries_on(samples):
+    status = ask("hf-runtime", "status", "--state-dir", "job-state-1")
+    assert [attempt["outcome"] for attempt in status["attempts"]] == ["suspended", "finished"]
+    assert status["last_checkpoint"]["step"] == 3
+    assert (
+        run("hf-runtime", "run", "--state-dir", "job-state-1", "--", sys.executable, "-c", LIFE_STATE)
+        == "5\n"
+    )
+
+
+def test_a_life_state_is_read(samples, monkeypatch):
+    monkeypatch.setenv("HF_RUNTIME_BACKEND", "signals")
+    monkeypatch.setenv("HF_RUNTIME_STATE_DIR", "life-state-1")
+    assert subprocess.check_output([sys.executable, "-c", LIFE_STATE]) == b"5\n"
+
+
+def test_a_checkpoint_restores_weights_optimizer_values_and_random_state(samples):
+    subprocess.run([sys.executable, "-c", RESTORE], check=True)
+
+
+def test_a_new_failure_report_suits_a_reader_of_the_old_one(samples):
+    script = "import os, signal\nif os.environ['RANK'] == '1':\n    raise ValueError('the loss is NaN')\nsignal.pause()"
+    (samples / "fail.py").write_text(script)
+    run("hf-spawn", "--nproc-per-node", 2, "--no-preload", "--log-dir", "logs", "fail.py", statuses=(1,))
+    old, new = (json.loads((samples / name).read_text()) for name in ("failure-1.json", "logs/failure.json"))
+    assert set(paths(old)) <= set(paths(new))
+    assert (new["version"], new["stopped_ranks"]) == (old["version"], old["stopped_ranks"])
+    for key, value in old["first_cause"].items():
+        if key in ("host", "pid", "time", "traceback"):
+            assert type(new["first_cause"][key]) is type(value)
+        else:
+            assert new["first_cause"][key] == value
+
+
+def test_a_trials_table_gives_its_measurements(samples):
+    runs = ask("hf-autosettings", "predict", "trials-1/trials.csv")["runs"]
+    assert len(runs) == 3
+    assert all(float(each["step_time_s"]) > 0 < each["predicted_step_time_s"] for each in runs)
+
+
+def test_a_network_benchmark_sets_the_link_constants(samples):
+    def link_latency_s(*flags):
+        run("hf-autosettings", "calibrate", "trials-1/trials.csv", "--output", "new.json", *flags)
+        return json.loads((samples / "new.json").read_text())["devices"]["cpu"].get("link_latency_s")
+
+    results = json.loads((samples / "bench-1.json").read_text())["results"]
+    small = [each["latency_s"] for each in results if each["size_bytes"] <= 2048]
+    assert min(small) / 2 <= link_latency_s("--network", "bench-1.json") <= max(small)
+    assert link_latency_s("--network", "bench-1.json") != link_latency_s()
+
+
+def test_a_profile_changes_the_prediction(samples):
+    assert best_step_time_s("--device", "cpu", "--profile", "profile-1.json") != best_step_time_s(
+        "--device", "cpu"
+    )
+
+
+def test_a_device_file_is_planned_for(samples):
+    plan = ask("hf-autosettings", "search", *JOB, "--device", "device-1.json")
+    assert (plan["device"], plan["framework"]) == ("example-npu", "mindspeed")
+    assert 55 < plan["layouts"][0]["headroom_gib"] < 62
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("job-state-1/state.json", ["hf-runtime", "status", "--state-dir", "job-state-1"]),
+        (
+            "profile-1.json",
+            ["hf-autosettings", "predict", "trials-1/trials.csv", "--profile", "profile-1.json"],
+        ),
+        ("device-1.json", ["hf-autosettings", "search", *JOB, "--device", "device-1.json"]),
+        (
+            "bench-1.json",
+            [
+                "hf-autosettings",
+                "calibrate",
+                "trials-1/trials.csv",
+                "--output",
+                "new.json",
+                "--network",
+                "bench-1.json",
+            ],
+        ),
+    ],
+)
+def test_a_version_from_the_future_is_refused(samples, file, command):
+    (samples / file).write_text(json.dumps(json.loads((samples / file).read_text()) | {"version": 99}))
+    run(*command, statuses=(2,))
