@@ -13,7 +13,7 @@ import itertools, logging, time
 from llm_analysis.analysis import ActivationRecomputation, DSZeRO, LLMAnalysis
 from llm_analysis.config import ModelConfig, ParallelismConfig, get_dtype_config_by_name, get_gpu_config_by_name
 logging.disable(logging.CRITICAL)
-model = ModelConfig("llama-70b", 80, 64, 8192, 128256, max_seq_len=8192, num_key_value_heads=8, ffn_embed_dim=28672)
+model = ModelConfig("70b", 80, 64, 8192, 128256, max_seq_len=8192, num_key_value_heads=8, ffn_embed_dim=32768)
 gpu, dtype = get_gpu_config_by_name("h100-sxm-80gb"), get_dtype_config_by_name("w16a16e16")
 layouts = list(itertools.product((4, 8), (8, 16), (DSZeRO.NONE, DSZeRO.STAGE_1))) * 100
 start = time.process_time()
@@ -45,7 +45,7 @@ def layouts_a_second():
     from hf_autosettings import Job
     from hf_autosettings._space import legal_layouts
 
-    job = Job("llama-3.1-70b", device="h100-sxm-80gb", devices=1024, global_batch=1024, seq_len=8192)
+    job = Job("llama-3.1-405b", device="h100-sxm-80gb", devices=16384, global_batch=2048, seq_len=8192)
     layouts = legal_layouts(job, {})
     start = time.process_time()
     for _ in range(10):

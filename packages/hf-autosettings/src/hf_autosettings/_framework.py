@@ -39,6 +39,7 @@ class Framework:
     optimizer_bytes: int = 12
     fully_sharded: bool = False  # FSDP: from ZeRO-2, weights rest sharded and are gathered for use.
     fused_accumulation: bool = False  # Weight gradients are added in the matmul, beside a placeholder tensor.
+    overlaps_input_gradient: bool = False  # Its tensor-parallel sum is sent without waiting for it.
     gathers_each_tensor: bool = False  # ZeRO-1 gathers tensor by tensor, after the step.
 
     # Kernels.

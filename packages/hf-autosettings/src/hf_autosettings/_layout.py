@@ -174,5 +174,7 @@ def distinct(columns: Sequence[Array]) -> tuple[Array, Array]:
         if bound * radix >= 2**62:
             key, bound = np.unique(key, return_inverse=True)[1], len(key)
         key, bound = key * radix + codes, bound * radix
-    _, first, inverse = np.unique(key, return_index=True, return_inverse=True)
-    return first, inverse
+    # Neighbours mostly agree, so only the first of each run is sorted.
+    starts = np.flatnonzero(np.diff(key, prepend=-1))
+    _, first, inverse = np.unique(key[starts], return_index=True, return_inverse=True)
+    return starts[first], np.repeat(inverse, np.diff(starts, append=len(key)))

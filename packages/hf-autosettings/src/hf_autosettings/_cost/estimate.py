@@ -15,7 +15,8 @@ from hf_autosettings._layout import Array, Layouts
 from hf_autosettings._model.sizes import Model
 
 # Enough rows to hide Python's overhead, and few enough to stay in the processor's cache.
-_ROWS_AT_ONCE = 16_384
+_ROWS_AT_ONCE = 32_768
+_LARGE_BLOCK_BYTES = 30 * 2**20
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class CostModel:
         return fits
 
     def _batches(self, layouts: Layouts) -> Iterator[tuple[slice, Workload]]:
+        # Freeing one large block makes glibc keep freed memory, instead of faulting in every temporary anew.
+        np.empty(_LARGE_BLOCK_BYTES, dtype=np.uint8)
         for start in range(0, len(layouts), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             yield rows, self.workload(layouts.take(rows))

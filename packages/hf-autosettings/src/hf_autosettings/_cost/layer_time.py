@@ -46,8 +46,8 @@ class LayerTimer:
         forward = self._compute(work, may_use_fp8)
         backward = {name: seconds * _BACKWARD[name] for name, seconds in forward.items()}
         backward["memory_bound"] = backward["memory_bound"] + self._accumulation_s(work)
-        forward |= self._traffic(work, forward, ring_payloads=1)
-        backward |= self._traffic(work, backward, ring_payloads=2)  # Keys and values, and their gradients.
+        forward |= self._traffic(work, forward, is_backward=False)
+        backward |= self._traffic(work, backward, is_backward=True)
         forward_s = sum(forward.values())
 
         parts = {name: forward[name] + backward[name] for name in forward}
@@ -90,9 +90,14 @@ class LayerTimer:
         traffic = 2 * gradient * self.constants.accumulation_traffic
         return (work.parameters + work.expert_parameters) * traffic / self.bandwidth
 
-    def _traffic(self, work: Work, compute: dict[str, Amount], ring_payloads: int) -> dict[str, Amount]:
+    def _traffic(self, work: Work, compute: dict[str, Amount], is_backward: bool) -> dict[str, Amount]:
         load, cost = self.load, self.constants.layer_collective_cost
         tp_s = 2 * cost * self.tp.ring_s(work.tp_bytes, work.tp_calls)
+        if is_backward and load.framework.overlaps_input_gradient:
+            # Behind the weight gradient's matmul. Sequence parallelism leaves a gather in the open, and adds one.
+            gather_s = load.shard.sequence_parallel * tp_s / 2
+            tp_s = gather_s + exposed_s(tp_s, compute["matmul"] / 4, self.constants.overlap_loss)
+        ring_payloads = 1 + is_backward  # Keys and values, and then their gradients too.
         attends = work.cp_bytes > 0
         ring_s = cost * self.cp.ring_s(ring_payloads * work.cp_bytes * self.cp.size, attends)
         return {

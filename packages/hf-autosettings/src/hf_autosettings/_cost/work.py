@@ -68,7 +68,10 @@ class Work:
     ep_bytes: Amount = 0.0
 
     def __add__(self, other: "Work") -> "Work":
-        total = {name: amount + getattr(other, name) for name, amount in vars(self).items()}
+        total = dict(vars(self))
+        for name, amount in vars(other).items():
+            if type(amount) is not float or amount:  # Most are absent, and adding 0 to an array copies it.
+                total[name] = total[name] + amount
         return Work(**{**total, "scratch_bytes": np.maximum(self.scratch_bytes, other.scratch_bytes)})
 
     def times(self, count: int) -> "Work":
