@@ -2,19 +2,26 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from hf_autosettings._errors import InputError
 from hf_autosettings._fields import Fields
+from hf_autosettings._flags.arguments import Arguments
 from hf_autosettings._flags.arithmetic import evaluate
 from hf_autosettings._flags.megatron import SHARDING
-from hf_autosettings._flags.shell_words import unknowns_in
+from hf_autosettings._flags.stage_flags import noop_layers, with_stages
 from hf_autosettings._layout import Layout
 from hf_autosettings._model.hf_config import model_from_config
 from hf_autosettings._model.sizes import MAX_LAYERS, Model
 
-_GPT2_VOCAB = 50257
+_GPT2_VOCAB, _LLAMA2_VOCAB = 50257, 32000
+# These change time or memory, and the cost model has nothing for them.
+_UNCOSTED = (
+    "cpu_offloading_num_layers deepspeed lora_target_modules moe_tp_extend_ep moe_zero_memory mtp_num_layers "
+    "optimizer_cpu_offload recompute_activation_function recompute_norm reuse_fp32_param swap_attention "
+    "swap_optimizer use_precision_aware_optimizer"
+)
 _MINDSPEED_ONLY = (
     "use_ascend_mc2",
     "use_mc2",
@@ -38,26 +45,6 @@ class Setup:
     notes: tuple[str, ...] = ()
 
 
-class Arguments(Fields):
-    """Reading a value that the script leaves unresolved, or lacks, names the way to set it."""
-
-    def _find(self, keys: tuple[str, ...], default: object) -> tuple[str, Any]:
-        flag = keys[0].replace("_", "-")
-        if default is None and not self.has(*keys):
-            raise self.error(f"it does not give --{flag}. Set it with --set {flag}=VALUE.")
-        key, value = super()._find(keys, default)
-        if isinstance(value, str) and (missing := unknowns_in(value)):
-            variable = re.match(r"\$(\w+)", missing[0])
-            raise self.error(
-                f"--{flag} depends on {' and '.join(missing)}, which is not known without running the script. "
-                f"Set it with --set {variable[1] if variable else flag}=VALUE."
-            )
-        return key, value
-
-    def raw(self, key: str, default: object) -> Any:
-        return self._find((key,), default)[1]
-
-
 def setup_from(
     values: Mapping[str, Any], source: object, devices: int | None = None, model: Model | None = None
 ) -> Setup:
@@ -66,7 +53,7 @@ def setup_from(
     per_node = args.integer("nproc_per_node") if isinstance(args.values.get("nproc_per_node"), int) else None
     world = args.values.get("world_size")
     if not isinstance(world, int) and not devices:
-        if not args.has("nproc_per_node"):
+        if args.values.get("nproc_per_node") in (None, "auto", "gpu", "npu"):
             raise args.error("it does not say how many devices it runs on. Give --devices.")
         world = args.integer("nproc_per_node") * args.integer("nnodes", default=1)
     elif not isinstance(world, int):
@@ -74,6 +61,7 @@ def setup_from(
         world = per_node * nodes if per_node and isinstance(nodes, int) else devices
     world = Fields({"world_size": world}, source).integer("world_size")
     layout = _layout(args, model, world)
+    _note_what_is_left_out(args, model, layout)
     return Setup(
         model,
         global_batch=args.integer("global_batch_size", default=layout.dp * layout.micro_batch),
@@ -82,11 +70,38 @@ def setup_from(
         devices_per_node=per_node if per_node and world > per_node else None,
         framework="mindspeed" if any(args.values.get(name) for name in _MINDSPEED_ONLY) else None,
         layout=layout,
+        notes=tuple(args.notes),
     )
+
+
+def _note_what_is_left_out(args: Arguments, model: Model, layout: Layout) -> None:
+    used = [name for name in _UNCOSTED.split() if args.values.get(name) not in (None, 0, [], "[]", "disable")]
+    if used:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in used)
+        args.notes.append(f"The figures leave out the effect of {flags}.")
+    if model.experts and args.values.get("expert_tensor_parallel_size") not in (None, layout.tp):
+        args.notes.append(
+            f"--expert-tensor-parallel-size is costed as tp ({layout.tp}), so an ep that runs may be called "
+            "illegal. Remove that flag with any change of layout."
+        )
+    if not (args.values.get("bf16") or args.values.get("fp16")):
+        args.notes.append("Neither --bf16 nor --fp16 is given, which means fp32. The figures are for bf16.")
+
+
+def _vocab(args: Arguments) -> int:
+    if args.has("padded_vocab_size"):  # The embedding's real size, whatever the tokenizer's is.
+        return args.integer("padded_vocab_size")
+    tokenizer = args.values.get("tokenizer_type")
+    if tokenizer == "Llama2Tokenizer" and not args.has("vocab_size"):
+        args.notes.append(f"The vocabulary is taken to be Llama 2's {_LLAMA2_VOCAB:,} tokens.")
+        return _LLAMA2_VOCAB
+    gpt2_tokens = tokenizer == "GPT2BPETokenizer" or args.has("merge_file")
+    return args.integer("vocab_size", default=_GPT2_VOCAB if gpt2_tokens else None)
 
 
 def _model(args: Arguments) -> Model:
     layers = args.integer("num_layers", "encoder_num_layers", most=MAX_LAYERS)
+    layers -= len(noop_layers(args, layers))
     hidden, heads = args.integer("hidden_size"), args.integer("num_attention_heads")
     gated = args.flag("swiglu", default=False) or args.flag("geglu", default=False)
     biased = args.flag("add_bias_linear", default=not args.flag("disable_bias_linear", default=False))
@@ -97,18 +112,16 @@ def _model(args: Arguments) -> Model:
         and not args.flag("no_position_embedding", default=False)
     )
     grouped = args.flag("group_query_attention", default=False)
-    gpt2_tokens = args.values.get("tokenizer_type") == "GPT2BPETokenizer" or args.has("merge_file")
+    kv_heads = args.integer("num_key_value_heads", default=heads)  # Megatron-DeepSpeed's name.
     config: dict[str, Any] = {
         "model_type": "megatron",
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "intermediate_size": ffn,
         "num_attention_heads": heads,
-        "num_key_value_heads": args.integer("num_query_groups", default=1) if grouped else heads,
+        "num_key_value_heads": args.integer("num_query_groups", default=1) if grouped else kv_heads,
         "head_dim": args.integer("kv_channels", default=max(hidden // heads, 1)),
-        "vocab_size": args.integer(
-            "vocab_size", "padded_vocab_size", default=_GPT2_VOCAB if gpt2_tokens else None
-        ),
+        "vocab_size": _vocab(args),
         "tie_word_embeddings": not args.flag("untie_embeddings_and_output_weights", default=False),
         "attention_bias": biased,
         "mlp_bias": biased,
@@ -165,6 +178,9 @@ def _per_layer(args: Arguments, key: str, layers: int, by_period: Callable[[int,
         value = []
     if isinstance(value, int) and value > 0:
         return [by_period(layer, value) for layer in range(layers)]
+    if isinstance(value, list) and len(value) > layers:
+        noop = noop_layers(args, len(value))
+        value = [each for layer, each in enumerate(value) if layer not in noop]
     if not isinstance(value, list) or len(value) != layers:
         raise args.error(
             f"--{key.replace('_', '-')} must be a period, or list all {layers} layers, not {text!r:.60}."
@@ -182,7 +198,8 @@ def _layout(args: Arguments, model: Model, devices: int) -> Layout:
             f"its tp * pp * cp ({tp * pp * cp}) does not divide {devices} devices. Check --devices."
         )
     selective = args.flag("recompute_activations", default=False)
-    recompute = "selective" if selective else args.text("recompute_granularity", default="none")
+    older = "full" if args.flag("checkpoint_activations", default=False) else "none"
+    recompute = "selective" if selective else args.text("recompute_granularity", default=older)
     by_block = recompute == "full" and args.text("recompute_method", default="uniform") == "block"
     zero = int(args.flag("use_distributed_optimizer", default=False))
     if args.flag("use_megatron_fsdp", "use_custom_fsdp", default=False):
@@ -228,28 +245,4 @@ def _layout(args: Arguments, model: Model, devices: int) -> Layout:
         )
     except InputError as error:
         raise error if str(args.source) in str(error) else args.error(str(error)) from None
-    return _with_stages(args, layout, model.layers) if pp > 1 else layout
-
-
-def _with_stages(args: Arguments, layout: Layout, layers: int) -> Layout:
-    first, last = (
-        args.integer(f"decoder_{end}_pipeline_num_layers", default=0, least=0) for end in ("first", "last")
-    )
-    if sizes := [int(size) for size in re.findall(r"\d{1,9}", str(args.raw("num_layer_list", "")))]:
-        first, last = sizes[0], sizes[-1]
-    embedding, loss = (
-        args.flag(f"account_for_{end}_in_pipeline_split", default=False) for end in ("embedding", "loss")
-    )
-    stage = (layers + embedding + loss) // layout.pp
-    if embedding or loss:
-        first, last = stage - embedding, stage - loss
-    vpp = args.integer(
-        "virtual_pipeline_model_parallel_size", "num_virtual_stages_per_pipeline_rank", default=1
-    )
-    if args.has("num_layers_per_virtual_pipeline_stage"):
-        vpp = max(stage // args.integer("num_layers_per_virtual_pipeline_stage"), 1)
-    if args.has("pipeline_model_parallel_layout"):
-        raise args.error(
-            "--pipeline-model-parallel-layout cannot be costed. State the first and last stages' layers instead."
-        )
-    return replace(layout, vpp=vpp, first_stage_layers=first, last_stage_layers=last)
+    return with_stages(args, layout, model.layers) if pp > 1 else layout

@@ -17,6 +17,9 @@ _DUMP_LINE = re.compile(r"(?<!\S)(\w+) \.+ (.*?)\s*$")
 _TELLING_FLAGS = re.compile(
     r"--(num.layers|hidden.size|micro.batch.size|tensor.model.parallel.size|seq.length)\b"
 )
+_TOKENIZER_LINE = re.compile(r"padded vocab \(size: (\d{1,9})\)")
+_HOLDS_FLAGS = re.compile(r"\$\w*(ARG|OPT|FLAG|EXTRA)", re.I)
+_BREAKS = re.compile(r"\\\n|;(?![^\s\u27e6]{0,80}\u27e7)")  # A semicolon in an `unknown` mark stays.
 _ONLY_PRINTS = {"echo", "printf", "logger"}
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -47,7 +50,7 @@ def read_script(
         setup = setup_from(arguments, path, devices, None if model is None else load_model(model))
     except InputError as error:
         raise InputError(" ".join([str(error), *doubts])) from None
-    return replace(setup, notes=tuple(doubts))
+    return replace(setup, notes=(*setup.notes, *doubts))
 
 
 def _key(flag: str) -> str:
@@ -68,12 +71,16 @@ def _from_log(text: str) -> dict[str, Any]:
     start = max(text.rfind("- arguments -"), text.rfind(" Arguments -", 0, max(text.rfind("end of "), 0)), 0)
     lines = text[start : start + MIB].partition("end of ")[0].split("\n")
     dump = {found[1]: _value(found[2]) for line in lines if (found := _DUMP_LINE.search(line[:500]))}
+    if found := _TOKENIZER_LINE.search(text, start):  # The tokenizer is built after the dump.
+        dump |= {"vocab_size": int(found[1]), "padded_vocab_size": None}
     return dump if "hidden_size" in dump else {}
 
 
 def _from_script(text: str, given: Mapping[str, str], path: PathLike) -> tuple[dict[str, Any], list[str]]:
     try:
         script = Script(text, given)
+        if not any(_TELLING_FLAGS.search(" ".join(words)) for words, _ in script.commands):
+            script.call_every_function()
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except RecursionError:
@@ -94,21 +101,29 @@ def _from_script(text: str, given: Mapping[str, str], path: PathLike) -> tuple[d
 
     arguments: dict[str, Any] = {}
     stray = unknowns_in(reached) if isinstance(reached, str) and len(lines) > 1 else []
-    for chunk in re.split(r"\s+(?=--[A-Za-z])", " " + line.replace("\\\n", " "))[1:]:
+    for chunk in re.split(r"\s+(?=--[A-Za-z])", " " + _BREAKS.sub(" ", line))[1:]:
         flag, *rest = re.split(r"[=\s]+", chunk.strip(), maxsplit=1)
         words = rest[0].split() if rest else []
         # An unresolved word after a switch, or after a flag's value, may be more flags.
-        extra = [word for word in words[not _is_switch(flag) :] if unknowns_in(word) and "/" not in word]
+        has_value = not _is_switch(flag) and not (
+            _HOLDS_FLAGS.search("".join(words[:1])) and not re.search(r"size|num|len|path|dir", flag)
+        )
+        extra = [word for word in words[has_value:] if unknowns_in(word) and "/" not in word]
         stray += unknowns_in(" ".join(extra))
         words = [word for word in words if word not in extra]
         is_list = bool(words) and words[0].lstrip("'\"")[:1] in ("(", "[")
         arguments[_key(flag)] = (
             True if _is_switch(flag) or not words else _value("".join(words) if is_list else words[0])
         )
-    if "nproc_per_node" not in arguments and (slurm := _slurm_devices(script)):
-        arguments |= slurm
+    if not isinstance(arguments.get("nproc_per_node"), int):
+        arguments |= _other_launchers(script, line, arguments)
     stray = [each for each in dict.fromkeys(stray) if each not in ("$@", "$*")]
     doubts = [f"Any flags in {' and '.join(stray)} are unknown: use --set NAME=VALUE."] if stray else []
+    rivals = {
+        other for other, _ in lines if set(_TELLING_FLAGS.findall(other)) == set(_TELLING_FLAGS.findall(line))
+    }
+    if len(rivals) > 1:
+        doubts.append(f"The script has {len(rivals)} training commands, and the last one is read.")
     return arguments, doubts + unread
 
 
@@ -123,7 +138,18 @@ def _is_switch(flag: str) -> bool:
     )
 
 
-def _slurm_devices(script: Script) -> dict[str, Any]:
-    """Where srun starts the ranks itself, the #SBATCH lines count them."""
-    nodes, per_node = (script.variables.get(name) for name in ("SLURM_NNODES", "SLURM_GPUS_ON_NODE"))
+def _other_launchers(script: Script, line: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The ranks that deepspeed, mpirun or srun starts, or torchrun with one for each GPU."""
+    if "num_gpus" in arguments:
+        return {"nnodes": arguments.get("num_nodes", 1), "nproc_per_node": arguments["num_gpus"]}
+    if "nproc_per_node" not in arguments and (
+        found := re.search(r"\b(?:mpirun|mpiexec)\b.*? --?np? (\d{1,9}) ", line)
+    ):
+        return {"world_size": int(found[1])}
+    if unknowns_in(str(arguments.get("nproc_per_node"))):
+        return {}
+    nodes, per_node, tasks = (
+        script.variables.get(f"SLURM_{name}") for name in ("NNODES", "GPUS_ON_NODE", "NTASKS_PER_NODE")
+    )
+    per_node = per_node or (None if "nproc_per_node" in arguments else tasks)
     return {"nnodes": _value(nodes[0]), "nproc_per_node": _value(per_node[0])} if nodes and per_node else {}

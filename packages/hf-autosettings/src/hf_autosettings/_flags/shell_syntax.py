@@ -1,7 +1,9 @@
 """Cuts a shell script into commands and words, with their quotes and expansions still in place."""
 
 import re
+import shlex
 from collections.abc import Iterator
+from itertools import chain
 
 from hf_autosettings._errors import InputError
 
@@ -9,6 +11,18 @@ _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 _SEPARATOR = re.compile(r";;|&&|\|\||[;|&\n]")
 _HERE_DOCUMENT = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?")
 _REDIRECTION = re.compile(r"(\d*|&)(>>|>&|<&|<<<|>|<)[ \t]*")
+_BODY = r"<<-?[ \t]*(?P<quote>['\"]?)(?P<end>\w+)(?P=quote)[^\n]*\n(?P<body>.*?)^[ \t]*(?P=end)[ \t]*$"
+# The two ways to put a here-document in a variable.
+_HERE_VALUES = [
+    re.compile(rf"^[ \t]*{start}[ \t]*{_BODY}{end}", re.M | re.S)
+    for start, end in (
+        (r"(?:IFS=\S* )?read [^\n<]* (?P<name>\w+)", ""),
+        (r"(?:export )?(?P<name>\w+)=\"?\$\(cat", r"\s*\)\"?"),
+    )
+]
+_FUNCTION = re.compile(r"(?:function ([\w:.-]+)(?: ?\(\))?|([\w:.-]+) ?\(\))(?: ?\{(?= |$)|$)")
+
+Command = tuple[list[str], str]  # Its words, and the separator that ends it.
 
 
 def skip(text: str, at: int) -> int:
@@ -45,8 +59,10 @@ def _unclosed(text: str, at: int) -> InputError:
     return InputError(f"the {text[at]} on line {text.count(chr(10), 0, at) + 1} is never closed. Close it.")
 
 
-def commands(text: str) -> Iterator[tuple[list[str], str]]:
-    """Each command's words, and the separator that ends it. Comments and redirections are dropped."""
+def commands(text: str) -> Iterator[Command]:
+    """Comments and redirections are dropped."""
+    for pattern in _HERE_VALUES:
+        text = pattern.sub(_as_assignment, text)
     text = re.sub(r"\\[ \t]+\n", "\\\n", text) + "\n"  # A space after the backslash is a slip of the editor.
     at, words, here_ends = 0, list[str](), list[str]()
     while at < len(text):
@@ -74,6 +90,29 @@ def commands(text: str) -> Iterator[tuple[list[str], str]]:
             words.append(text[at:end])
             at = end
     yield words, "\n"
+
+
+def function_at(
+    words: list[str], separator: str, following: Iterator[Command]
+) -> tuple[str, list[Command]] | None:
+    """The name and body of the function that these words start, if any. The body is taken from `following`."""
+    found = _FUNCTION.match(" ".join(words))
+    if not found:
+        return None
+    depth = int(found[0].endswith("{"))
+    body: list[Command] = [(["{"], "\n")] * depth
+    for line, end in chain([(words[len(found[0].split()) :], separator)], following):
+        body.append((line, end))
+        depth += sum(word == "{" or word.endswith("(){") for word in line) - line.count("}")
+        if line and depth <= 0:
+            break
+    return found[1] or found[2], body
+
+
+def _as_assignment(found: re.Match[str]) -> str:
+    body = found["body"].replace("\\\n", " \n")
+    value = shlex.quote(body) if found["quote"] else '"' + re.sub(r'(?<!\\)"', r'\\"', body) + '"'
+    return f"{found['name']}={value}"
 
 
 def _word_end(text: str, at: int) -> int:

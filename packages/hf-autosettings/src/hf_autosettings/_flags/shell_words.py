@@ -30,8 +30,13 @@ class Variables:
     def __init__(self, fixed: Mapping[str, str]) -> None:
         self.fixed = fixed
         self.values: dict[str, list[str]] = {}
+        self.arguments: list[str] | None = None  # Of the function that is being followed.
 
     def get(self, name: str) -> list[str] | None:
+        if self.arguments is not None and name in ("@", "*"):
+            return [" ".join(self.arguments)]
+        if self.arguments is not None and re.fullmatch(r"[1-9]\d?", name):
+            return self.arguments[int(name) - 1 :][:1] or None
         return [self.fixed[name]] if name in self.fixed else self.values.get(name)
 
     def fields(self, word: str) -> list[str]:

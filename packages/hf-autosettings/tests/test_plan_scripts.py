@@ -1,0 +1,122 @@
+"""Launch scripts and logs as Megatron's and MindSpeed's users write them."""
+
+import pytest
+
+from hf_autosettings import InputError, load_model, read_script
+
+FLAGS = (
+    "--num-layers 32 --hidden-size 4096 --num-attention-heads 32 --seq-length 4096 --micro-batch-size 1 "
+    "--global-batch-size 64 --vocab-size 32000 --bf16"
+)
+LAUNCH = "torchrun --nproc_per_node 8 --nnodes 2 pretrain_gpt.py"
+RUN = f"{LAUNCH} {FLAGS}"
+TRAIN = f"{RUN} --tensor-model-parallel-size $TP"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text):
+        (tmp_path / "launch.sh").write_text(text)
+        return read_script(tmp_path / "launch.sh")
+
+    return read
+
+
+SHELL = {
+    "only the called function": f"small() {{ TP=4; }}\nfunction big {{\n TP=8\n}}\nsmall\n{TRAIN}",
+    "called later": f'main()\n{{\n {TRAIN}\n}}\nTP=4\nmain "$@"',
+    "arguments": f"run(){{\n local name=$1; shift\n local TP=$1\n {TRAIN}\n}}\nrun big 4",
+    "locals": f"TP=4\nf() {{ local TP=8; }}\nf\n{TRAIN}",
+    "exported function": f"train() {{\n {TRAIN}\n}}\nTP=4\nexport -f train\nsrun bash -c train",
+    "guards": f"die() {{\n exit 1\n}}\n[ -d x ] || {{ echo no; exit 1; }}\n[ -d y ] || die\nTP=4\n{TRAIN}",
+    "a skipped group": f"TP=4\n[ $TP = 1 ] && {{ echo big; TP=8; }}\n{TRAIN}",
+    "exit": f"TP=4\n{TRAIN}\nexit 0\nTP=8\n{TRAIN}",
+    "one-item loop": f"for TP in 4; do\n{TRAIN}\ndone",
+    "retry loop": f"while true; do\nTP=4\n{TRAIN}\ndone",
+    "updates": f"TP=1\n((TP++))\n((TP *= 2))\n{TRAIN}",
+    "unset": f"TP=8\nunset TP\nTP=${{TP:-4}}\n{TRAIN}",
+    "one command's environment": f"TP=4\nTP=8 env\n{TRAIN}",
+    "subshell": f"(\nTP=4\n{TRAIN}\n# --tensor-model-parallel-size 8\n) | tee log",
+    "bracketed patterns": f"case 7B in\n (7B) TP=4 ;;\n (13B) TP=8 ;;\nesac\n{TRAIN}",
+    "read": f"TP=4\nread -r -d '' CMD <<EOF\n{TRAIN}\nEOF\n$CMD",
+    "cat": f'TP=4\nCMD="$(cat <<-EOF\n{TRAIN}\nEOF\n)"\n$CMD',
+    "several commands in one": f'TP=4\nbash -c "cd x && {TRAIN}; sleep 1"',
+}
+
+
+@pytest.mark.parametrize("name", SHELL)
+def test_control_flow_is_followed_as_bash_would(read, name):
+    setup = read(SHELL[name])
+    assert (setup.layout.tp, setup.notes) == (4, ())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"TP=1\nwhile [ $TP -lt 4 ]; do TP=$((TP * 2)); done\n{TRAIN}", "how often a loop runs"),
+        (f"for TP in 2 4; do {TRAIN}; done", "--set TP=VALUE"),
+        ("f() { f; f; }\nf", "nests too deeply|more than 1,000 times"),
+        (RUN.replace("node 8", "node gpu"), "Give --devices"),
+        (f"{RUN} --pipeline-model-parallel-size 2 --pipeline-model-parallel-layout '(t*999)*99999'", "form"),
+    ],
+)
+def test_what_cannot_be_told_is_refused(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "deepspeed --num_nodes 2 --num_gpus 8",
+        "mpirun --allow-run-as-root -np 16 python",
+        "#SBATCH -p big --nodes=2 --ntasks-per-node=8\nsrun python",
+        "#SBATCH -N 2 --gres=gpu:8\nsrun torchrun --nproc-per-node gpu",
+    ],
+)
+def test_other_launchers_give_the_device_count(read, launch):
+    assert read(f"{launch} pretrain_gpt.py {FLAGS}").devices == 16
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--noop-layers 29,30,31", (29, 8, 5, 1)),
+        ("--pipeline-model-parallel-layout 'Et*7|(t*9|)*2t*7,L'", (32, 7, 7, 1)),
+        ("--pipeline-model-parallel-layout 'E(tttt|)*7ttttL'", (32, None, None, 2)),
+    ],
+)
+def test_padded_and_spelt_out_pipelines(read, flags, expected):
+    setup = read(f"{RUN} --pipeline-model-parallel-size 4 {flags}")
+    layout = setup.layout
+    assert (setup.model.layers, layout.first_stage_layers, layout.last_stage_layers, layout.vpp) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        (f"{RUN} --swap-attention --mtp-num-layers 1", "effect of --mtp-num-layers, --swap-attention"),
+        (f"{RUN} --num-experts 8 --expert-tensor-parallel-size 2", "is costed as tp (1)"),
+        (f"{RUN} --pipeline-model-parallel-size 4 --num-layer-list 6,8,10,8", "first and last stages alone"),
+        (RUN.replace("--bf16", ""), "means fp32"),
+        (RUN.replace("--vocab-size 32000", "--tokenizer-type Llama2Tokenizer"), "32,000 tokens"),
+        (f"{RUN} --log-throughput $EXTRA_ARGS", "Any flags in $EXTRA_ARGS"),
+        (f"{RUN} --sequence-parallel\n{RUN}", "2 training commands"),
+    ],
+)
+def test_what_is_assumed_or_left_out_is_noted(read, text, note):
+    assert note in " ".join(read(text).notes)
+
+
+def test_less_usual_names_for_sizes(read):
+    setup = read(f"{RUN} --padded-vocab-size 32768 --num-key-value-heads 8 --checkpoint-activations")
+    assert (setup.model.vocab, setup.model.kv_heads, setup.layout.recompute) == (32768, 8, "full")
+
+
+def test_a_log_gives_the_vocabulary_after_its_dump(read):
+    values = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "seq_length": 128}
+    values |= {"micro_batch_size": 1, "world_size": 8, "vocab_size": None}
+    dump = "".join(f"  {name} ........ {value}\n" for name, value in values.items())
+    tokenizer = " > padded vocab (size: 128256) with 0 dummy tokens (new size: 128256)\n"
+    setup = read(f"--- arguments ---\n{dump}--- end of arguments ---\n{tokenizer}")
+    assert setup.model.vocab == load_model("llama-3.1-8b").vocab
