@@ -54,6 +54,19 @@ def test_an_unknown_type_is_planned_with_a_stated_assumption():
     assert "'newcomer' is not known" in model.assumptions[0]
 
 
+def test_other_families_keys_for_shared_heads_and_experts_are_read():
+    model = load_model(
+        {**TINY, "num_key_value_heads": None, "multi_query": True, "moe_num_experts": 8, "moe_k": 2}
+    )
+    assert (model.kv_heads, model.experts.count, model.experts.active) == (1, 8, 2)
+
+
+def test_gemma_3_pools_an_image_into_its_stated_tokens():
+    vision = {**TINY, "image_size": 896, "patch_size": 14}
+    model = load_model({"text_config": TINY, "vision_config": vision, "mm_tokens_per_image": 256})
+    assert (model.vision.patches, model.vision.tokens) == (4096, 256)
+
+
 def test_sliding_windows_follow_each_familys_pattern():
     assert load_model("gemma-2-9b").windowed[:4] == (True, False, True, False)
     assert all(load_model("mistral-7b").windowed)
@@ -76,6 +89,7 @@ def test_sliding_windows_follow_each_familys_pattern():
         ({"model_type": "mamba2"}, "state-space"),
         ({"layer_types": ["linear_attention"] * 4}, "'linear_attention' layers"),
         ({"is_encoder_decoder": True}, "cross-attention"),
+        ({"cross_attention_layers": [1]}, "cross-attention"),
     ],
 )
 def test_a_bad_config_is_refused_by_key(changes, message):

@@ -64,5 +64,6 @@ UNCOSTED = {
     "state-space (Mamba)": ("mamba", "ssm_", "state_size", "jamba", "zamba", "hybrid_override_pattern"),
     "recurrent": ("rwkv", "recurrent", "lru_width", "xlstm"),
     "linear-attention": ("linear_key_head_dim", "linear_attn", "linear_attention"),
+    "cross-attention": ("cross_attention_layers",),
     "convolution": ("conv_l_cache",),
 }

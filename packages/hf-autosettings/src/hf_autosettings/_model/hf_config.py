@@ -9,7 +9,7 @@ from hf_autosettings._model.families import FAMILIES, NESTED_DEFAULTS, UNCOSTED,
 from hf_autosettings._model.sizes import MAX_LAYERS, Experts, Latent, Model
 from hf_autosettings._model.vision_config import read_vision
 
-_EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts")
+_EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _WINDOWED = {"sliding_attention", "chunked_attention"}
 
 
@@ -39,7 +39,8 @@ def _language_model(given: Fields, name: str) -> Model:
     layers = config.integer("num_hidden_layers", "n_layer", "n_layers", "num_layers", most=MAX_LAYERS)
     hidden = config.integer("hidden_size", "n_embd", "d_model")
     heads = config.integer("num_attention_heads", "n_head", "n_heads")
-    kv_heads = config.section("attn_config").integer("kv_n_heads", default=heads)
+    kv_heads = 1 if config.flag("multi_query", default=False) else heads
+    kv_heads = config.section("attn_config").integer("kv_n_heads", default=kv_heads)
     kv_heads = config.integer("num_key_value_heads", "num_kv_heads", default=kv_heads)
     if heads % kv_heads:
         raise config.error(f"'num_key_value_heads' ({kv_heads}) must divide 'num_attention_heads' ({heads}).")
@@ -166,7 +167,7 @@ def _experts(config: Fields, layers: int, model_type: str) -> Experts | None:
     count = config.integer(*_EXPERT_COUNT, default=None if required else 0, least=0)
     if not count:
         return None
-    active = config.integer("num_experts_per_tok", "experts_per_token", "moe_topk")
+    active = config.integer("num_experts_per_tok", "experts_per_token", "moe_topk", "moe_k", "moe_top_k")
     if active > count:
         raise config.error(f"'num_experts_per_tok' ({active}) cannot exceed the {count} experts.")
     ffn = config.integer("moe_intermediate_size", "intermediate_size")

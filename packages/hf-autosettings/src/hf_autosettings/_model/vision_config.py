@@ -20,6 +20,14 @@ def read_vision(outer: Fields, language_hidden: int) -> tuple[Vision, str]:
     patches = (pixels // patch) ** 2
     qwen = config.has("spatial_merge_size")
     merged = config.integer("spatial_merge_size", default=1) ** 2
+    projector: tuple[int, ...] = (
+        hidden * merged,
+        hidden * merged if qwen else language_hidden,
+        language_hidden,
+    )
+    if outer.has("mm_tokens_per_image"):  # Gemma 3 pools the patches, then projects them once.
+        merged = patches // outer.integer("mm_tokens_per_image", most=patches)
+        projector = (hidden, language_hidden)
     gated = qwen and config.text("hidden_act", default="silu") == "silu" and not config.has("mlp_ratio")
     window = (config.integer("window_size", default=0, least=0) // patch) ** 2
     full = set(config.items("fullatt_block_indexes", int))
@@ -51,6 +59,6 @@ def read_vision(outer: Fields, language_hidden: int) -> tuple[Vision, str]:
         patch_inputs=channels * patch**2 * config.integer("temporal_patch_size", default=1),
         patches=patches,
         merged=merged,
-        projector=(hidden * merged, hidden * merged if qwen else language_hidden, language_hidden),
+        projector=projector,
     )
     return vision, f"Images are {pixels} pixels square, and the vision encoder is trained, not frozen."
