@@ -11,6 +11,7 @@ from typing import Any
 from hf_autosettings._device import load_device
 from hf_autosettings._dist_train import Split, search_dist_train
 from hf_autosettings._errors import InputError, unknown_name
+from hf_autosettings._flags.arguments import NAMESPACE
 from hf_autosettings._flags.emit import layout_arguments
 from hf_autosettings._flags.megatron_arguments import Setup, setup_from
 from hf_autosettings._job import Job
@@ -59,6 +60,11 @@ def add_arguments(parser: ArgumentParser) -> ArgumentParser:
 
 def _option(args: Namespace, name: str) -> Any:
     value = getattr(args, name.replace("-", "_"), None)
+    if value is not None and _FLAGS[name].get("type") is int:
+        # The caller's parser may have had the flag already, as torchrun's has, with text for values.
+        if not str(value).isdecimal():
+            raise InputError(f"--{name} must be a whole number, not {value!r}.")
+        return int(value)
     return _FLAGS[name].get("default") if value is None else value
 
 
@@ -86,7 +92,7 @@ class AutoSettings:
             from hf_autosettings._trials.measured_search import measured_search
 
             plan = measured_search(job, _trials(args), type=kind, **pins)
-        for note in (*plan.notes, *filter(None, [plan.shortfall])):
+        for note in (*plan.notes, *setup.notes, *filter(None, [plan.shortfall])):
             log.warning("%s", note)
         return list(plan.layouts)
 
@@ -129,9 +135,8 @@ class AutoSettings:
         # The present layout is being replaced, and need not suit the device count.
         sizes = {f"{name}_parallel_size": 1 for name in ("tensor_model", "pipeline_model", "context")}
         values = {"micro_batch_size": 1, **{k: v for k, v in vars(args).items() if v is not None}, **sizes}
-        setup = setup_from(
-            {**values, "world_size": devices}, "the arguments", model=named and load_model(named)
-        )
+        values.pop("expert_tensor_parallel_size", None)
+        setup = setup_from({**values, "world_size": devices}, NAMESPACE, model=named and load_model(named))
         job = Job(
             setup.model,
             device=device,
@@ -154,5 +159,5 @@ def _trials(args: Namespace) -> Trials:
         nnodes=_option(args, "nnodes"),
         node_rank=_option(args, "node-rank"),
         master_addr=_option(args, "master-addr"),
-        master_port=int(_option(args, "master-port")),
+        master_port=_option(args, "master-port"),
     )

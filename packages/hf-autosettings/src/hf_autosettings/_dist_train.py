@@ -64,10 +64,12 @@ def search_dist_train(job: Job, *, top: int = 3, **pins: Any) -> SplitPlan:
     found = (_best_split(job, job.model.vision, devices, pinned) for devices in vision_pool_sizes(job))
     splits = sorted(filter(None, found), key=lambda split: split.step_time_s)
     try:
-        together = next(iter(search(job, top=1, **pins).layouts), None)
-    except NoLegalLayout:
-        together = None
-    return SplitPlan(job, tuple(splits[:top]), together, notes_of(job))
+        plain = search(job, top=1, **pins)
+        together, obstacle = next(iter(plain.layouts), None), str(plain.shortfall or "")
+    except NoLegalLayout as error:
+        together, obstacle = None, str(error)
+    why = (f"With both together: {obstacle}",) if obstacle and not splits else ()
+    return SplitPlan(job, tuple(splits[:top]), together, (*why, *notes_of(job)))
 
 
 def vision_pool_sizes(job: Job) -> list[int]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,7 +110,9 @@ class _Columns:
             try:
                 if is_blank(cell) and blank is None:
                     raise InputError("it is blank. Fill it in.")
-                spelt[cell] = "" if is_blank(cell) else tidy(cell)
+                # A Chinese or Japanese keyboard types full-width digits and letters. Paths stay as they are.
+                typed = cell if name in ("model", "device") else unicodedata.normalize("NFKC", cell)
+                spelt[cell] = "" if is_blank(cell) else tidy(typed)
                 values[cell] = parse(spelt[cell]) if spelt[cell] else blank
             except InputError as error:
                 raise self.error(cells.index(cell), f"column {name!r}: {error}") from None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
@@ -18,11 +19,14 @@ from hf_autosettings._job import Job
 from hf_autosettings._layout import Layout
 from hf_autosettings._trials.settings import Trials
 
+log = logging.getLogger("hf_autosettings")
+
 ENVIRONMENT_PREFIX = "HF_AUTOSETTINGS_"
 _TRAINER = "hf_autosettings._trainer"
 # These start the ranks themselves, so they run once on each node.
 _LAUNCHERS = {"torchrun", "hf-spawn", "deepspeed", "accelerate", "srun", "mpirun", "bash", "sh"}
 _LAUNCHER_MODULES = {"torch.distributed.run", "torch.distributed.launch", "hf_spawn"}
+_TAKES_A_LAYOUT = re.compile(rb"\$\{?[@*1-9]|getopts|" + ENVIRONMENT_PREFIX.encode())
 _CODE_AND_SETTINGS = (".py", ".sh", ".toml", ".yaml", ".yml", ".json")
 
 
@@ -46,6 +50,18 @@ def check_command(job: Job, trials: Trials) -> None:
         raise InputError(
             f"the trial command {trials.command[0]!r} is neither a file nor on the PATH. Check it."
         )
+    for word in trials.command[:2]:
+        if (
+            word.endswith(".sh")
+            and os.path.isfile(word)
+            and not _TAKES_A_LAYOUT.search(Path(word).read_bytes())
+        ):
+            log.warning(
+                "%s uses neither its arguments nor %s variables, so every trial may run the same layout. "
+                'Add "$@" to its training command.',
+                word,
+                ENVIRONMENT_PREFIX,
+            )
 
 
 def launch_of(job: Job, layout: Layout, trials: Trials) -> Launch:
@@ -95,8 +111,12 @@ def _fill(job: Job, layout: Layout, command: Sequence[str], values: dict[str, st
     words = list(command)
     has_placeholders = "{flags}" in words or any(placeholder.search(word) for word in words)
     if job.framework in ("megatron", "mindspeed") and not has_placeholders:
+        # The job may differ from what the command says, as it does when `profile` shrinks the batch.
+        stated = {word.partition("=")[0] for word in words}
+        sizes = {"--global-batch-size": "{global_batch}", "--seq-length": "{seq_len}"}
         words = [
             *without_layout_flags(words),
+            *(word for flag, size in sizes.items() if flag in stated for word in (flag, size)),
             "{flags}",
             "--num-layers",
             "{layers}",
