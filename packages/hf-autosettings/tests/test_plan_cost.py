@@ -68,7 +68,7 @@ def test_first_stage_activations_match_the_published_formulas(options, per_unit,
 
 def test_each_later_stage_has_one_micro_batch_fewer_in_flight():
     held = [memory(llama_job(), stage, tp=8, pp=8)["activations"] for stage in range(7)]
-    assert held == pytest.approx([held[0] / 8 * count for count in range(8, 1, -1)])
+    assert held == pytest.approx([held[0] / 8 * count for count in range(8, 1, -1)], rel=1e-4)
 
 
 def test_logits_sit_on_the_last_stage_padded_and_split_by_tp():

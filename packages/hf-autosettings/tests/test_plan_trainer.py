@@ -13,7 +13,7 @@ from hf_autosettings import Job, Layout
 from hf_autosettings._explain import breakdown
 from plan_kit import TINY
 
-pytest.importorskip("torch")
+pytest.importorskip("torch", minversion="2.7")
 pytest.importorskip("hf_spawn")
 
 LLAMA = {**TINY, "hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 2}

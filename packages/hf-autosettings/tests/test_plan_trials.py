@@ -207,6 +207,7 @@ def test_losing_a_node_ends_the_search_with_its_results_kept():
 
 
 def test_a_layout_that_the_trainer_cannot_run_is_reported_as_such():
+    pytest.importorskip("torch")
     outcome = Runner(Trials()).run(job(2), Layout(cp=2, dtype="fp32", dp_overlap=False))
     assert (outcome.status, outcome.message) == ("unsupported", "torch runs only cp 1")
     with pytest.raises(InputError, match="your own training command"):
@@ -243,6 +244,7 @@ def test_megatron_and_torchtitan_log_lines_are_read():
 
 
 def test_a_profile_measures_a_cut_down_model_and_the_links():
+    pytest.importorskip("torch", minversion="2.7")
     pytest.importorskip("hf_dist_npu")
     deep = job(2, {**TINY, "num_hidden_layers": 24}, global_batch=4)
     measure_profile(deep, Trials(max_trials=2)).save("here.json")
@@ -260,7 +262,7 @@ SIZES = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --vocab-size 25
 
 
 def test_a_megatron_script_tunes_itself():
-    pytest.importorskip("torch")
+    pytest.importorskip("torch", minversion="2.7")
     flags = f"{SIZES} --untie-embeddings-and-output-weights --auto-settings --auto-settings-type mixed --nproc-per-node 2"
     script = Path(__file__).with_name("megatron_like.py")
     done = subprocess.run(

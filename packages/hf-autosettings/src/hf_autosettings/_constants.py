@@ -33,6 +33,8 @@ class Constants:
     link_latency_s: float = _constant(3e-6, HARDWARE, 0.7)
     network_efficiency: float = _constant(0.7, HARDWARE, 0.3)
     network_latency_s: float = _constant(1e-5, HARDWARE, 0.7)
+    # A ring's bandwidth out of a node grows with its members there, by this exponent.
+    adapter_scaling: float = _constant(0.85, HARDWARE, 0.25, most=1.0)
     # Bandwidth lost, and waiting for the slowest device, for each doubling of the nodes involved.
     congestion: float = _constant(0.1, HARDWARE, 0.7)
     straggling: float = _constant(0.005, HARDWARE, 0.7)

@@ -9,7 +9,7 @@ from hf_autosettings._job import Job
 from hf_autosettings._layout import Layout, Layouts
 
 # For a device and framework never measured together: what four in five runs stay within when their whole
-# source is left out of the fit (docs/cost-model.md). It is doubled for a device that was never measured.
+# table is left out of the fit (docs/cost-model.md), rounded up. It is doubled for a device that was never measured.
 _UNSEEN_ERROR = 0.2
 
 
@@ -70,7 +70,7 @@ class Plan:
             "framework": job.framework,
             "global_batch": job.global_batch,
             "seq_len": job.seq_len,
-            "validated": f"{job.device.name}/{job.framework}".lower() in job.profile.errors,
+            "validated": _is_validated(job),
             "evaluated": self.evaluated,
             "trials": self.trials,
             "layouts": [candidate.to_json() for candidate in self.layouts],
@@ -79,13 +79,20 @@ class Plan:
         }
 
 
+def _is_validated(job: Job) -> bool:
+    return any(pair.startswith(f"{job.device.name.lower()}/") for pair in job.profile.errors)
+
+
 def time_error(job: Job) -> tuple[float, str | None]:
     """The relative error to expect, and a warning where no measured run backs it."""
     errors, device = job.profile.errors, job.device.name
     if (error := errors.get(f"{device}/{job.framework}".lower())) is not None:
         return error, None
-    if any(key.startswith(f"{device.lower()}/") for key in errors):
-        return _UNSEEN_ERROR, f"{job.framework} on {device} is not validated: no measured run has both."
+    if _is_validated(job):
+        return (
+            _UNSEEN_ERROR,
+            f"{device} was measured under other frameworks than {job.framework}, so the range is wider.",
+        )
     return 2 * _UNSEEN_ERROR, (
         f"{device} is not validated: it has not been checked against measured runs. "
         "Measure it with `hf-autosettings profile`."

@@ -14,7 +14,7 @@ from hf_autosettings._rules import largest_chunk
 from hf_autosettings._space import NoLegalLayout, Pins, legal_layouts, read_pins
 
 # Layouts that agree on these are variants of one another, and only the best of them is proposed.
-_IDENTITY = ("tp", "pp", "cp", "ep", "vpp", "zero", "micro_batch", "dtype")
+_IDENTITY = ("tp", "pp", "cp", "ep", "zero", "micro_batch", "dtype")
 
 
 def search(job: Job, *, top: int = 3, **pins: Any) -> Plan:

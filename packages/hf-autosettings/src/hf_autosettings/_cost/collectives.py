@@ -21,6 +21,7 @@ class Group:
     local: Amount
     link_speed: Amount
     network_speed: Amount
+    adapters: Amount  # How many adapters' worth of bandwidth a ring gets out of a node.
     latency_s: Amount  # Of one trip round the ring.
 
     def ring_s(self, payload: Amount, messages: Amount = 1) -> Amount:
@@ -28,7 +29,7 @@ class Group:
 
         Across nodes, the library runs one ring through each local member's adapter.
         """
-        across = np.where(self.local < self.size, 1 / (self.network_speed * self.local), 0)
+        across = np.where(self.local < self.size, 1 / (self.network_speed * self.adapters), 0)
         seconds_per_byte = np.maximum(across, (self.local > 1) / self.link_speed)
         return payload * ((1 - 1 / self.size) * seconds_per_byte) + messages * self.latency_s
 
@@ -65,6 +66,7 @@ def group_of(size: Amount, stride: Amount, layouts: Layouts, device: Device, con
         local,
         link_speed(device, local) * constants.link_efficiency,
         adapter * constants.network_efficiency / (1 + constants.congestion * np.log2(nodes)),
+        local**constants.adapter_scaling,
         (local - 1) * constants.link_latency_s + (nodes - 1) * constants.network_latency_s,
     )
 

@@ -168,8 +168,8 @@ def _model(args: Arguments) -> Model:
 
 
 def _per_layer(args: Arguments, key: str, layers: int, by_period: Callable[[int, int], bool]) -> list[bool]:
-    """From a period, or a list expression such as [0]*3+[1]*58. Absent means every layer."""
-    if not args.has(key):
+    """From a period, or a list expression such as [0]*3+[1]*58. Absent, or MindSpeed's -1, means all."""
+    if args.raw(key, -1) == -1:
         return [True] * layers
     text = str(args.raw(key, None))
     try:

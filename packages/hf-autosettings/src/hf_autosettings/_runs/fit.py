@@ -61,7 +61,7 @@ class Evidence:
                 self.status == "ok", np.maximum(over + _MEMORY_NOISE, 0), np.minimum(over - _MEMORY_NOISE, 0)
             ),
         ]
-        return np.nan_to_num(np.concatenate(residuals))
+        return np.asarray(np.nan_to_num(np.concatenate(residuals)))
 
 
 @dataclass(frozen=True)

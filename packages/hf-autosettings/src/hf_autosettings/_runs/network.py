@@ -9,6 +9,7 @@ from hf_autosettings._cost.collectives import link_speed
 from hf_autosettings._device import Device
 from hf_autosettings._fields import Fields
 from hf_autosettings._files import PathLike, check_version, read_object
+from hf_autosettings._framework import DEFAULT_FRAMEWORK, load_framework
 from hf_autosettings._profile import Profile
 
 _FORMAT, _FORMAT_VERSION = "hf-dist-npu-bench", 1
@@ -34,11 +35,12 @@ def with_measured_network(
             values["link_efficiency"] = speed / float(link_speed(device, ranks))
             values["link_latency_s"] = latency_s / (ranks - 1)
         else:
-            adapters = device.node_network_gbps * 1e9 / 8 * min(ranks / nodes / device.devices_per_node, 1)
-            congestion = profile.devices.get(device.family, {}).get(
-                "congestion", profile.shared.get("congestion", 0)
+            constants = profile.constants(device, load_framework(DEFAULT_FRAMEWORK[device.kind]))
+            adapter = device.node_network_gbps * 1e9 / 8 / device.devices_per_node
+            line_rate = adapter * (ranks / nodes) ** constants.adapter_scaling
+            values["network_efficiency"] = (
+                speed / line_rate * (1 + constants.congestion * float(np.log2(nodes)))
             )
-            values["network_efficiency"] = speed / adapters * (1 + congestion * float(np.log2(nodes)))
             values["network_latency_s"] = latency_s / (nodes - 1)
     return (profile.with_values(HARDWARE, device.family, values) if values else profile), list(values)
 

@@ -23,7 +23,7 @@ class SplitEmbedding(nn.Embedding):
     """Each rank looks up its own rows. `RowwiseParallel` would give every rank the whole table's gradient."""
 
     def __init__(self, whole: nn.Embedding, mesh: DeviceMesh) -> None:
-        super().__init__(*whole.weight.shape, _weight=whole.weight)
+        super().__init__(whole.num_embeddings, whole.embedding_dim, _weight=whole.weight)
         self.weight, self.mesh = nn.Parameter(distribute_tensor(whole.weight, mesh, [Shard(0)])), mesh
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import time
 import zlib
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,10 @@ def check_can_run(job: Job, trials: Trials) -> None:
                 f"trials need {module}, which is not installed. Install the `trials` extra: see the README."
             )
     check_command(job, trials)
+    if not trials.command and version("torch").startswith(
+        "2.6."
+    ):  # Its pipelines hang, and FSDP2 fails on CPUs.
+        raise InputError("the built-in trainer does not run on torch 2.6. Upgrade, or give your own command.")
     if job.devices % trials.nnodes:
         raise InputError(f"{job.devices} devices do not divide over {trials.nnodes} nodes. Change --nnodes.")
     ranks, kind = job.devices // trials.nnodes, job.device.kind
