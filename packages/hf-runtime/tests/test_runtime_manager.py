@@ -199,6 +199,12 @@ def test_the_state_survives_sigkill_and_the_next_manager_clears_up(tmp_path):
     assert_released(channel)
 
 
+def test_the_next_manager_removes_a_half_written_state(tmp_path):
+    (tmp_path / ".state.json.0a1b2c3d").write_text('{"vers')
+    run([*CLI, "run", "--state-dir", str(tmp_path), "--", "true"])
+    assert sorted(os.listdir(tmp_path)) == ["lock", "state.json"]
+
+
 def test_a_job_whose_manager_is_killed_saves_and_ends(tmp_path):
     code = f"""
         start(); print(os.getpid()); until(should_suspend)

@@ -103,6 +103,9 @@ def locked(folder: Path) -> Iterator[None]:
         # `status` holds the lock for an instant, hence the retries.
         if not any(_try_lock(descriptor, fcntl.LOCK_EX, pause_s=0.05) for _ in range(10)):
             raise ClusterError(f"Another job is running in {folder}. Give each job its own --state-dir.")
+        for half_written in folder.glob(f".{_STATE}.*"):  # by a manager that was killed
+            with contextlib.suppress(OSError):
+                half_written.unlink()
         yield
     finally:
         os.close(descriptor)
