@@ -7,16 +7,20 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import quote
 
 import nox
 
 nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.error_on_missing_interpreters = True
+# A shell's background job ignores SIGINT and hands that on, but some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).resolve().parent
 CONSTRAINTS = ROOT / "constraints.txt"
@@ -218,7 +222,7 @@ def install_as_a_user(session: nox.Session, source: str) -> None:
             if source == "wheels":
                 return f"{next(wheels.glob(name.replace('-', '_') + '-*.whl'))}{extras}"
             if source == "git":  # This is the last commit, without edits since.
-                return f"{name}{extras} @ git+{ROOT.as_uri()}#subdirectory=packages/{name}"
+                return f"{name}{extras} @ git+file://localhost{quote(str(ROOT))}#subdirectory=packages/{name}"
             return word
 
         for package in session.posargs or PACKAGES:
@@ -227,9 +231,7 @@ def install_as_a_user(session: nox.Session, source: str) -> None:
             is_planner = package == "hf-autosettings"
             compilers = {"CC": "false", "CXX": "false"} if is_planner or source == "wheels" else {}
             folder = Path(scratch, package)
-            programs = make_environment(
-                session, folder, "--no-compile", *map(from_source, words), **compilers
-            )
+            programs = make_environment(session, folder, *map(from_source, words), **compilers)
             if is_planner and any(folder.glob("lib/*/site-packages/torch")):
                 session.error("Installing the planner brought torch.")
             session.run(programs / "python", "tests/readme_examples.py", readme, external=True)

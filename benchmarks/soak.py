@@ -23,7 +23,7 @@ EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 GLOBAL_BATCH = 16
 DEVICES = 2
 SAVE_EVERY = 3
-STEPS_PER_FAULT = 20  # Two saves show that the job is back, and the fault comes before the fourth or so.
+STEPS_PER_FAULT = 12  # Two saves show that the job is back, and the fault comes before the fourth or so.
 PATIENCE_S = 180
 
 
@@ -201,7 +201,7 @@ def inject(job: Job, count: int, seed: int) -> None:
 
 
 def soak(folder: Path, faults: int, seed: int, hang_timeout_s: float) -> None:
-    layout, steps = plan(), STEPS_PER_FAULT * (faults + 4)
+    layout, steps = plan(), STEPS_PER_FAULT * (faults + 6)
     print(f"{steps} steps with dp={layout['dp']} micro_batch={layout['micro_batch']}, seed {seed}")
     results = []
     for name, count in (("faults", faults), ("straight", 0)):
