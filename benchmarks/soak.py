@@ -1,6 +1,6 @@
 """Trains examples/train.py through seeded faults, beside a run that has none.
 
-Every loss that the two runs print must be the same, bit for bit, and nothing may be left behind.
+Every loss that it prints must be the other run's, bit for bit, and nothing may be left behind.
 """
 
 import argparse
@@ -218,8 +218,9 @@ def soak(folder: Path, faults: int, seed: int, hang_timeout_s: float) -> None:
                 raise SoakError(f"left behind: {', '.join(left)}")
         print(f"{count} faults: step %d loss %s" % max(results[-1]), f"in {time.monotonic() - began:.0f} s")
     soaked, straight = results
-    if soaked != straight or max(soaked)[0] != steps:
-        raise SoakError(f"the losses differ: {sorted(soaked ^ straight)[:4]}")
+    # A line may be missing: what the job prints after its manager is killed has no reader.
+    if not soaked <= straight or max(soaked)[0] != steps:
+        raise SoakError(f"the last loss is missing, or these differ: {sorted(soaked - straight)[:4]}")
     print(f"All {len(soaked)} printed losses are the same, bit for bit, and nothing is left behind.")
 
 
