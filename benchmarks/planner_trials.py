@@ -1,5 +1,6 @@
 """Measured search on this machine's CPUs: mixed beside exhaustive black, and a small profile beside a deep model."""
 
+import logging
 import statistics
 import tempfile
 from dataclasses import replace
@@ -48,6 +49,7 @@ def small_to_large(job, folder):
 
 
 if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
     with tempfile.TemporaryDirectory() as scratch:
         two_cores = Job(MODEL, device="cpu", devices=2, global_batch=8, seq_len=128)
         small_to_large(two_cores, scratch)

@@ -112,7 +112,7 @@ def test_all_exit(): os._exit(0)
 def dawdle(): time.sleep(999)
 @pytest.mark.distributed(timeout=2)
 def test_hang(dist_rank): dawdle() if dist_rank else dist.barrier()
-@pytest.mark.timeout(4)
+@pytest.mark.timeout(12)
 def test_timeout_plugin(): dawdle()
 @pytest.fixture
 def broken(dist_rank): assert not dist_rank, "no data"
@@ -139,6 +139,18 @@ def test_after():
     assert "no data" in said["test_fixture"]
     assert "last words" in result.outlines
     assert not set(recorded(pytester, "before")) & set(recorded(pytester, "after"))
+
+
+def test_a_timeout_while_the_ranks_start_spares_the_next_test(suite):
+    suite(
+        """
+@pytest.mark.timeout(1)
+def test_impatient(): time.sleep(999)
+def test_next(): dist.barrier()
+""",
+        passed=1,
+        errors=1,
+    )
 
 
 def test_groups_environment_and_seeds_do_not_leak(suite, pytester):

@@ -162,6 +162,7 @@ def _on_ranks(
 
         world = _world.join(accelerator)
         report = work(world)
+        dist.barrier()  # Older gloo deadlocks if it is torn down while it still holds a tensor of ours.
         dist.destroy_process_group()
         return report if world.rank == 0 else None
     ranks, devices = _count_ranks(options, accelerator), _devices.usable_devices(accelerator)

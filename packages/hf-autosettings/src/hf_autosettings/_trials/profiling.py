@@ -33,14 +33,14 @@ def measure_profile(job: Job, trials: Trials | None = None, *, layers: int = 2, 
     layers = Fields({"layers": layers}, "the profile").integer("layers")
     if job.devices > 1 and not find_spec("hf_dist_npu"):
         raise InputError("measuring the links needs hf-dist-npu. Install the `trials` extra: see the README.")
-    probes = list(dict.fromkeys(_probes(job, min(layers, job.model.layers), pins)))
+    probes = list(_probes(job, min(layers, job.model.layers), trials.nnodes, pins))
     if not probes:
         raise InputError(
             f"not even {layers} layers fit on {job.devices} devices. Lower --layers or --seq-len."
         )
     with campaign_for(job, trials) as campaign:
-        for model, layout in probes:
-            if campaign and not campaign.measure(replace(job, model=model), layout, len(probes)):
+        for probe, layout in probes:
+            if campaign and not campaign.measure(probe, layout, len(probes)):
                 log.warning("%s", campaign.ended_by)
                 break
     network = _measure_links(job, trials)
@@ -61,30 +61,25 @@ def cut_down(model: Model, layers: int) -> Model:
     return model_from_config(config, model.name, model.name)
 
 
-def _probes(job: Job, layers: int, pins: dict[str, Any]) -> Iterator[tuple[Model, Layout]]:
+def _probes(job: Job, layers: int, nnodes: int, pins: dict[str, Any]) -> Iterator[tuple[Job, Layout]]:
     """Each changes one thing from plain data parallelism, so that the fit can tell the costs apart."""
-    plain = {"tp": 1, "pp": 1, "cp": 1, "micro_batch": 1, "recompute": "none"}
-    changes: list[dict[str, Any]] = [
-        {},
-        {"micro_batch": None},
-        {"micro_batch": 2},
-        {"recompute": "full"},
-        {"tp": 2},
-        {"pp": 2},
-    ]
-    for depth, tried in ((layers, changes), (max(layers // 2, 1), changes[:2])):
-        model = cut_down(job.model, depth)
-        for change in tried:
-            for free in ({}, {"tp": None}):  # Where one device cannot hold it, tensor parallelism may.
-                try:
-                    best = search(
-                        replace(job, model=model), top=1, **{**plain, **free, **change, **pins}
-                    ).layouts
-                except NoLegalLayout:
-                    break
-                if best:
-                    yield model, best[0].layout
-                    break
+    plain = {"tp": 1, "pp": 1, "cp": 1, "micro_batch": None, "recompute": "none"}
+    small = {"micro_batch": 1}
+    whole, half = (replace(job, model=cut_down(job.model, depth)) for depth in (layers, max(layers // 2, 1)))
+    changes: list[dict[str, Any]] = [{}, small, {"recompute": "full"}, {"tp": 2}, {"pp": 2}]
+    probes = [*((whole, change) for change in changes), (half, {})]
+    if nnodes == 1:  # Compute with no traffic beside it.
+        alone = replace(whole, devices=1, global_batch=max(job.global_batch // job.devices, 1))
+        probes += [(alone, {}), (alone, small), (replace(alone, model=half.model), {})]
+    for probe, change in probes:
+        for free in ({}, {"tp": None}):  # Where one device cannot hold it, tensor parallelism may.
+            try:
+                best = search(probe, top=1, **{**plain, **free, **change, **pins}).layouts
+            except NoLegalLayout:
+                break
+            if best:
+                yield probe, best[0].layout
+                break
 
 
 def _measure_links(job: Job, trials: Trials) -> list[Path]:
