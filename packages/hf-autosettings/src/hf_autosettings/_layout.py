@@ -167,14 +167,32 @@ def columns_of(layouts: Iterable[Layout]) -> dict[str, Array]:
 def distinct(columns: Sequence[Array]) -> tuple[Array, Array]:
     """The first row of each distinct combination of non-negative values, and each row's combination."""
     varying = [column for column in columns if column.ndim]
-    key, bound = np.zeros(len(varying[0]), dtype=np.int64), 1
-    for column in varying:
+    # Neighbours mostly agree, so only the first of each run is looked at.
+    starts = _run_starts(varying)
+    key, bound = np.zeros(len(starts), dtype=np.int64), 1
+    for column in (whole.take(starts) for whole in varying):
         codes = np.unique(column, return_inverse=True)[1] if column.dtype.kind == "f" else column
         radix = int(codes.max(initial=0)) + 1
         if bound * radix >= 2**62:
             key, bound = np.unique(key, return_inverse=True)[1], len(key)
         key, bound = key * radix + codes, bound * radix
-    # Neighbours mostly agree, so only the first of each run is sorted.
-    starts = np.flatnonzero(np.diff(key, prepend=-1))
-    _, first, inverse = np.unique(key[starts], return_index=True, return_inverse=True)
-    return starts[first], np.repeat(inverse, np.diff(starts, append=len(key)))
+    # np.unique would do, but it takes a stable sort to find the first rows, which is several times slower.
+    order = key.argsort()
+    firsts = _run_starts([key[order]])
+    inverse = np.empty_like(order)
+    inverse[order] = _run_numbers(firsts, len(order))
+    return starts[np.minimum.reduceat(order, firsts)], inverse[_run_numbers(starts, len(varying[0]))]
+
+
+def _run_starts(columns: Sequence[Array]) -> Array:
+    changes = np.zeros(len(columns[0]), dtype=bool)
+    changes[:1] = True
+    for column in columns:
+        changes[1:] |= column[1:] != column[:-1]
+    return np.flatnonzero(changes)
+
+
+def _run_numbers(starts: Array, length: int) -> Array:
+    steps = np.zeros(length, dtype=np.intp)
+    steps[starts[1:]] = 1
+    return steps.cumsum()

@@ -4,6 +4,7 @@ Ranks are numbered with tp fastest, then cp and dp, then pp, as in every support
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,14 +25,15 @@ class Group:
     adapters: Amount  # How many adapters' worth of bandwidth a ring gets out of a node.
     latency_s: Amount  # Of one trip round the ring.
 
-    def ring_s(self, payload: Amount, messages: Amount = 1) -> Amount:
-        """An all-gather or reduce-scatter of `payload` bytes in all; an all-reduce is one of each.
-
-        Across nodes, the library runs one ring through each local member's adapter.
-        """
+    @cached_property
+    def ring_s_per_byte(self) -> Amount:
+        """Across nodes, the library runs one ring through each local member's adapter."""
         across = np.where(self.local < self.size, 1 / (self.network_speed * self.adapters), 0)
-        seconds_per_byte = np.maximum(across, (self.local > 1) / self.link_speed)
-        return payload * ((1 - 1 / self.size) * seconds_per_byte) + messages * self.latency_s
+        return (1 - 1 / self.size) * np.maximum(across, (self.local > 1) / self.link_speed)
+
+    def ring_s(self, payload: Amount, messages: Amount = 1) -> Amount:
+        """An all-gather or reduce-scatter of `payload` bytes in all; an all-reduce is one of each."""
+        return payload * self.ring_s_per_byte + messages * self.latency_s
 
     def all_to_all_s(self, held: Amount, messages: Amount = 1) -> Amount:
         """Each device sends an equal part of `held` bytes to every member, over both fabrics at once."""

@@ -14,22 +14,24 @@ _TENSORS_PER_LAYER = 6
 
 def sync_s(load: Workload, constants: Constants, micro_batch_s: Array) -> Amount:
     """The part of a step's gradient and weight exchange that compute does not hide, on the heaviest stage."""
-    layouts, framework = load.layouts, load.framework
+    layouts, meshes, framework = load.layouts, load.meshes, load.framework
     element = load.spread(load.shard.element)
     _, gradient, _ = bytes_per_parameter(framework, layouts)
     reduced = element if framework.fully_sharded else gradient
     buckets = load.stages.layers.max(axis=0) + 1
     gathers = buckets * (_TENSORS_PER_LAYER if framework.gathers_each_tensor else 1)
 
-    held = [(load.parameters, load.replicas, layouts.tp)]
+    held = [(load.parameters, meshes.replicas, meshes.rows.tp)]
     if load.model.experts:
-        held.append((load.expert_parameters, load.expert_replicas, load.expert_tp * layouts.ep))
+        held.append((load.expert_parameters, meshes.expert_replicas, meshes.expert_tp * meshes.rows.ep))
     scatter_s: Amount = 0.0
     gather_s: Amount = 0.0
     for parameters, replicas, stride in held:
-        group, most = group_of(replicas, stride, layouts, load.device, constants), parameters.max(axis=0)
-        scatter_s = scatter_s + constants.gradient_sync_cost * group.ring_s(most * reduced, buckets)
-        gather_s = gather_s + constants.weight_gather_cost * group.ring_s(most * element, gathers)
+        group = group_of(replicas, stride, meshes.rows, load.device, constants)
+        s_per_byte_of_each = parameters.max(axis=0) * meshes.spread(group.ring_s_per_byte)
+        latency_s = meshes.spread(group.latency_s)
+        scatter_s += constants.gradient_sync_cost * (reduced * s_per_byte_of_each + buckets * latency_s)
+        gather_s += constants.weight_gather_cost * (element * s_per_byte_of_each + gathers * latency_s)
 
     # From ZeRO-2, gradients are scattered for every micro-batch, except in a pipeline. Weights are then
     # gathered as often under FSDP, and at ZeRO-3 once more for the backward pass.
@@ -55,10 +57,12 @@ def sync_s(load: Workload, constants: Constants, micro_batch_s: Array) -> Amount
 
 def optimizer_s(load: Workload, constants: Constants) -> Amount:
     """Memory-bound: zeroing and clipping the gradients, then reading and writing Adam's state."""
-    zero = load.layouts.zero
-    dense = load.parameters.max(axis=0)
-    experts = load.expert_parameters.max(axis=0) if load.model.experts else 0.0
-    whole, sharded = dense + experts, dense / load.replicas + experts / load.expert_replicas
+    zero, meshes = load.layouts.zero, load.meshes
+    whole = load.parameters.max(axis=0)
+    sharded = whole / meshes.spread(meshes.replicas)
+    if load.model.experts:
+        experts = load.expert_parameters.max(axis=0)
+        whole, sharded = whole + experts, sharded + experts / meshes.spread(meshes.expert_replicas)
     weight, gradient, optimizer = bytes_per_parameter(load.framework, load.layouts)
     traffic = np.where(zero >= 1, sharded, whole) * (2 * optimizer + 3 * gradient + weight)
     traffic = traffic + np.where(zero >= 2, sharded, whole) * gradient

@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 
 from hf_autosettings._constants import Constants
+from hf_autosettings._cost.meshes import Meshes
 from hf_autosettings._cost.work import Amount
 from hf_autosettings._cost.workload import Workload, bytes_per_parameter
 from hf_autosettings._device import GIB
@@ -29,9 +30,8 @@ def memory_of(load: Workload, constants: Constants) -> Memory:
     state, in_flux = _state(load), reduce(np.add, transient.values())
     allocated = reduce(np.add, state.values()) + in_flux
     headroom = in_flux * constants.allocator_headroom
-    runtime_gib = load.device.runtime_gib + (
-        load.device.kind != "cpu"
-    ) * constants.communicator_gib * _groups(load)
+    communicators_gib = (load.device.kind != "cpu") * constants.communicator_gib * _groups(load.meshes)
+    runtime_gib = load.meshes.spread(load.device.runtime_gib + communicators_gib)
     return Memory(
         {**state, **transient, "headroom": headroom},
         allocated_gib=allocated.max(axis=0) / GIB,
@@ -40,26 +40,34 @@ def memory_of(load: Workload, constants: Constants) -> Memory:
     )
 
 
-def _groups(load: Workload) -> Array:
+def _groups(meshes: Meshes) -> Array:
     """A pipeline stage has one to each neighbour."""
-    layouts = load.layouts
+    rows = meshes.rows
     return np.asarray(
-        2.0 * (layouts.pp > 1) + (layouts.tp > 1) + (load.replicas > 1) + (layouts.cp > 1) + (layouts.ep > 1)
+        2.0 * (rows.pp > 1) + (rows.tp > 1) + (meshes.replicas > 1) + (rows.cp > 1) + (rows.ep > 1)
     )
 
 
 def _state(load: Workload) -> dict[str, Array]:
     """ZeRO (arXiv:1910.02054) shards the optimiser from stage 1, gradients from 2 and weights at 3."""
-    whole = load.parameters + load.expert_parameters
-    sharded = load.parameters / load.replicas
-    if load.model.experts:
-        sharded = sharded + load.expert_parameters / load.expert_replicas
-    zero = load.layouts.zero
+    meshes = load.meshes
+
+    def held(size: Array, sharded_from: int) -> Array:
+        sharded = load.layouts.zero >= sharded_from
+
+        def share(replicas: Array) -> Array:
+            return size / np.where(sharded, meshes.spread(replicas), 1) if sharded.any() else size
+
+        total = load.parameters * share(meshes.replicas)
+        if load.model.experts:
+            total += load.expert_parameters * share(meshes.expert_replicas)
+        return np.asarray(total)
+
     weight, gradient, optimizer = bytes_per_parameter(load.framework, load.layouts)
     return {
-        "weights": weight * np.where(zero >= (2 if load.framework.fully_sharded else 3), sharded, whole),
-        "gradients": gradient * np.where(zero >= 2, sharded, whole),
-        "optimizer": optimizer * np.where(zero >= 1, sharded, whole),
+        "weights": held(weight, sharded_from=2 if load.framework.fully_sharded else 3),
+        "gradients": held(gradient, sharded_from=2),
+        "optimizer": held(optimizer, sharded_from=1),
     }
 
 
@@ -108,8 +116,7 @@ def _scratch(load: Workload, logits: Array) -> Array:
 def _weight_buffers(load: Workload) -> Amount:
     """Weight-shaped memory beyond the state: gathered shards, fp8 copies and gradient placeholders."""
     layouts, framework = load.layouts, load.framework
-    whole = load.parameters + load.expert_parameters
-    element = load.spread(load.shard.element)
+    whole = load.held_parameters
     total: Amount = 0.0
     if framework.fused_accumulation:
         total = load.spread(reduce(np.maximum, (kind.placeholder_bytes for kind in load.kinds)))
@@ -122,4 +129,5 @@ def _weight_buffers(load: Workload) -> Amount:
     # The layer in use and the next, beside the embeddings. A pipeline keeps everything for the whole step.
     window = np.where(layouts.pp > 1, whole, np.minimum(2 * layer + load.end_parameters, whole))
     gathered = np.where(layouts.zero == 3, window, whole * framework.fully_sharded)
-    return total + ((layouts.zero >= 2) & (load.replicas > 1)) * element * (gathered + window)
+    sharded = (layouts.zero >= 2) & load.meshes.spread(load.meshes.replicas > 1)
+    return total + sharded * load.spread(load.shard.element) * (gathered + window)

@@ -1,5 +1,6 @@
 """Which layers each pipeline stage holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -50,7 +51,6 @@ def _balanced_by_cost(model: Model, pp: int) -> list[int]:
     return sizes
 
 
-@lru_cache(maxsize=4096)
 def _kind_counts(model: Model, by_cost: bool, pp: int, vpp: int, first: int, last: int) -> Array:
     """Shape (stages, kinds). The model is dealt out in `vpp` rounds, one chunk to a stage."""
     sizes = np.array(stage_sizes(model, by_cost, pp, first, last))
@@ -64,21 +64,34 @@ def _kind_counts(model: Model, by_cost: bool, pp: int, vpp: int, first: int, las
     return np.bincount(cells, minlength=pp * kinds).reshape(pp, kinds).astype(float)
 
 
-@lru_cache(maxsize=4096)
-def _telling_stages(model: Model, by_cost: bool, *shape: int) -> tuple[int, ...]:
+def _telling_stages(counts: list[list[float]]) -> list[int]:
     """The stages that can be the fullest or the slowest.
 
     A middle stage cannot be if an earlier middle one, which has more micro-batches in flight,
     holds at least as many layers of every kind.
     """
-    counts = _kind_counts(model, by_cost, *shape).tolist()
     middle: list[int] = []
     for stage in range(1, len(counts) - 1):
         if not any(
             all(a >= b for a, b in zip(counts[other], counts[stage], strict=True)) for other in middle
         ):
             middle.append(stage)
-    return tuple(dict.fromkeys((0, *middle, len(counts) - 1)))
+    return list(dict.fromkeys((0, *middle, len(counts) - 1)))
+
+
+@lru_cache(maxsize=64)
+def _stage_lister(model: Model, by_cost: bool, every_stage: bool) -> Callable[..., list[list[float]]]:
+    """For a shape of pipeline, each stage's index and counts. A model is too slow to hash for each shape."""
+
+    @lru_cache(maxsize=4096)
+    def listed(*shape: int) -> list[list[float]]:
+        counts = _kind_counts(model, by_cost, *shape).tolist()
+        return [
+            [stage, *counts[stage]]
+            for stage in (range(len(counts)) if every_stage else _telling_stages(counts))
+        ]
+
+    return listed
 
 
 def stages_of(model: Model, by_cost: bool, layouts: Layouts, every_stage: bool) -> Stages:
@@ -87,13 +100,12 @@ def stages_of(model: Model, by_cost: bool, layouts: Layouts, every_stage: bool) 
         layouts.tp, layouts.pp, layouts.vpp, layouts.first_stage_layers, layouts.last_stage_layers
     )[1:]
     rows, inverse = distinct(columns)
-    shapes = list(zip(*(column[rows].tolist() for column in columns), strict=True))
-    chosen = [range(shape[0]) if every_stage else _telling_stages(model, by_cost, *shape) for shape in shapes]
-    width = max(map(len, chosen))
-    index = np.array([[*stages, *[stages[-1]] * (width - len(stages))] for stages in chosen])
-    counts = np.array([_kind_counts(model, by_cost, *shape)[index[at]] for at, shape in enumerate(shapes)])
-    kind_counts = [np.take(kind, inverse, axis=1) for kind in np.ascontiguousarray(counts.T)]
-    index = np.take(index.T.astype(float), inverse, axis=1)
+    listed = list(
+        map(_stage_lister(model, by_cost, every_stage), *(column[rows].tolist() for column in columns))
+    )
+    width = max(map(len, listed))
+    table = np.array([stages + stages[-1:] * (width - len(stages)) for stages in listed], dtype=float)
+    index, *kind_counts = (part.take(inverse, axis=1) for part in np.ascontiguousarray(table.T))
     return Stages(
-        index, kind_counts, sum(kind_counts[1:], kind_counts[0]), index == 0, index == layouts.pp - 1
+        index, kind_counts, sum(kind_counts[1:], kind_counts[0]), index == 0, index == layouts.pp - 1.0
     )

@@ -44,26 +44,25 @@ def step_time_of(load: Workload, constants: Constants) -> StepTime:
     all_stages_s = all_layers([kind.total_s for kind in kinds]) + load.spread(front.total_s + back.total_s)
     all_stages_s = all_stages_s + load.recomputed.min(axis=0) * all_layers([kind.redo_s for kind in kinds])
     busy_s = load.micro_batches * slowest_s
-    nodes = np.maximum(layouts.devices / layouts.devices_per_node, 1)
     outside = {
         "bubble": (layouts.pp > 1) * np.maximum(all_stages_s - slowest_s, 0) / layouts.vpp,
-        "pp_traffic": _pipeline_traffic_s(load, constants, nodes),
+        "pp_traffic": _pipeline_traffic_s(load, constants),
         "dp_traffic": sync_s(load, constants, slowest_s),
         "optimizer": optimizer_s(load, constants),
-        "stragglers": busy_s * constants.straggling * np.log2(nodes),
+        "stragglers": busy_s * load.meshes.spread(constants.straggling * np.log2(load.meshes.nodes)),
     }
     return StepTime(busy_s + sum(outside.values()), stage_s, outside, front, kinds, back)
 
 
-def _pipeline_traffic_s(load: Workload, constants: Constants, nodes: Array) -> Amount:
-    layouts = load.layouts
-    adapter = layouts.node_network_gbps * (1e9 / 8) / layouts.devices_per_node * constants.network_efficiency
-    speed = np.where(nodes > 1, adapter, link_speed(load.device, 2) * constants.link_efficiency)
-    pipelines = np.where((nodes > 1) & load.framework.negotiates_shapes, layouts.tp * load.replicas, 1)
-    hop_s = (
-        load.spread(load.boundary_bytes) / speed * constants.pipeline_send_cost
-        + constants.handover_s * pipelines
-    )
+def _pipeline_traffic_s(load: Workload, constants: Constants) -> Amount:
+    layouts, meshes = load.layouts, load.meshes
+    across = meshes.nodes > 1
+    adapter = meshes.rows.node_network_gbps * (1e9 / 8) / meshes.rows.devices_per_node
+    link = link_speed(load.device, 2) * constants.link_efficiency
+    speed = meshes.spread(np.where(across, adapter * constants.network_efficiency, link))
+    pipelines = np.where(across & load.framework.negotiates_shapes, meshes.rows.tp * meshes.replicas, 1)
+    hop_s = load.spread(load.boundary_bytes * constants.pipeline_send_cost) / speed
+    hop_s += meshes.spread(constants.handover_s * pipelines)
     # Activations go on and gradients come back. Only the interleaved schedule overlaps that with compute.
     exposed_hops = load.micro_batches * np.where(
         layouts.vpp > 1, layouts.vpp * constants.overlap_loss + 0.5, 1

@@ -7,6 +7,7 @@ import numpy as np
 
 from hf_autosettings._cost.anatomy import anatomy_of, work_of
 from hf_autosettings._cost.blocks import vocab_rows
+from hf_autosettings._cost.meshes import Meshes
 from hf_autosettings._cost.stages import stages_of
 from hf_autosettings._cost.work import Amount, Shard
 from hf_autosettings._device import Device
@@ -14,14 +15,9 @@ from hf_autosettings._framework import Framework
 from hf_autosettings._layout import ALL_TO_ALL, FLASH, FP8, FP32, FULL, GRAD_FP32, Array, Layouts, distinct
 from hf_autosettings._model.sizes import Model
 
-# What a layer costs depends on these columns alone, so it is worked out once for each combination.
+# What a layer costs depends on its mesh and these columns alone, so it is worked out once for each combination.
 _LAYER_COLUMNS = [
     "seq_len",
-    "devices_per_node",
-    "node_network_gbps",
-    "tp",
-    "cp",
-    "ep",
     "micro_batch",
     "sequence_parallel",
     "recompute",
@@ -41,17 +37,17 @@ class Workload:
         self, model: Model, device: Device, framework: Framework, layouts: Layouts, every_stage: bool = False
     ) -> None:
         self.model, self.device, self.framework, self.layouts = model, device, framework, layouts
-        self.replicas = (layouts.dp * layouts.cp).astype(float)  # Devices that hold the same dense weights.
-        # Experts are split like the other weights, unless there are then too few devices for `ep`.
-        self.expert_tp = np.clip(np.floor(layouts.tp * self.replicas / layouts.ep), 1, layouts.tp)
-        self.expert_replicas = np.maximum(layouts.tp * self.replicas / (self.expert_tp * layouts.ep), 1)
+        self.meshes = meshes = Meshes(layouts)
         self.micro_batches = np.ceil(layouts.global_batch / (layouts.dp * layouts.micro_batch))
         self.stages = stages_of(model, framework.split_by_cost, layouts, every_stage)
 
+        # A layer sees only part of its mesh, so that meshes which differ in pp and dp share their cases.
+        inner = [
+            getattr(meshes.rows, name) for name in ("devices_per_node", "node_network_gbps", "tp", "cp", "ep")
+        ]
+        inner_mesh = distinct([*inner, meshes.expert_tp, meshes.nodes > 1])[1]
         columns = [getattr(layouts, name) for name in _LAYER_COLUMNS]
-        rows, self._case = distinct(
-            [*columns, self.expert_tp.astype(int), layouts.devices > layouts.devices_per_node]
-        )
+        rows, self._case = distinct([meshes.spread(inner_mesh), *columns])
         self.cases = cases = layouts.take(rows)
         element = np.where(cases.dtype == FP32, 4.0, 2.0)
         self.shard = Shard(
@@ -61,7 +57,7 @@ class Workload:
             tp=cases.tp.astype(float),
             cp=cases.cp.astype(float),
             ep=cases.ep.astype(float),
-            expert_tp=self.expert_tp[rows],
+            expert_tp=meshes.spread(meshes.expert_tp)[rows],
             sequence_parallel=cases.sequence_parallel == 1,
             all_to_all=cases.cp_mode == ALL_TO_ALL,
             flash=cases.attention == FLASH,
@@ -76,7 +72,7 @@ class Workload:
 
     def spread(self, amount: Amount) -> Amount:
         """From one value for each case to one for each layout."""
-        return amount[self._case] if np.ndim(amount) else amount
+        return amount.take(self._case) if np.ndim(amount) else amount
 
     def over_layers(self, amounts: Sequence[Amount]) -> Array:
         """The sum over each stage's layers, given the amount for each kind."""
@@ -95,8 +91,8 @@ class Workload:
 
     @cached_property
     def end_parameters(self) -> Array:
-        shared = (self.layouts.pp == 1) * self.tied_parameters
-        return np.asarray(self.at_ends(self.front.parameters, self.back.parameters) - shared)
+        ends = self.at_ends(self.front.parameters, self.back.parameters)
+        return np.asarray(ends - (self.layouts.pp == 1) * self.tied_parameters) if self.model.tied else ends
 
     @cached_property
     def parameters(self) -> Array:
@@ -109,9 +105,16 @@ class Workload:
         )
 
     @cached_property
+    def held_parameters(self) -> Array:
+        """Dense and expert ones together."""
+        return np.asarray(self.parameters + self.expert_parameters) if self.model.experts else self.parameters
+
+    @cached_property
     def recomputed(self) -> Array:
         """The share of each stage's layers that run their forward pass twice."""
         layouts = self.layouts
+        if not layouts.recompute_layers.any():
+            return np.atleast_2d(layouts.recompute == FULL).astype(float)
         wanted = np.where(
             layouts.recompute_layers > 0, layouts.recompute_layers * layouts.vpp, self.model.layers
         )

@@ -1,0 +1,25 @@
+"""How layouts group their devices. Many layouts share one mesh, so this is worked out once for each."""
+
+import numpy as np
+
+from hf_autosettings._cost.work import Amount
+from hf_autosettings._layout import Layouts, distinct
+
+_MESH_COLUMNS = ["devices_per_node", "node_network_gbps", "tp", "cp", "pp", "dp", "ep"]
+
+
+class Meshes:
+    """Each attribute has one value for each row of `rows`, the first layout of each distinct mesh."""
+
+    def __init__(self, layouts: Layouts) -> None:
+        first, self._mesh = distinct([getattr(layouts, name) for name in _MESH_COLUMNS])
+        self.rows = rows = Layouts({name: getattr(layouts, name) for name in _MESH_COLUMNS}).take(first)
+        self.nodes = np.maximum(rows.devices / rows.devices_per_node, 1)
+        self.replicas = (rows.dp * rows.cp).astype(float)  # Devices that hold the same dense weights.
+        # Experts are split like the other weights, unless there are then too few devices for `ep`.
+        self.expert_tp = np.clip(np.floor(rows.tp * self.replicas / rows.ep), 1, rows.tp)
+        self.expert_replicas = np.maximum(rows.tp * self.replicas / (self.expert_tp * rows.ep), 1)
+
+    def spread(self, amount: Amount) -> Amount:
+        """From one value for each mesh to one for each layout."""
+        return amount.take(self._mesh) if np.ndim(amount) else amount
