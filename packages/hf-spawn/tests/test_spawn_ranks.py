@@ -96,6 +96,23 @@ def test_exec_is_the_default_beside_torch_npu(jobs):
     assert jobs.run("", "--preload", "json").wait().output == ""
 
 
+@pytest.mark.parametrize(
+    ("home", "changes_setup", "forks"),
+    [("site-packages", "library", True), ("site-packages", "app.settings", False), ("src", "library", False)],
+)
+def test_the_neighbours_of_an_installed_module_are_libraries(
+    tmp_path, monkeypatch, home, changes_setup, forks
+):
+    (tmp_path / home / "app").mkdir(parents=True)
+    (tmp_path / home / "app/__init__.py").touch()
+    (tmp_path / home / "app/train.py").write_text(f"import {changes_setup}\nimport torch")
+    (tmp_path / home / f"{changes_setup.replace('.', '/')}.py").write_text("import os; os.environ['X'] = '1'")
+    monkeypatch.syspath_prepend(tmp_path / home)
+    monkeypatch.chdir(tmp_path)
+    plan = _preload.plan(Script("app.train", (), is_module=True), [], has_torch=True)
+    assert (plan.exec_reason is None) == forks
+
+
 def test_a_module_beside_the_script_is_not_hidden_by_a_preloaded_one(jobs):
     jobs.write("mine = True", "app/colorsys.py", prelude="")
     jobs.write("import colorsys; print(colorsys.mine)", "app/train.py")

@@ -20,6 +20,7 @@ _NEEDS_COMPILER = re.compile(
     rb"torch\.optim|import optim|DistributedDataParallel|fully_shard|torch\.compile|transformers|lightning"
 )
 _MOST_FILES = 200
+_INSTALL_FOLDERS = ("site-packages", "dist-packages")
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class _Reader:
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
+        self._homes: dict[str, Path] = {}  # for `-m`, the folder that holds its package
         self._seen: set[Path] = set()
         self.needs_compiler = False
 
@@ -78,8 +80,10 @@ class _Reader:
         parts = script.target.split(".")
         if spec := PathFinder.find_spec(parts[0], [str(self._folder), *sys.path]):
             location = next(iter(spec.submodule_search_locations or ()), spec.origin)
-            self._folder = Path(location or ".").parent
-        return self._steps_of_module(self._folder, [*parts, "__main__"])
+            home = self._homes[parts[0]] = Path(location or ".").parent
+            if home.name not in _INSTALL_FOLDERS:  # there, its neighbours are libraries, not the user's code
+                self._folder = home
+        return self._steps_of_module(self._homes.get(parts[0], self._folder), [*parts, "__main__"])
 
     def _steps_of_module(self, folder: Path, parts: Sequence[str]) -> Iterator[_Step]:
         for part in parts:
@@ -117,11 +121,12 @@ class _Reader:
     def _steps_of_import(self, node: ast.Import | ast.ImportFrom, path: Path, late: bool) -> Iterator[_Step]:
         package = node.module.split(".") if isinstance(node, ast.ImportFrom) and node.module else []
         level = node.level if isinstance(node, ast.ImportFrom) else 0
-        folder = (
-            path.absolute().parents[min(level, len(path.absolute().parents)) - 1] if level else self._folder
-        )
+        parents = path.absolute().parents
         for alias in node.names:
             parts = package + alias.name.split(".")
+            folder = (
+                parents[min(level, len(parents)) - 1] if level else self._homes.get(parts[0], self._folder)
+            )
             local = (folder / f"{parts[0]}.py").is_file() or (folder / parts[0]).is_dir()
             if level or (local and parts[0] != "torch"):
                 for step in self._steps_of_module(folder, parts):
