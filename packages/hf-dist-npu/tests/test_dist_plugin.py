@@ -144,7 +144,7 @@ def test_after():
 def test_a_timeout_while_the_ranks_start_spares_the_next_test(suite):
     suite(
         """
-@pytest.mark.timeout(1)
+@pytest.mark.timeout(0.5)
 def test_impatient(): time.sleep(999)
 def test_next(): dist.barrier()
 """,

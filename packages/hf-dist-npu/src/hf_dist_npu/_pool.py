@@ -103,7 +103,7 @@ class Pool:
             if self._ranks and wait([rank.connection for rank in self._ranks], 0):  # one died while idle
                 self._replace_ranks()
             if not self._ranks:
-                self._start_or_end()
+                self._await_ranks()
             self._tests += 1
             return self._run(Task(nodeid, shared_scopes, self._tests), timeout_s)
         except BaseException:
@@ -123,14 +123,6 @@ class Pool:
             self._launcher.kill()
             self._launcher.wait()
             shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _start_or_end(self) -> None:
-        try:
-            self._await_ranks()
-        except BaseException:  # Such as pytest-timeout's. Half-joined ranks are of no use to the next test.
-            self._launcher.kill()
-            self._launcher.wait()
-            raise
 
     def _await_ranks(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
@@ -255,8 +247,10 @@ class Pool:
                 rank.connection.poll(max(deadline - time.monotonic(), 0))
 
     def _replace_ranks(self) -> None:
-        if len(self._ranks) < self._size:  # interrupted while they were starting
-            self._broken = self._broken or "their start was interrupted"
+        if len(self._ranks) < self._size:
+            # Interrupted as they started, as by pytest-timeout. The next test gets a new pool.
+            self._launcher.kill()
+            self._launcher.wait()
             return
         if not self._failure() and self._launcher.poll() is None:
             self._kill_ranks()
