@@ -4,6 +4,7 @@ import csv
 import io
 from argparse import Namespace
 from dataclasses import asdict
+from itertools import chain
 
 import hf_autosettings as api
 from hf_autosettings._cli import text
@@ -20,7 +21,7 @@ def predict(args: Namespace) -> Output:
         return Output({"runs": api.predict(args.table, profile=args.profile)}, "")
     header, rows = predicted_rows(args.table, args.profile)
     sheet = io.StringIO()
-    csv.writer(sheet, lineterminator="\n").writerows([header, *rows])
+    csv.writer(sheet, lineterminator="\n").writerows(chain([header], rows))
     return Output(None, sheet.getvalue().removesuffix("\n"), verbatim=True)
 
 

@@ -1,6 +1,6 @@
 """`predict`, `validate` and `calibrate`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,18 +33,19 @@ def estimate_table(table: Table, profile_of: Callable[[Batch], Profile]) -> Esti
     return whole
 
 
-def predicted_rows(path: PathLike, profile: Profile | PathLike | None) -> tuple[list[str], list[list[str]]]:
+def predicted_rows(
+    path: PathLike, profile: Profile | PathLike | None
+) -> tuple[list[str], Iterator[tuple[str, ...]]]:
     """The header and the rows. Predictions already in the table are replaced."""
     table, loaded = read_table(path), load_profile(profile)
     estimates = estimate_table(table, lambda _: loaded)
     kept = [at for at, name in enumerate(table.sheet.header) if name.lower() not in PREDICTED]
-    figures = zip(
-        estimates.step_time_s.tolist(), estimates.allocated_gib.tolist(), estimates.fits.tolist(), strict=True
-    )
-    return [*(table.sheet.header[at] for at in kept), *PREDICTED], [
-        [*(row[at] for at in kept), f"{time_s:.6g}", f"{memory_gib:.6g}", str(int(fits))]
-        for row, (time_s, memory_gib, fits) in zip(table.sheet.rows, figures, strict=True)
+    figures = (estimates.step_time_s, estimates.allocated_gib, estimates.fits)
+    columns = [
+        *(table.sheet.columns[at] for at in kept),
+        *(map("{:.6g}".format, each.tolist()) for each in figures),
     ]
+    return [*(table.sheet.header[at] for at in kept), *PREDICTED], zip(*columns, strict=True)
 
 
 def predict(table: PathLike, *, profile: Profile | PathLike | None = None) -> list[dict[str, str | float]]:

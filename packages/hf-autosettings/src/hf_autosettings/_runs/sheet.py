@@ -1,11 +1,14 @@
 """Reads a CSV file as spreadsheets and people save it: any usual separator, titles, blank rows, local numbers."""
 
 import csv
-import io
 import math
+import operator
 import re
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
 
 from hf_autosettings._errors import InputError
 from hf_autosettings._files import MIB, PathLike, read_text
@@ -20,9 +23,15 @@ _SPACING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
 @dataclass(frozen=True)
 class Sheet:
     header: list[str]
-    rows: list[list[str]]
+    columns: list[list[str]]
     lines: list[int]  # Where each row ends in the file.
     separator: str
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        return zip(*self.columns, strict=True)
 
 
 def read_sheet(path: PathLike, known: Collection[str]) -> Sheet:
@@ -35,6 +44,7 @@ def read_sheet(path: PathLike, known: Collection[str]) -> Sheet:
     ):
         raise too_long
 
+    @lru_cache(maxsize=1024)
     def spelt(cell: str) -> str:
         name = re.sub(r"[\s-]+", "_", cell.strip().strip('"').lower())
         return name if name in known else cell.strip()
@@ -49,38 +59,39 @@ def read_sheet(path: PathLike, known: Collection[str]) -> Sheet:
         raise InputError(
             f"{path} has no header row. Its first row must name the columns: model, device, devices..."
         )
-    reader = csv.reader(
-        io.StringIO(text.split("\n", -skipped)[-1]), delimiter=separator, skipinitialspace=True
-    )
-    rows, lines = [], []
+    text_lines = (
+        line[0] for line in re.finditer(r".*\n|.+", text)
+    )  # StringIO would take four bytes a letter.
+    reader = csv.reader(islice(text_lines, -skipped, None), delimiter=separator, skipinitialspace=True)
+    # All cells in one list, equal ones shared: a list for each row makes the garbage collector the main cost.
+    flat: list[str] = []
+    lines = []
     try:
         header = [spelt(cell) for cell in next(reader)]
         while not header[-1]:
             header.pop()
         for cells in reader:
-            row = [cell.strip() for cell in cells]
+            row = list(map(sys.intern, map(str.strip, cells)))
             if not any(row) or (row[0].startswith("#") and not any(row[1:])):
                 continue
-            if spelt(row[0]) == header[0] and [spelt(cell) for cell in row[: len(header)]] == header:
+            if len(row) >= len(header) and all(map(operator.eq, map(spelt, row), header)):
                 continue  # Tables that were joined with cat.
             if any(row[len(header) :]):
                 raise csv.Error(f"it has {len(row)} cells for {len(header)} columns")
-            rows.append((row + [""] * (len(header) - len(row)))[: len(header)])
+            flat += row[: len(header)] + [""] * (len(header) - len(row))
             lines.append(reader.line_num - skipped)
     except csv.Error as error:
         raise InputError(
             f"{path}, line {reader.line_num - skipped}: {error}. Check its quotes and separators."
         ) from None
-    if len(rows) > MAX_ROWS:
+    if len(lines) > MAX_ROWS:
         raise too_long
     for name in known:
         if header.count(name) > 1:
             raise InputError(f"{path} has two columns named {name!r}. Remove one.")
-    empty = [at for at, name in enumerate(header) if not name and not any(row[at] for row in rows)]
-    for at in reversed(empty):
-        for row in (header, *rows):
-            del row[at]
-    return Sheet(header, rows, lines, separator)
+    columns = [flat[at :: len(header)] for at in range(len(header))]
+    kept = [at for at, name in enumerate(header) if name or any(columns[at])]
+    return Sheet([header[at] for at in kept], [columns[at] for at in kept], lines, separator)
 
 
 def is_blank(cell: str) -> bool:

@@ -80,7 +80,7 @@ class Table:
     measured: dict[str, Array]  # NaN where blank.
 
     def __len__(self) -> int:
-        return len(self.sheet.rows)
+        return len(self.sheet)
 
 
 class _Columns:
@@ -90,15 +90,14 @@ class _Columns:
         self.path, self.sheet = path, sheet
 
     def error(self, row: int, problem: object) -> InputError:
-        run = self.sheet.rows[row][self.sheet.header.index("run")] if "run" in self.sheet.header else ""
+        run = self.cells("run")[row]
         label = f"line {self.sheet.lines[row]}" + (f", run {run}" if run else "")
         return InputError(f"{self.path}, row {row + 1} ({label}): {problem}")
 
     def cells(self, name: str) -> list[str]:
         if name not in self.sheet.header:
-            return [""] * len(self.sheet.rows)
-        at = self.sheet.header.index(name)
-        return [row[at] for row in self.sheet.rows]
+            return [""] * len(self.sheet)
+        return self.sheet.columns[self.sheet.header.index(name)]
 
     def read(
         self, name: str, parse: Callable[[str], Any], blank: Any = None, tidy: Callable[[str], str] = str
@@ -116,11 +115,10 @@ class _Columns:
                 values[cell] = parse(spelt[cell]) if spelt[cell] else blank
             except InputError as error:
                 raise self.error(cells.index(cell), f"column {name!r}: {error}") from None
+        parsed = list(map(values.__getitem__, cells))
         if any(cell != plain for cell, plain in spelt.items()):
-            at = self.sheet.header.index(name)
-            for row in self.sheet.rows:
-                row[at] = spelt[row[at]]
-        return [values[cell] for cell in cells]
+            cells[:] = map(spelt.__getitem__, cells)
+        return parsed
 
 
 def read_table(path: PathLike) -> Table:

@@ -52,7 +52,7 @@ class TrialStore:
 
     def _load(self) -> None:
         table = read_table(self.path)
-        self._rows = [dict(zip(table.sheet.header, row, strict=True)) for row in table.sheet.rows]
+        self._rows = [dict(zip(table.sheet.header, row, strict=True)) for row in table.sheet.rows()]
         comma = uses_decimal_comma(
             {row.get(name, "") for row in self._rows for name in _FIGURES}, table.sheet.separator
         )
