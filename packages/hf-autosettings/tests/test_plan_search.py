@@ -1,7 +1,7 @@
 import itertools
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -193,13 +193,24 @@ def test_bad_input_exits_2_and_names_the_cause(flags, message):
     assert message in result.err
 
 
+def test_a_layout_that_barely_fits_is_pointed_out():
+    job = llama_job()
+    best = search(job, top=1).layouts[0]
+    needed_gib = job.device.memory_gib - best.headroom_gib
+    for spare_gib, pointed_out in ((1, True), (10, False)):
+        smaller = llama_job(device=replace(job.device, memory_gib=needed_gib + spare_gib))
+        plan = search(smaller, **asdict(best.layout))
+        for notes in (plan.notes, explain(smaller, best.layout).notes):
+            assert ("may run out of memory" in " ".join(notes)) == pointed_out
+
+
 def test_hardware_without_measured_runs_says_so_and_has_a_wider_range():
     def width(plan):
         low, high = plan.layouts[0].step_time_range_s
         return high / low
 
     checked, unchecked = search(llama_job(device="b200-sxm-180gb")), search(llama_job(device="ascend-910b3"))
-    assert checked.notes == ()
+    assert "measured" not in " ".join(checked.notes)
     assert "not been checked against measured runs" in unchecked.notes[0]
     assert unchecked.job.framework == "mindspeed"
     assert width(unchecked) > width(checked) > 1

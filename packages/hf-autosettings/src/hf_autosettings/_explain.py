@@ -106,7 +106,7 @@ def explain(
     else:
         standing = _why_slower(job, candidate, time_s, best) if best else "It fits."
     verdict = f"{illegal} {standing}".strip()
-    return Explanation(layout, problems, verdict, candidate, time_s, stages, best, notes_of(job))
+    return Explanation(layout, problems, verdict, candidate, time_s, stages, best, notes_of(job, [candidate]))
 
 
 def _complete(job: Job, pins: Pins) -> Layout:

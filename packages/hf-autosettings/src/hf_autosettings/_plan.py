@@ -1,5 +1,6 @@
 """What a search returns."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,6 +12,8 @@ from hf_autosettings._layout import Layout, Layouts
 # For a device and framework never measured together: what four in five runs stay within when their whole
 # table is left out of the fit (docs/cost-model.md), rounded up. It is doubled for a device that was never measured.
 _UNSEEN_ERROR = 0.2
+# With less of a device's memory free, published runs were often out of memory, or several times slower.
+_TIGHT_SHARE = 0.04
 
 
 @dataclass(frozen=True)
@@ -99,9 +102,17 @@ def time_error(job: Job) -> tuple[float, str | None]:
     )
 
 
-def notes_of(job: Job) -> tuple[str, ...]:
-    warning = time_error(job)[1]
-    return (*job.model.assumptions, *([warning] if warning else []))
+def notes_of(job: Job, proposed: Sequence[Candidate] = ()) -> tuple[str, ...]:
+    return (*job.model.assumptions, *filter(None, [time_error(job)[1], _tight_fit(job, proposed)]))
+
+
+def _tight_fit(job: Job, proposed: Sequence[Candidate]) -> str | None:
+    margin_gib = _TIGHT_SHARE * job.device.memory_gib
+    tight = [f"#{rank}" for rank, each in enumerate(proposed, 1) if 0 <= each.headroom_gib < margin_gib]
+    if not tight:
+        return None
+    which = "this layout" if len(proposed) == 1 else ", ".join(tight)
+    return f"Under {margin_gib:.2g} GiB is free in {which}: it may run out of memory, so try it before a long run."
 
 
 def throughput(job: Job, layout: Layout, step_time_s: float) -> dict[str, Any]:

@@ -24,11 +24,12 @@ def search(job: Job, *, top: int = 3, **pins: Any) -> Plan:
     pinned = read_pins(pins)
     layouts, estimates = evaluate_space(job, pinned)
     best = ranking(layouts, estimates, estimates.fits)[:top]
+    proposed = tuple(candidate_at(job, layouts, estimates, row) for row in best)
     return Plan(
         job,
-        layouts=tuple(candidate_at(job, layouts, estimates, row) for row in best),
+        layouts=proposed,
         evaluated=len(layouts),
-        notes=notes_of(job),
+        notes=notes_of(job, proposed),
         shortfall=None if len(best) else _shortfall(job, pinned, layouts, estimates),
         _space=(layouts, estimates),
     )
