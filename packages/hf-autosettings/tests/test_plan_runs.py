@@ -1,6 +1,9 @@
 import csv
 import io
 import json
+import os
+import subprocess
+import sys
 from dataclasses import asdict
 
 import numpy as np
@@ -23,6 +26,16 @@ ROW = {
 }
 ROW |= {"micro_batch": 1, "tp": 2, "pp": 1, "dp": 4, "zero": 1, "sequence_parallel": 1, "step_time_s": 12.345}
 CLEAN = ",".join(ROW) + "\n" + ",".join(map(str, ROW.values())) + "\n"
+
+
+def test_a_locale_without_the_users_letters_loses_no_data(tmp_path):
+    table = write_rows(tmp_path / "é.csv", [{**ROW, "run": "Zoë 运行"}])
+    for action, expected in (("predict", "Zoë 运行"), ("validate", "\\xe9")):
+        command = [sys.executable, "-m", "hf_autosettings", action, table]
+        assert (
+            expected
+            in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}).decode()
+        )
 
 
 def test_predict_agrees_with_search_and_passes_unknown_columns_through(tmp_path):

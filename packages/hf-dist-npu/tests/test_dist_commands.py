@@ -29,6 +29,22 @@ def test_bad_input_exits_2_and_names_the_cause(args, named, capsys):
     assert named in capsys.readouterr().err
 
 
+def test_the_output_file_is_written_though_nobody_reads_the_text(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "hf_dist_npu",
+        "bench",
+        "--ranks=2",
+        "--max-bytes=1K",
+        "--output=out.json",
+    ]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as bench:
+        bench.stdout.close()
+    assert bench.returncode == 0
+    assert json.loads((tmp_path / "out.json").read_text())["results"]
+
+
 def test_bench_fails_when_a_collective_gives_wrong_numbers(tmp_path):
     (tmp_path / "broken.py").write_text(
         "import sys, torch.distributed as dist, hf_dist_npu._cli as cli\n"

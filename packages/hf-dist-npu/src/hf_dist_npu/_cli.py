@@ -72,7 +72,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             options.raw_report.write_text(json.dumps(report))
             return 0
         render = _bench.to_text if options.command == "bench" else _doctor_text
-        print(json.dumps(report, indent=2) if options.json else render(report), flush=True)
+        try:
+            print(json.dumps(report, indent=2) if options.json else render(report), flush=True)
+        except BrokenPipeError:  # the reader, such as head, has seen enough, and the file is still wanted
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if options.output:
             options.output.write_text(json.dumps(report, indent=2) + "\n")
         return 0 if report.get("healthy", True) else 1

@@ -1,5 +1,6 @@
 """The `hf-autosettings` command."""
 
+import io
 import json
 import logging
 import os
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         output = getattr(commands, args.action)(args)
         if output.aside:
             print(printable(output.aside), end="\n\n" if output.status == 0 else "\n", file=sys.stderr)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Data is UTF-8 in any locale; text shows what it can.
+            sys.stdout.reconfigure(encoding="utf-8" if output.verbatim else None, errors="backslashreplace")
         shown = output.text if output.verbatim else printable(output.text)
         print(json.dumps(output.document, indent=2) if args.json else shown, flush=True)
     except PlanningError as error:
