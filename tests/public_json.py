@@ -86,6 +86,7 @@ def autosettings(folder):
     yield planner("search", *LLAMA, "--devices", "64,128", *cost)
     yield planner("search", "--from-script", "pretrain.sh", "--device", "h100-sxm-80gb", "--devices", 8)
     yield planner("search", *LLAMA, "--model", "qwen2.5-vl-7b", "--devices", 16, "--dist-train")
+    yield "search", ask("hf-autosettings", "search", *LLAMA, "--devices", 2, statuses=(1,))
     yield planner("explain", *LLAMA, "--devices", 64, "--tp", 8, "--pp", 8)
     yield planner("predict", table)
     yield planner("validate", table)

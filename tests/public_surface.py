@@ -23,7 +23,18 @@ PACKAGES = ["hf-numa", "hf-spawn", "hf-runtime", "hf-dist-npu", "hf-autosettings
 # Users get these from functions and hand them back, so only the members named here are promised.
 OPAQUE = {"hf_autosettings.Profile": ["save"], "hf_autosettings.Model": ["name", "layers", "parameters"]}
 # Users read these and never make one.
-RESULTS = {"Plan", "Candidate", "Explanation", "ProcessContext"}
+RESULTS = {
+    "ProcessContext",
+    "Device",
+    "Node",
+    "Topology",
+    "Plan",
+    "Candidate",
+    "Shortfall",
+    "Explanation",
+    "Stage",
+}
+RESULTS |= {"Emitted", "Scores", "Setup", "Split", "SplitPlan"}
 INTERNAL_FLAGS = {"--raw-report"}
 
 

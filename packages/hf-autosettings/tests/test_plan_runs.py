@@ -9,7 +9,8 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from hf_autosettings import InputError, Profile, calibrate, predict, search, validate
+from hf_autosettings import InputError, Layout, Profile, calibrate, predict, search, validate
+from hf_autosettings._cost.collectives import group_of
 from hf_autosettings._cost.estimate import Estimates
 from hf_autosettings._profile import load_profile
 from hf_autosettings._runs.scores import score
@@ -175,6 +176,36 @@ def test_a_network_benchmark_sets_the_link_constants(tmp_path):
         profile=calibrate(write_rows(tmp_path / "t.csv", [ROW]), network=[bench])
     )._cost.constants
     assert (constants.link_efficiency, constants.link_latency_s) == pytest.approx((90 / 450, 10e-6), rel=1e-3)
+
+
+def test_a_measured_network_is_as_fast_in_the_plan_whatever_its_stated_line_rate(tmp_path):
+    results = [
+        {"collective": "all_gather", "size_bytes": size, "latency_s": size * 15 / 16 / 45e9}
+        for size in (1, 2**30)
+    ]
+    bench = {"format": "hf-dist-npu-bench", "version": 1, "ranks": 16, "nodes": 2, "results": results}
+    (tmp_path / "net.json").write_text(json.dumps(bench))
+    for gbps in (400, 3200):
+        table = write_rows(tmp_path / "t.csv", [{**ROW, "node_network_gbps": gbps}])
+        job = llama_job(
+            devices=16, node_network_gbps=gbps, profile=calibrate(table, network=[tmp_path / "net.json"])
+        )
+        group = group_of(16, 1, job._rows(Layout(dp=16)), job.device, job._cost.constants)
+        assert 15 / 16 / group.ring_s_per_byte.item() == pytest.approx(45e9, rel=0.01)
+    (tmp_path / "net.json").write_text(json.dumps({**bench, "backend": "gloo"}))
+    with pytest.raises(InputError, match="measured gloo"):
+        calibrate(table, network=[tmp_path / "net.json"])
+
+
+def test_predict_gives_numbers_as_numbers(tmp_path):
+    (row,) = predict(write_rows(tmp_path / "t.csv", [{**ROW, "cp": "", "run": "007", "mine": "1"}]))
+    assert [row[name] for name in ("devices", "step_time_s", "cp", "run", "mine")] == [
+        8,
+        12.345,
+        None,
+        "007",
+        "1",
+    ]
 
 
 def test_a_newer_or_foreign_profile_is_refused(tmp_path):

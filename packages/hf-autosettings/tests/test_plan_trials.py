@@ -1,5 +1,6 @@
 import argparse
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from hf_autosettings import (
     InputError,
     Job,
     Layout,
+    PlanningError,
     Trials,
     add_arguments,
     measure_profile,
@@ -172,6 +174,30 @@ def test_a_changed_model_command_or_script_never_reuses_a_trial():
     assert runs_again()
 
 
+def test_a_trial_cannot_suspend_the_job_that_the_search_runs_in(monkeypatch):
+    monkeypatch.setenv("HF_RUNTIME_BACKEND", "slurm")
+    Path("train.py").write_text(f"import os\nassert os.environ['HF_RUNTIME_BACKEND'] == 'none'{SCRIPT}")
+    assert Runner(Trials(["train.py"])).run(job(), Layout()).status == "ok"
+
+
+def test_a_profile_rests_only_on_trials_of_the_present_command():
+    def profile():
+        return measure_profile(job(), Trials(["train.py"], max_trials=1))
+
+    def step_time_s(fitted):
+        return search(job(profile=fitted)).layouts[0].step_time_s
+
+    Path("train.py").write_text(SCRIPT.replace("plan.get(size, 1.0)", "5.0"))
+    profile()
+    Path("train.py").write_text(SCRIPT.replace("plan.get(size, 1.0)", "0.05"))
+    beside_older = profile()
+    shutil.rmtree("autosettings")
+    assert step_time_s(beside_older) == pytest.approx(step_time_s(profile()))
+    Path("train.py").write_text("raise ValueError")
+    with pytest.raises(PlanningError, match="no trial gave a step time"):
+        profile()
+
+
 def two_nodes():
     pytest.importorskip("torch")
     with socket.socket() as probe:
@@ -271,7 +297,12 @@ def test_a_megatron_script_tunes_itself():
     best = json.loads(done.stdout)
     assert [(each["measured"], each["memory_measured"]) for each in best] == [(True, True)] * 3, done.stderr
     assert f"--micro-batch-size {best[0]['micro_batch']}" in done.stderr.partition("#1:")[2].splitlines()[0]
-    assert {path.suffix for path in Path("autosettings").rglob("*.*")} <= {".csv", ".json", ".log"}
+    assert {path.suffix for path in Path("autosettings").rglob("*.*")} <= {
+        ".csv",
+        ".json",
+        ".log",
+        ".stopped",
+    }
 
 
 def namespace(*flags):
@@ -289,6 +320,10 @@ def test_a_white_search_plans_for_the_ranks_asked_for():
     assert {
         split.vision_devices + split.language_devices for split in AutoSettings().auto_setting_fun(args)
     } == {8}
+    args.fp16 = True
+    assert {split.language.layout.dtype for split in AutoSettings().auto_setting_fun(args)} == {"fp16"}
+    smaller_nodes = namespace("--nproc-per-node", "4", "--auto-settings-ranks", "16")
+    assert AutoSettings()._job(smaller_nodes)[0].devices_per_node == 4
     args.auto_settings_type = "grey"
     with pytest.raises(InputError, match="unknown --auto-settings-type"):
         AutoSettings().init(args)

@@ -5,7 +5,8 @@ from argparse import Namespace
 import pytest
 
 from hf_autosettings import AutoSettings, InputError, Layout, Trials, search_dist_train
-from hf_autosettings._trials.command import check_command, launch_of
+from hf_autosettings._trials.command import check_command, fingerprint, launch_of
+from hf_autosettings._trials.profiling import _probes
 from plan_kit import H100, cli, llama_job
 
 
@@ -45,7 +46,54 @@ def test_a_trial_runs_the_jobs_batch_and_depth_not_the_commands():
     words = launch_of(llama_job(), Layout(dp=64), Trials(command=command)).arguments
     assert words[words.index("--global-batch-size") + 1] == "512"
     assert words[-2:] == ["--num-layers", "80"]
-    assert not {"--noop-layers", "--seq-length"} & set(words)
+    assert "--noop-layers" not in words
+
+
+def test_a_trial_is_told_its_sizes_and_to_log_every_step_though_the_command_hides_them():
+    words = " ".join(launch_of(llama_job(), Layout(dp=64), Trials(command=["pretrain.sh"])).arguments)
+    assert "--log-interval 1 --seq-length 8192 --global-batch-size 512" in words
+
+
+@pytest.mark.parametrize(
+    ("command", "is_launcher"),
+    [
+        ("python -u -m torch.distributed.run train.py", True),
+        ("-m hf_spawn train.py", True),
+        ("env A=/x/y /opt/bin/torchrun train.py", True),
+        ("timeout 10m ./run.sh", True),
+        ("hf-runtime run --max-restarts 1 -- hf-spawn train.py", True),
+        ("env A=1 python3 train.py --engine deepspeed", False),
+        ("-m app.train deepspeed", False),
+        ("./train --after x.sh", False),
+    ],
+)
+def test_a_launcher_is_recognised_behind_wrappers(command, is_launcher):
+    launch = launch_of(llama_job(), Layout(dp=64), Trials(command=command.split()))
+    assert launch.starts_its_own_ranks == is_launcher
+
+
+def test_a_profile_does_not_ask_a_launcher_for_one_device():
+    def counts(*command):
+        return {job.devices for job, _ in _probes(llama_job(devices=8), 2, Trials(command), {})}
+
+    assert (counts("train.py"), counts("torchrun", "train.py")) == ({1, 8}, {8})
+
+
+def test_an_edited_module_is_another_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "app").mkdir()
+    hashes = set()
+    for source in ("one", "two"):
+        (tmp_path / "app/train.py").write_text(source)
+        hashes.add(fingerprint(llama_job(), Trials(["-m", "app.train"])))
+    assert len(hashes) == 2
+
+
+def test_nothing_is_emitted_when_nothing_fits():
+    job = f"--model llama-3.1-70b --device {H100} --devices 2 --global-batch 8 --seq-len 8192"
+    result = cli("search", *job.split(), "--emit", "megatron")
+    assert (result.status, result.out.strip()) == (1, "")
+    assert "No layout fits" in result.err
 
 
 @pytest.mark.parametrize(("tail", "warned"), [("", True), ('"$@"', False), ("$HF_AUTOSETTINGS_TP", False)])

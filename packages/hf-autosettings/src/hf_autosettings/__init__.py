@@ -9,6 +9,7 @@ __all__ = [
     "AutoSettings",
     "Budget",
     "Candidate",
+    "Emitted",
     "Explanation",
     "InputError",
     "Job",
@@ -17,6 +18,12 @@ __all__ = [
     "Plan",
     "PlanningError",
     "Profile",
+    "Scores",
+    "Setup",
+    "Shortfall",
+    "Split",
+    "SplitPlan",
+    "Stage",
     "Trials",
     "add_arguments",
     "calibrate",
@@ -36,19 +43,21 @@ __all__ = [
 
 if TYPE_CHECKING:
     from hf_autosettings._auto_settings import AutoSettings, add_arguments
-    from hf_autosettings._dist_train import search_dist_train
+    from hf_autosettings._dist_train import Split, SplitPlan, search_dist_train
     from hf_autosettings._errors import InputError, PlanningError
-    from hf_autosettings._explain import Explanation, explain
-    from hf_autosettings._flags.emit import emit
+    from hf_autosettings._explain import Explanation, Stage, explain
+    from hf_autosettings._flags.emit import Emitted, emit
+    from hf_autosettings._flags.megatron_arguments import Setup
     from hf_autosettings._flags.script import read_script
     from hf_autosettings._job import Job
     from hf_autosettings._layout import Layout
     from hf_autosettings._model.load import load_model
     from hf_autosettings._model.sizes import Model
-    from hf_autosettings._plan import Candidate, Plan
+    from hf_autosettings._plan import Candidate, Plan, Shortfall
     from hf_autosettings._profile import Profile
     from hf_autosettings._report.page import write_report
     from hf_autosettings._runs.calibration import calibrate, predict, validate
+    from hf_autosettings._runs.scores import Scores
     from hf_autosettings._search import search
     from hf_autosettings._sizing import Budget, compare_sizes
     from hf_autosettings._trials.measured_search import measured_search
@@ -58,19 +67,21 @@ else:
     # Loaded on first use: a search starts sooner, and trials' Linux-only modules stay out of other systems.
     _MODULES = {
         "_auto_settings": "AutoSettings add_arguments",
-        "_dist_train": "search_dist_train",
+        "_dist_train": "Split SplitPlan search_dist_train",
         "_errors": "InputError PlanningError",
-        "_explain": "Explanation explain",
-        "_flags.emit": "emit",
+        "_explain": "Explanation Stage explain",
+        "_flags.emit": "Emitted emit",
+        "_flags.megatron_arguments": "Setup",
         "_flags.script": "read_script",
         "_job": "Job",
         "_layout": "Layout",
         "_model.load": "load_model",
         "_model.sizes": "Model",
-        "_plan": "Candidate Plan",
+        "_plan": "Candidate Plan Shortfall",
         "_profile": "Profile",
         "_report.page": "write_report",
         "_runs.calibration": "calibrate predict validate",
+        "_runs.scores": "Scores",
         "_search": "search",
         "_sizing": "Budget compare_sizes",
         "_trials.measured_search": "measured_search",

@@ -5,7 +5,7 @@ import os
 import sys
 from argparse import ArgumentError, ArgumentParser, Namespace
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from hf_autosettings._device import load_device
@@ -84,7 +84,7 @@ class AutoSettings:
         if os.environ.get("HF_AUTOSETTINGS_TRIAL"):
             return []
         job, setup = self._job(args)
-        pins = {name: asdict(setup.layout)[name] for name in KEPT_CHOICES}
+        pins = _kept_choices(setup)
         kind = _option(args, "auto-settings-type")
         if kind == "white":
             plan = search(job, **pins)
@@ -112,12 +112,12 @@ class AutoSettings:
         """The best three splits of the devices between a vision encoder and the language model."""
         if _option(args, "auto-settings-type") != "white":
             raise InputError("--dist-train is a white search. Leave out --auto-settings-type.")
-        job = self._job(args)[0]
+        job, setup = self._job(args)
         if not job.model.vision:
             raise InputError(
                 "--dist-train needs the vision encoder's sizes. Give --auto-settings-model CONFIG."
             )
-        plan = search_dist_train(job)
+        plan = search_dist_train(job, **_kept_choices(setup))
         for split in plan.splits:
             pools = (split.vision_devices, split.vision.layout, split.language_devices, split.language.layout)
             log.info("%.4g s a step: vision on %d (%s), language on %d (%s)", split.step_time_s, *pools)
@@ -146,7 +146,11 @@ class AutoSettings:
             framework="mindspeed" if device.kind == "npu" else setup.framework or "megatron",
             profile=_option(args, "auto-settings-profile"),
         )
-        return (replace(job, devices_per_node=per_node) if nodes > 1 else job), setup
+        return (replace(job, devices_per_node=per_node) if devices > per_node else job), setup
+
+
+def _kept_choices(setup: Setup) -> dict[str, Any]:
+    return {name: getattr(setup.layout, name) for name in KEPT_CHOICES}
 
 
 def _trials(args: Namespace) -> Trials:

@@ -131,6 +131,8 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", budget: Bud
             failure if args.json else aside,
             bool(failure),
         )
+    if args.emit and not args.json:  # The output is headed for a script, where prose has no place.
+        return Output(document, "", text.with_notes([*parts, failure], notes), 1)
     return Output(document, text.with_notes(parts, notes), failure, bool(failure))
 
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from hf_autosettings._cost.estimate import CostModel, Estimates
+from hf_autosettings._device import Device
 from hf_autosettings._errors import InputError, unknown_name
 from hf_autosettings._files import PathLike
 from hf_autosettings._profile import Profile, load_profile
 from hf_autosettings._runs.fit import Evidence, fit
 from hf_autosettings._runs.scores import Scores, contenders, score, time_errors, timed
-from hf_autosettings._runs.table import Batch, Table, read_table
+from hf_autosettings._runs.table import NUMERIC, Batch, Table, read_table
 
 PREDICTED = ("predicted_step_time_s", "predicted_peak_allocated_gib", "predicted_fits")
 HOLD_OUTS: dict[str, Callable[[Table, Batch], object]] = {
@@ -48,11 +50,15 @@ def predicted_rows(
     return [*(table.sheet.header[at] for at in kept), *PREDICTED], zip(*columns, strict=True)
 
 
-def predict(table: PathLike, *, profile: Profile | PathLike | None = None) -> list[dict[str, str | float]]:
-    """The table's rows, as text, each with three predicted numbers added."""
+def predict(table: PathLike, *, profile: Profile | PathLike | None = None) -> list[dict[str, Any]]:
+    """The table's rows, each with three predictions added. Known numeric columns are numbers, or None if blank."""
     header, rows = predicted_rows(table, profile)
-    kinds = (*[str] * (len(header) - len(PREDICTED)), float, float, int)
-    return [{name: kind(cell) for name, kind, cell in zip(header, kinds, row, strict=True)} for row in rows]
+    numeric = {**NUMERIC, **dict(zip(PREDICTED, (float, float, int), strict=True))}
+
+    def value(name: str, cell: str) -> object:
+        return cell if name not in numeric else numeric[name](cell) if cell else None
+
+    return [{name: value(name, cell) for name, cell in zip(header, row, strict=True)} for row in rows]
 
 
 def held_out_estimates(tables: Sequence[Table], hold_out: str) -> list[Estimates]:
@@ -85,6 +91,16 @@ def validate(
     return [score(table, predicted) for table, predicted in zip(read, estimates, strict=True)]
 
 
+def _as_installed(batch: Batch) -> Device:
+    """Efficiencies are shares of the line rate that the user states, which need not be the device's usual."""
+    rows = batch.layouts
+    return replace(
+        batch.device,
+        devices_per_node=int(rows.devices_per_node[-1]),
+        node_network_gbps=float(rows.node_network_gbps[-1]),
+    )
+
+
 def calibrate(
     *tables: PathLike,
     profile: Profile | PathLike | None = None,
@@ -112,7 +128,7 @@ def calibrate(
         raise InputError(
             f"a network benchmark belongs to one device, but the tables have {', '.join(devices)}."
         )
-    base, measured = with_measured_network(base, evidence[0].batch.device, network)
+    base, measured = with_measured_network(base, _as_installed(evidence[-1].batch), network)
     fitted = fit(evidence, base, from_scratch, frozen=measured)
 
     estimates = (

@@ -28,6 +28,10 @@ def with_measured_network(
                 "this is not a network benchmark. Make one with `hf-dist-npu bench --output FILE`."
             )
         check_version(file.values.get("version"), _FORMAT_VERSION, path)
+        if file.values.get("backend") == "gloo" and device.kind != "cpu":
+            raise file.error(
+                f"it measured gloo, not the links of {device.name}. Run the benchmark on those devices."
+            )
         ranks = file.integer("ranks", least=2)
         nodes = file.integer("nodes", most=ranks)
         latency_s, speed = _ring(file, ranks)

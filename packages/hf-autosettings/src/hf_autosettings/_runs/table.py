@@ -44,6 +44,8 @@ MEASURED = ("step_time_s", "peak_allocated_gib", "reported_memory_gb")
 _REQUIRED = ("model", "device", "devices", "seq_len", "global_batch", "micro_batch", "tp", "pp", "dp")
 _DECIMALS = (*MEASURED, "node_network_gbps")
 _COUNTS = ("devices", "devices_per_node", "seq_len", "global_batch")
+_INTEGERS = ("format_version", *_COUNTS, *(name for name in LAYOUT_COLUMNS if name not in CHOICES))
+NUMERIC: dict[str, type] = dict.fromkeys(_INTEGERS, int) | dict.fromkeys(_DECIMALS, float)
 KNOWN = frozenset(
     {
         "format_version",

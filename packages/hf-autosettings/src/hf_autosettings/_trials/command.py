@@ -9,6 +9,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from hf_autosettings._errors import InputError
@@ -26,6 +27,7 @@ _TRAINER = "hf_autosettings._trainer"
 # These start the ranks themselves, so they run once on each node.
 _LAUNCHERS = {"torchrun", "hf-spawn", "deepspeed", "accelerate", "srun", "mpirun", "bash", "sh"}
 _LAUNCHER_MODULES = {"torch.distributed.run", "torch.distributed.launch", "hf_spawn"}
+_LEADS_UP = re.compile(r"-.*|\w+=.*|(.*/)?(env|nice|nohup|time|timeout|python[\d.]*)|\d+[smh]?", re.DOTALL)
 _TAKES_A_LAYOUT = re.compile(rb"\$\{?[@*1-9]|getopts|" + ENVIRONMENT_PREFIX.encode())
 _CODE_AND_SETTINGS = (".py", ".sh", ".toml", ".yaml", ".yml", ".json")
 
@@ -89,9 +91,9 @@ def launch_of(job: Job, layout: Layout, trials: Trials) -> Launch:
     environment = {ENVIRONMENT_PREFIX + name.upper(): value for name, value in values.items()}
     environment[ENVIRONMENT_PREFIX + "TRIAL"] = "1"
 
-    program = Path(words[0]).name
-    if program in _LAUNCHERS or program.endswith(".sh") or _LAUNCHER_MODULES & set(words[1:3]):
-        interpreter = ["bash"] if program.endswith(".sh") else [sys.executable] if program == "-m" else []
+    program = _program_of(words)
+    if Path(program).name in _LAUNCHERS or program in _LAUNCHER_MODULES or program.endswith(".sh"):
+        interpreter = ["bash"] if words[0].endswith(".sh") else [sys.executable] if words[0] == "-m" else []
         return Launch(
             ["--no-bind", "--no-python", *interpreter, *words], environment, starts_its_own_ranks=True
         )
@@ -105,22 +107,31 @@ def launch_of(job: Job, layout: Layout, trials: Trials) -> Launch:
     return Launch(words if is_python else ["--no-python", *words], environment)
 
 
+def _program_of(words: Sequence[str]) -> str:
+    """The script, module or program that a command comes down to, past wrappers and Python's own options."""
+    if Path(words[0]).name == "hf-runtime" and "--" in words[:-1]:
+        return _program_of(words[words.index("--") + 1 :])
+    return next((word for word in words if not _LEADS_UP.fullmatch(word)), words[0])
+
+
 def _fill(job: Job, layout: Layout, command: Sequence[str], values: dict[str, str]) -> list[str]:
     """Replaces {tp} and the like. A Megatron command without placeholders gets the layout's flags appended."""
     placeholder = re.compile(r"(?<!\$)\{(" + "|".join(values) + r")\}")
     words = list(command)
     has_placeholders = "{flags}" in words or any(placeholder.search(word) for word in words)
     if job.framework in ("megatron", "mindspeed") and not has_placeholders:
-        # The job may differ from what the command says, as it does when `profile` shrinks the batch.
-        stated = {word.partition("=")[0] for word in words}
-        sizes = {"--global-batch-size": "{global_batch}", "--seq-length": "{seq_len}"}
+        # The job may differ from what the command says, as it does when `profile` shrinks the batch and depth.
+        by_encoder = any(
+            word.startswith("--encoder-seq-length") for word in words
+        )  # Megatron takes only one.
         words = [
             *without_layout_flags(words),
-            *(word for flag, size in sizes.items() if flag in stated for word in (flag, size)),
             "{flags}",
-            "--num-layers",
-            "{layers}",
-        ]  # `profile` cuts layers.
+            "--log-interval",
+            "1",
+        ]  # Else a step in 100 is logged.
+        words += ["--encoder-seq-length" if by_encoder else "--seq-length", "{seq_len}"]
+        words += ["--global-batch-size", "{global_batch}", "--num-layers", "{layers}"]
     filled: list[str] = []
     for word in words:
         filled += (
@@ -129,6 +140,12 @@ def _fill(job: Job, layout: Layout, command: Sequence[str], values: dict[str, st
             else [placeholder.sub(lambda m: values[m[1]], word)]
         )
     return filled
+
+
+def _module_files(name: str) -> list[Path]:
+    """Where `-m name` may be, found without importing the user's package."""
+    stem = name.replace(".", "/")
+    return [Path(folder, stem + end) for folder in ("", *sys.path) for end in (".py", "/__main__.py")]
 
 
 def fingerprint(job: Job, trials: Trials) -> str:
@@ -142,7 +159,9 @@ def fingerprint(job: Job, trials: Trials) -> str:
     facts += [job.devices, job.global_batch, job.seq_len, trials.nnodes, list(trials.command)]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     named = [Path(word.rpartition("=")[2]) for word in trials.command]
-    for path in named or sorted((Path(__file__).parent.parent / "_trainer").glob("*.py")):
+    named += [file for flag, name in pairwise(trials.command) if flag == "-m" for file in _module_files(name)]
+    files = named or sorted((Path(__file__).parent.parent / "_trainer").glob("*.py"))
+    for path in dict.fromkeys(map(Path.absolute, files)):
         if path.suffix in _CODE_AND_SETTINGS and os.path.isfile(path) and path.stat().st_size <= MIB:
             digest.update(path.read_bytes())
     return "h" + digest.hexdigest()[:16]  # The letter keeps a spreadsheet from reading it as a number.

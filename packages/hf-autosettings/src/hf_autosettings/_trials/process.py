@@ -44,7 +44,8 @@ class TrialProcess:
                 "--shutdown-timeout=2",
                 *arguments,
             ],
-            env={**inherited, **environment, "PYTHONUNBUFFERED": "1"},
+            # To hf-runtime, the SIGTERM that ends a trial would be a notice to requeue the search's own job.
+            env={**inherited, **environment, "PYTHONUNBUFFERED": "1", "HF_RUNTIME_BACKEND": "none"},
             stdin=subprocess.DEVNULL,
             stdout=write_end,
             stderr=write_end,

@@ -20,6 +20,7 @@ from hf_autosettings._runs.calibration import calibrate
 from hf_autosettings._search import search
 from hf_autosettings._space import NoLegalLayout
 from hf_autosettings._trials.campaign import campaign_for
+from hf_autosettings._trials.command import launch_of
 from hf_autosettings._trials.settings import Trials
 
 log = logging.getLogger("hf_autosettings")
@@ -33,7 +34,7 @@ def measure_profile(job: Job, trials: Trials | None = None, *, layers: int = 2, 
     layers = Fields({"layers": layers}, "the profile").integer("layers")
     if job.devices > 1 and not find_spec("hf_dist_npu"):
         raise InputError("measuring the links needs hf-dist-npu. Install the `trials` extra: see the README.")
-    probes = list(_probes(job, min(layers, job.model.layers), trials.nnodes, pins))
+    probes = list(_probes(job, min(layers, job.model.layers), trials, pins))
     if not probes:
         raise InputError(
             f"not even {layers} layers fit on {job.devices} devices. Lower --layers or --seq-len."
@@ -46,7 +47,11 @@ def measure_profile(job: Job, trials: Trials | None = None, *, layers: int = 2, 
     network = _measure_links(job, trials)
     if campaign is None:
         return job.profile
-    return calibrate(campaign.store.path, profile=job.profile, network=network)
+    store, jobs = campaign.store, [probe for probe, _ in probes]
+    if not any(outcome.step_time_s for probe in jobs for outcome in store.outcomes(probe).values()):
+        raise PlanningError(f"no trial gave a step time. See {store.path} and the logs beside it.")
+    with store.table_of(jobs) as table:  # The folder may hold trials of another command, too.
+        return calibrate(table, profile=job.profile, network=network)
 
 
 def cut_down(model: Model, layers: int) -> Model:
@@ -61,14 +66,15 @@ def cut_down(model: Model, layers: int) -> Model:
     return model_from_config(config, model.name, model.name)
 
 
-def _probes(job: Job, layers: int, nnodes: int, pins: dict[str, Any]) -> Iterator[tuple[Job, Layout]]:
+def _probes(job: Job, layers: int, trials: Trials, pins: dict[str, Any]) -> Iterator[tuple[Job, Layout]]:
     """Each changes one thing from plain data parallelism, so that the fit can tell the costs apart."""
     plain = {"tp": 1, "pp": 1, "cp": 1, "micro_batch": None, "recompute": "none"}
     small = {"micro_batch": 1}
     whole, half = (replace(job, model=cut_down(job.model, depth)) for depth in (layers, max(layers // 2, 1)))
     changes: list[dict[str, Any]] = [{}, small, {"recompute": "full"}, {"tp": 2}, {"pp": 2}]
     probes = [*((whole, change) for change in changes), (half, {})]
-    if nnodes == 1:  # Compute with no traffic beside it.
+    # Compute with no traffic beside it. A launcher would start all its ranks whatever the job says.
+    if trials.nnodes == 1 and not launch_of(job, Layout(), trials).starts_its_own_ranks:
         alone = replace(whole, devices=1, global_batch=max(job.global_batch // job.devices, 1))
         probes += [(alone, {}), (alone, small), (replace(alone, model=half.model), {})]
     for probe, change in probes:

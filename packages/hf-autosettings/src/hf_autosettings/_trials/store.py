@@ -6,6 +6,9 @@ import hashlib
 import io
 import json
 import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
 
@@ -93,11 +96,23 @@ class TrialStore:
         }
         self._rows.append({name: _cell(value) for name, value in row.items()})
         self._outcomes[key, layout] = outcome
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list({**self._rows[0], **row}), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self._rows)
-        write_text(self.path, text.getvalue())
+        _write(self.path, self._rows)
+
+    @contextmanager
+    def table_of(self, jobs: Iterable[Job]) -> Iterator[Path]:
+        """Only these jobs' rows, in a file beside the models that they name."""
+        wanted = {fingerprint(job, self.trials) for job in jobs}
+        with tempfile.NamedTemporaryFile(dir=self.path.parent, prefix=".trials-", suffix=".csv") as file:
+            _write(Path(file.name), [row for row in self._rows if row.get("command_hash") in wanted])
+            yield Path(file.name)
+
+
+def _write(path: Path, rows: list[dict[str, str]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({**rows[0], **rows[-1]}), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_text(path, text.getvalue())
 
 
 def _cell(value: object) -> str:
