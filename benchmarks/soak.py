@@ -203,6 +203,7 @@ def inject(job: Job, count: int, seed: int) -> None:
 def soak(folder: Path, faults: int, seed: int, hang_timeout_s: float) -> None:
     layout, steps = plan(), STEPS_PER_FAULT * (faults + 6)
     print(f"{steps} steps with dp={layout['dp']} micro_batch={layout['micro_batch']}, seed {seed}")
+    subprocess.run(module("hf_dist_npu", "doctor", "--backend", "gloo", "--ranks", layout["dp"]), check=True)
     results = []
     for name, count in (("faults", faults), ("straight", 0)):
         began = time.monotonic()

@@ -172,6 +172,10 @@ def test_output_feeds_the_watchdog_and_passes_through_unchanged():
     assert (done.stdout.split(), done.stderr.count(".")) == (list(map(str, range(1, 200001))), 25)
 
 
+def test_the_manager_warns_that_it_hides_the_hai_platform():
+    assert "HAI platform" in run([*CLI, "run", "--", "true"], MARSV2_NB_NAME="job").stderr
+
+
 def test_two_jobs_never_see_each_other_and_leave_nothing(tmp_path):
     with (
         started(managed(tmp_path, SHOWS_ITS_CHANNEL)) as first,

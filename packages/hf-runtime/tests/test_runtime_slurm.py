@@ -1,5 +1,6 @@
 """Decisions against a scripted `scontrol`. `test_runtime_slurm_cluster.py` has the real one."""
 
+import sys
 import time
 
 import pytest
@@ -66,6 +67,24 @@ def test_when_the_state_is_unknown_sigterm_may_have_been_scancel(scontrol, notic
     (scontrol.folder / "job").unlink()
     run(python(f"start(); signal.raise_signal(signal.{notice}); go_suspend()"), status=75, **scontrol.env)
     assert scontrol.calls == ["requeue 7"] * requeued
+
+
+@pytest.mark.parametrize(
+    ("fields", "requeued"), [({}, False), ({"PreemptTime": "2026-01-01T00:00:00"}, True)]
+)
+def test_the_crash_of_another_rank_is_no_reason_to_requeue(scontrol, fields, requeued):
+    pytest.importorskip("hf_spawn")
+    scontrol.show(**fields)
+    code = f"""
+        ready = {str(scontrol.folder / "ready")!r}
+        if os.environ["RANK"] == "1":
+            until(lambda: os.path.exists(ready))
+            sys.exit(3)
+        start(); open(ready, "w"); until(receive_suspend_command); go_suspend()
+    """
+    launcher = [sys.executable, "-m", "hf_spawn", "--standalone", "--nproc-per-node=2", "--no-python"]
+    done = run([*launcher, *python(code)], status=1, **scontrol.env)
+    assert scontrol.calls == ["requeue 7"] * requeued, done.stderr
 
 
 def test_one_task_of_an_array_requeues_only_itself(scontrol):

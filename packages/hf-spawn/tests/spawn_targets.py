@@ -3,6 +3,7 @@
 import ctypes
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -35,6 +36,14 @@ def suspend(i, folder):
     time.sleep(i * 0.5)
     (folder / str(i)).touch()
     sys.exit(75)
+
+
+def await_notice(i, folder, status):
+    notices = {signal.SIGTERM, signal.SIGUSR2}
+    signal.pthread_sigmask(signal.SIG_BLOCK, notices)
+    (folder / f"ready-{i}").touch()
+    (folder / f"saved-{i}").write_text(signal.sigwait(notices).name)
+    sys.exit(status)
 
 
 def leave_orphans(i, folder, then_die):

@@ -115,6 +115,32 @@ def test_the_processes_end_with_the_host_program(jobs, number):
     assert wait_until(lambda: all_dead(jobs.folder / "pids"), timeout_s=30)
 
 
+@pytest.mark.parametrize(
+    ("notice", "handler", "status", "ours"),
+    [
+        ("SIGTERM", "s.SIG_DFL", 75, 75),
+        ("SIGUSR2", "s.SIG_DFL", 75, 75),
+        ("SIGTERM", "s.SIG_DFL", 0, -signal.SIGTERM),
+        ("SIGTERM", "lambda *_: print('heard')", 0, 0),
+    ],
+)
+def test_a_notice_to_the_host_program_lets_its_processes_save(jobs, notice, handler, status, ours):
+    code = f"""import hf_spawn as h, pathlib, signal as s, spawn_targets as t
+s.signal(s.SIGTERM, handler := {handler})
+h.spawn(t.await_notice, (pathlib.Path(), {status}), nprocs=2)
+assert s.getsignal(s.SIGTERM) is handler"""
+    job = jobs.command(sys.executable, "-c", code, env={"PYTHONPATH": str(Path(__file__).parent)})
+
+    def joining():
+        caught = Path(f"/proc/{job.process.pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+        return int(caught, 16) >> (signal.SIGUSR2 - 1) & 1
+
+    assert wait_until(lambda: joining() and len(list(jobs.folder.glob("ready-*"))) == 2)
+    job.process.send_signal(signal.Signals[notice])
+    assert ("heard" in job.wait(ours).output) == ("heard" in handler)
+    assert [path.read_text() for path in jobs.folder.glob("saved-*")] == [notice] * 2
+
+
 def test_calls_leave_no_descriptor_or_process_behind(tmp_path):
     def held():
         return psutil.Process().num_fds(), len(psutil.Process().children())

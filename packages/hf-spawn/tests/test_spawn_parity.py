@@ -76,6 +76,10 @@ def compare(jobs, flags, target, args=()):
         for result in results[name]:
             kept = {k: v for k, v in result["environment"].items() if not k.startswith("TEST_JOB_")}
             result["environment"] = {k: k in OF_THE_RUN or v for k, v in kept.items()}
+    for ours, theirs in zip(results["ours"], results["theirs"], strict=True):
+        if "TORCHELASTIC_SIGNALS_TO_HANDLE" not in theirs["environment"]:  # older torchruns lack it
+            del ours["environment"]["TORCHELASTIC_SIGNALS_TO_HANDLE"]
+        assert ours["environment"] == theirs["environment"]
     assert results["ours"] == results["theirs"]
     return results["ours"][0]
 

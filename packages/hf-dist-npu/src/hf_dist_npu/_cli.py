@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -165,7 +166,8 @@ def _on_ranks(
 
         world = _world.join(accelerator)
         report = work(world)
-        dist.barrier()  # Older gloo deadlocks if it is torn down while it still holds a tensor of ours.
+        # Older gloo's teardown holds the GIL while it waits for threads that need it to free our last tensor.
+        time.sleep(0.2)
         dist.destroy_process_group()
         return report if world.rank == 0 else None
     ranks, devices = _count_ranks(options, accelerator), _devices.usable_devices(accelerator)

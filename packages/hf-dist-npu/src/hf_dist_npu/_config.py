@@ -36,7 +36,7 @@ class CustomProcessGroup:
 class DistributedConfig:
     """Make one in the parent and pass it to every rank.
 
-    TILE_FWK_DEVICE_ID_LIST=4,5 sets the devices and overrides `world_size`. `backend` forces hccl, nccl or
+    A list in TILE_FWK_DEVICE_ID_LIST, such as 4,5, wins over `world_size`. `backend` forces hccl, nccl or
     gloo. `timeout_s` is how long a rank waits for the others to join.
     """
 

@@ -38,7 +38,7 @@ def read_host(root: Root) -> Topology:
 
 
 def which_numa(i_gpu: int | None = None, i_ib: int | str | None = None, *, i_npu: int | None = None) -> int:
-    """The node of one device. Where the machine does not say: its only node, else -1.
+    """The node of one device. One of unknown place gives -1, unless there is just one node.
 
     `i_gpu` and `i_npu` are torch's indices. `i_ib` is a name, or N of `mlx5_N`, or else the Nth RDMA device.
     """

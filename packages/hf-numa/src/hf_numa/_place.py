@@ -35,7 +35,7 @@ def place(
     """Gives each of `ranks` local ranks its device's node, that node's allowed CPUs and its nearest NIC.
 
     Rank i drives `devices[i]`; by default device i, wrapping round when ranks outnumber devices.
-    With `exclusive`, each rank gets whole cores of its own.
+    With `exclusive`, no two ranks share a core.
     """
     ranks = as_integer(ranks, "The number of ranks")
     if not 1 <= ranks <= MAX_RANKS:

@@ -53,7 +53,7 @@ def get_whole_life_state() -> int | None:
 
 
 def set_whole_life_state(state: int, timeout: float = 500, raise_exception: bool = True) -> bool:
-    """Leaves an integer for the next attempt. False off a cluster, or when nothing changes."""
+    """Leaves an integer for the next attempt. False if it is stored already, or there is no cluster."""
     global _life_state_was_set, _last_life_state
     state, timeout_s = as_integer(state, "The life state"), as_seconds(timeout, "`timeout`")
     if state == (_last_life_state if _life_state_was_set else get_whole_life_state()):
@@ -82,5 +82,5 @@ def disable_warn(warn_type: int, timeout: float = 500, raise_exception: bool = F
 
 
 def time_left() -> float | None:
-    """Seconds until the job is stopped, or None where that is unknown."""
+    """How long the job may still run, in seconds. None if the backend cannot tell."""
     return current().time_left_s()

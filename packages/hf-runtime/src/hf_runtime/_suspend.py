@@ -21,7 +21,7 @@ _last_call_at: float | None = None
 
 
 def should_suspend(group: Any = None) -> bool:
-    """Call on all ranks of `group` once a step. Turns true on the same call on all, and stays true."""
+    """Call on all ranks of `group` once a step. All get their first true in one step, and true ever after."""
     global _last_call_at
     process = listener()
     noticed = process.poll()
@@ -36,9 +36,9 @@ def should_suspend(group: Any = None) -> bool:
 
 
 def go_suspend(timeout: float = 500, raise_exception: bool = False) -> None:
-    """Says that the job is saved, and does not return: on HAI it waits to be stopped, elsewhere it exits 75.
+    """Call after saving, to end this attempt: with status 75, or on HAI by waiting for the platform.
 
-    Does nothing off a cluster, or in a task that is not a training task.
+    It returns only where nothing would resume the job: with no cluster, or in HAI's other kinds of task.
     """
     deadline = time.monotonic() + as_seconds(timeout, "`timeout`")
     process = listener()

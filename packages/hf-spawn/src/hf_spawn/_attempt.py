@@ -129,7 +129,9 @@ class Attempt:
         rank = self._round.first_rank + local_rank
         who = Identity(rank, local_rank, socket.gethostname(), site.devices[local_rank], pid)
         # A shell script does not pass signals on to the program that it has started.
-        self.supervisor.add(Rank(who, channel, stderr.last_words, not isinstance(job.command, Script)))
+        leads_group = not isinstance(job.command, Script)
+        stop_mark = self._logs.stop_mark(self._round.restarts, local_rank)
+        self.supervisor.add(Rank(who, channel, stderr.last_words, leads_group, stop_mark))
 
     def _on_exit(self, local_rank: int, status: int) -> None:
         self.supervisor.exited(self.supervisor.ranks[local_rank], status)

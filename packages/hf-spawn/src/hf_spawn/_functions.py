@@ -24,6 +24,7 @@ from hf_spawn._loop import Loop
 from hf_spawn._outcome import SUSPENDED, Identity
 from hf_spawn._rank import reseed
 from hf_spawn._reporter import Reporter
+from hf_spawn._signals import overheard
 from hf_spawn._supervisor import Grace, Rank, Supervisor
 from hf_spawn._verdict import Verdict, judge
 
@@ -40,6 +41,7 @@ class ProcessContext:
         self._supervisor = Supervisor(self._loop, Grace(), _log.warning)
         self._mark = _janitor.new_mark()
         self._verdict: Verdict | None = None
+        self._terminated = False  # by a SIGTERM that the program has no handler for
         self._cleanup = contextlib.ExitStack()
 
     @property
@@ -56,19 +58,30 @@ class ProcessContext:
 
         If one fails, the others get SIGTERM, then SIGKILL after `grace_period` seconds, and the first cause
         is raised. If one exits with status 75, the others may finish, and SystemExit(75) is raised.
+        SIGTERM and SIGUSR2 that arrive meanwhile are passed on, so that the processes can save.
         """
         supervisor = self._supervisor
         if grace_period is not None:
             supervisor.grace = replace(supervisor.grace, after_failure_s=grace_period)
         if self._verdict is None:
-            if not self._loop.run_until(lambda: supervisor.done, timeout):
-                return False
+            with overheard(self._loop, (signal.SIGTERM, signal.SIGUSR2), self._pass_on):
+                if not self._loop.run_until(lambda: supervisor.done, timeout):
+                    return False
             self._verdict = self._finish()
+            if self._terminated and self._verdict.state != "suspended":
+                signal.raise_signal(signal.SIGTERM)
         if self._verdict.state == "suspended":
             raise SystemExit(SUSPENDED)
         if self._verdict.state == "failed":
             raise _to_exception(self._verdict)
         return True
+
+    def _pass_on(self, number: int, is_fatal: bool) -> None:
+        if number == signal.SIGTERM and is_fatal:
+            self._terminated = True
+            self._supervisor.interrupt(number)
+        else:
+            self._supervisor.send(number)
 
     def _start(self, make_process: Callable[..., BaseProcess], device: str) -> None:
         channel = Channel()

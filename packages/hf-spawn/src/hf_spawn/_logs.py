@@ -60,9 +60,13 @@ class LogFolder:
             return self.file(attempt, f"{local_rank}/error.json")
         return Path(f"{self.path}_{attempt}_{local_rank}.json")
 
+    def stop_mark(self, attempt: int, local_rank: int) -> Path:
+        """Named after the error file, so that a rank finds it with no variable beyond torchrun's."""
+        return self.error_file(attempt, local_rank).with_suffix(".stopped")
+
     def close(self) -> None:
         if not self.is_kept:
-            for path in self.path.parent.glob(f"{self.path.name}_*.json"):
+            for path in self.path.parent.glob(f"{self.path.name}_*"):
                 path.unlink(missing_ok=True)
 
 

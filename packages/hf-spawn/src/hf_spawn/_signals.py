@@ -1,8 +1,13 @@
 """Signals as bytes on a pipe, so that a loop can sleep on them."""
 
+import contextlib
 import os
 import signal
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+
+from hf_spawn._loop import Loop
 
 
 class SignalPipe:
@@ -26,3 +31,38 @@ class SignalPipe:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         os.close(self.fd)
         os.close(self._write_fd)
+
+
+@contextlib.contextmanager
+def overheard(loop: Loop, numbers: Iterable[int], on_signal: Callable[[int, bool], None]) -> Iterator[None]:
+    """Borrows signals from a host program, whose own handlers and wake-up descriptor go on working.
+
+    The loop calls `on_signal` with the number, and whether the signal would otherwise have been fatal.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    found = {number: signal.getsignal(number) for number in numbers if is_main}
+    earlier = {number: handler for number, handler in found.items() if handler not in (None, signal.SIG_IGN)}
+    read_fd, write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        os.write(write_fd, bytes([number]))
+        if callable(handler := earlier[number]):
+            handler(number, frame)
+
+    def deliver() -> None:
+        with contextlib.suppress(BlockingIOError):
+            for number in os.read(read_fd, 4096):
+                on_signal(number, earlier[number] == signal.SIG_DFL)
+
+    loop.watch(read_fd, deliver)
+    try:
+        for number in earlier:
+            signal.signal(number, handle)
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        deliver()
+        loop.unwatch(read_fd)
+        os.close(read_fd)
+        os.close(write_fd)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from hf_spawn import _cgroup
@@ -38,6 +39,7 @@ class Rank:
     channel: Channel
     last_words: Callable[[], str] = str  # the end of its standard error, where we relay that
     leads_group: bool = False  # signals go to its whole process group
+    stop_mark: Path | None = None  # made before a SIGTERM that is our own doing, and not the cluster's
     ending: Ending | None = None  # can be known while it still runs its exit handlers
     exited: bool = False
     collectives: list[dict[str, Any]] | None = None
@@ -113,6 +115,9 @@ class Supervisor:
         """End the attempt. `spare` has failed, and gets the long grace period for its exit handlers."""
         if self._state == "running":
             self._enter("stopping")
+            with contextlib.suppress(OSError):
+                for mark in filter(None, (rank.stop_mark for rank in self.ranks)):
+                    mark.touch()
             self.send(signal.SIGTERM, spare)
             self.send(signal.SIGCONT)
             grace_s = self.grace.after_failure_s if grace_s is None else grace_s

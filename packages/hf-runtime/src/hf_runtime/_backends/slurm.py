@@ -64,7 +64,8 @@ class Slurm(Backend):
             if signal_number == signal.SIGTERM:
                 raise  # it may have been scancel, and a cancelled job must stay cancelled
             job = {}
-        if reason := reason_not_to_requeue(job, _attempt()):
+        by_launcher = signal_number == signal.SIGTERM and _stopped_by_launcher()
+        if reason := reason_not_to_requeue(job, _attempt(), by_launcher):
             _log.info("Job %s is not requeued from here: %s.", _job(), reason)
         else:
             _scontrol(["requeue", _job()], deadline - time.monotonic())
@@ -92,7 +93,7 @@ class Slurm(Backend):
         return None if self._ends_at is None else max(0.0, self._ends_at - time.time())
 
 
-def reason_not_to_requeue(job: Mapping[str, str], attempt: int) -> str | None:
+def reason_not_to_requeue(job: Mapping[str, str], attempt: int, by_launcher: bool) -> str | None:
     """A job that is being stopped shows as COMPLETING whatever the cause, so other fields must tell."""
     if job.get("BatchFlag") == "0":
         return "only a batch job can be"
@@ -100,8 +101,16 @@ def reason_not_to_requeue(job: Mapping[str, str], attempt: int) -> str | None:
     if state in ("PENDING", "REQUEUED") or job.get("Restarts", str(attempt)) != str(attempt):
         return "it has been already"
     preempted = job.get("PreemptTime", "None") != "None"
+    if by_launcher and state == "RUNNING" and not preempted:
+        return "its launcher stopped this rank, as it does when another fails"
     stopped_by_slurm = state == "COMPLETING" and (preempted or job.get("Reason") == "TimeLimit")
     return None if stopped_by_slurm or state in ("RUNNING", "TIMEOUT", "PREEMPTED") else "it was cancelled"
+
+
+def _stopped_by_launcher() -> bool:
+    """hf-spawn leaves this mark. Without it, a crash that repeats would requeue its job for ever."""
+    error_file = _environment.text("TORCHELASTIC_ERROR_FILE")
+    return error_file.endswith(".json") and os.path.exists(error_file.removesuffix(".json") + ".stopped")
 
 
 def end_time(job: Mapping[str, str]) -> float | None:

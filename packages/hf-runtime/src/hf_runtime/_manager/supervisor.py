@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._backends.base import SUSPENDED_STATUS
+from .._backends.hai import Hai
 from .._backends.slurm import Slurm
 from .._requests import succeeds
 from . import channel, processes, record
@@ -42,6 +43,11 @@ class Options:
 
 def run(options: Options) -> int:
     """Returns the job's final exit status."""
+    if Hai.detected() and Hai().can_suspend():
+        _log.warning(
+            "Under `hf-runtime run`, the job does not hear the HAI platform's requests to suspend. "
+            "Start it without, since the platform is its manager."
+        )
     processes.adopt_orphans()
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(_signal_pipe())
