@@ -1,13 +1,28 @@
 """Tables, namespaces and trial commands that differ from the tidy case."""
 
+import json
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 
-from hf_autosettings import AutoSettings, InputError, Layout, Trials, search_dist_train
+from hf_autosettings import (
+    AutoSettings,
+    InputError,
+    Layout,
+    Trials,
+    calibrate,
+    emit,
+    explain,
+    read_script,
+    search,
+    search_dist_train,
+    validate,
+    write_report,
+)
 from hf_autosettings._trials.command import check_command, fingerprint, launch_of
 from hf_autosettings._trials.profiling import _probes
-from plan_kit import H100, cli, llama_job
+from plan_kit import H100, TINY, cli, llama_job, write_rows
 
 
 def test_full_width_digits_and_letters_read_as_plain_ones(tmp_path):
@@ -106,3 +121,60 @@ def test_a_shell_script_that_ignores_the_layout_is_pointed_out(tmp_path, caplog,
 def test_a_split_that_does_not_fit_says_by_how_much():
     plan = search_dist_train(llama_job("qwen2.5-vl-7b", devices=1, global_batch=8))
     assert "GiB more on each device" in plan.notes[0]
+
+
+SCRIPT = """TP=${TP:-2}
+torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 24 --hidden-size 2048 --num-attention-heads 16 --bf16 \\
+  --seq-length 2048 --vocab-size 51200 --micro-batch-size 1 --tensor-model-parallel-size $TP"""
+
+
+def test_an_output_never_replaces_an_input(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = {"run.sh": SCRIPT, "config.json": json.dumps(TINY), "runs.csv": "model"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    job = f"search --device {H100} --devices 8 --global-batch 8 --seq-len 64"
+    for command in (
+        f"{job} --from-script run.sh --report ./run.sh",
+        f"{job} --model . --report config.json",
+        "calibrate runs.csv --output runs.csv",
+    ):
+        assert "would overwrite an input" in cli(*command.split()).err
+    assert {name: Path(name).read_text() for name in files} == files
+
+
+@pytest.mark.parametrize(
+    ("name", "tp"), [("TP", 4), ("tensor-model-parallel-size", 4), ("tp", 2), ("TPP", 2)]
+)
+def test_a_setting_that_changes_nothing_is_pointed_out(tmp_path, name, tp):
+    (tmp_path / "run.sh").write_text(SCRIPT)
+    setup = read_script(tmp_path / "run.sh", values={name: "4"})
+    assert (setup.layout.tp, "changes nothing" in " ".join(setup.notes)) == (tp, tp == 2)
+
+
+def test_a_candidate_serves_as_its_layout_and_other_slips_are_bad_input(tmp_path):
+    job = llama_job()
+    best = search(job).layouts[0]
+    assert (emit(job, best), explain(job, best)) == (emit(job, best.layout), explain(job, best.layout))
+    with pytest.raises(InputError, match="one path"):
+        calibrate(["runs.csv"])
+    with pytest.raises(InputError, match="one Plan"):
+        write_report({}, tmp_path / "plan.html")
+
+
+def test_likely_slips_in_the_job_get_a_note():
+    notes = " ".join(search(llama_job("gpt2", devices=8, global_batch=2**22)).notes)
+    assert ("counts sequences" in notes, "1,024 learned positions" in notes) == (True, True)
+
+
+def test_times_in_milliseconds_and_a_misnamed_column_are_pointed_out(tmp_path, caplog):
+    row = {"model": "gpt2", "device": H100, "devices": 8, "seq_len": 1024, "global_batch": 64}
+    row |= {"micro_batch": 8, "tp": 1, "pp": 1, "dp": 8}
+    calibrate(write_rows(tmp_path / "ms.csv", [{**row, "step_time_s": 50}]))
+    validate(write_rows(tmp_path / "named.csv", [{**row, "step_time": 0.05}]))
+    assert ("fit is poor" in caplog.text, "no time to score" in caplog.text) == (True, True)
+
+
+def test_an_unknown_placeholder_is_pointed_out(caplog):
+    check_command(llama_job(), Trials(["true", "--size={mb}", "{tp}", "${home}"]))
+    assert [record.getMessage().split()[0] for record in caplog.records] == ["{mb}"]

@@ -81,13 +81,13 @@ def breakdown(job: Job, layout: Layout) -> tuple[dict[str, float], tuple[Stage, 
 
 
 def explain(
-    job: Job, layout: Layout | None = None, *, against: Candidate | None = None, **pins: Any
+    job: Job, layout: Layout | Candidate | None = None, *, against: Candidate | None = None, **pins: Any
 ) -> Explanation:
     """Explains `layout`, or else the best one with these pins.
 
     It is compared with `against`, or else with the job's best in the same precision.
     """
-    layout = layout or _complete(job, read_pins(pins))
+    layout = layout.layout if isinstance(layout, Candidate) else layout or _complete(job, read_pins(pins))
     rows = job._rows(layout)
     problems = tuple(broken_rules(job, rows))
     illegal = f"It is illegal: {'; '.join(problems)}." if problems else ""

@@ -15,6 +15,8 @@ PathLike = str | os.PathLike[str]
 
 
 def read_text(path: PathLike, kind: str, limit_bytes: int) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the {kind} must be given as one path, not as {path!r:.60}.")
     try:
         with open(path, "rb") as file:
             too_big = os.fstat(file.fileno()).st_size > limit_bytes

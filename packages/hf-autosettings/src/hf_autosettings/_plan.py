@@ -1,6 +1,6 @@
 """What a search returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from hf_autosettings._layout import Layout, Layouts
 _UNSEEN_ERROR = 0.2
 # With less of a device's memory free, published runs were often out of memory, or several times slower.
 _TIGHT_SHARE = 0.04
+_MOST_USUAL_TOKENS = 2**30
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def time_error(job: Job) -> tuple[float, str | None]:
     if _is_validated(job):
         return (
             _UNSEEN_ERROR,
-            f"{device} was measured under other frameworks than {job.framework}, so the range is wider.",
+            f"No measured run pairs {device} with {job.framework}, so the range is that of a new pair: {_UNSEEN_ERROR:.0%}.",
         )
     return 2 * _UNSEEN_ERROR, (
         f"{device} is not validated: it has not been checked against measured runs. "
@@ -103,7 +104,18 @@ def time_error(job: Job) -> tuple[float, str | None]:
 
 
 def notes_of(job: Job, proposed: Sequence[Candidate] = ()) -> tuple[str, ...]:
-    return (*job.model.assumptions, *filter(None, [time_error(job)[1], _tight_fit(job, proposed)]))
+    return (
+        *job.model.assumptions,
+        *filter(None, [time_error(job)[1], _tight_fit(job, proposed)]),
+        *_slips(job),
+    )
+
+
+def _slips(job: Job) -> Iterator[str]:
+    if (tokens := job.global_batch * job.seq_len) > _MOST_USUAL_TOKENS:
+        yield f"A step has {tokens:,} tokens. The global batch counts sequences, not tokens."
+    if 0 < job.model.positions < job.seq_len:
+        yield f"{job.model.name} has {job.model.positions:,} learned positions, fewer than the sequence length."
 
 
 def _tight_fit(job: Job, proposed: Sequence[Candidate]) -> str | None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from hf_autosettings._cli.options import build_parser
+from hf_autosettings._cli.output import check_output_file
 from hf_autosettings._cli.text import printable
 from hf_autosettings._errors import InputError, PlanningError
 
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     commands = import_module(f"hf_autosettings._cli.{'planning' if hasattr(args, 'device') else 'tables'}")
     try:
+        check_output_file(args)
         output = getattr(commands, args.action)(args)
         if output.aside:
             print(printable(output.aside), end="\n\n" if output.status == 0 else "\n", file=sys.stderr)

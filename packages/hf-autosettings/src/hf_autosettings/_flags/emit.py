@@ -10,9 +10,11 @@ from hf_autosettings._flags import deepspeed, megatron, torchtitan
 from hf_autosettings._flags.megatron import as_words
 from hf_autosettings._job import Job
 from hf_autosettings._layout import Layout
+from hf_autosettings._plan import Candidate
 from hf_autosettings._rules import broken_rules
 
 EMITTERS = ("megatron", "mindspeed", "torchtitan", "deepspeed")
+_OLDER_SPELLING = {"--recompute-granularity selective": " (or --recompute-activations)"}
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,16 @@ def flag_changes(job: Job, old: Layout, new: Layout) -> list[str]:
     for name in {**before, **after}:
         was, now = (" ".join(as_words({name: flags.get(name)})) for flags in (before, after))
         if was != now:
+            was += _OLDER_SPELLING.get(was, "")
             changes.append(
                 f"change {was} to {after[name]}" if was and now else f"add {now}" if now else f"remove {was}"
             )
     return changes
 
 
-def emit(job: Job, layout: Layout) -> Emitted:
+def emit(job: Job, layout: Layout | Candidate) -> Emitted:
     """For the job's framework. A layout that it cannot run is an error."""
+    layout = layout.layout if isinstance(layout, Candidate) else layout
     if job.framework not in EMITTERS:
         raise InputError(
             f"there are no flags to emit for {job.framework}. Plan for one of {', '.join(EMITTERS)}."
@@ -84,6 +88,8 @@ def emit(job: Job, layout: Layout) -> Emitted:
             notes.append(f"No flag states these parts of the model exactly: {'; '.join(parts)}.")
     lines = " ".join(shlex.quote(word) for word in arguments).replace(" --", " \\\n  --")
     command = f"{preamble}{_launcher(job)} {program} \\\n  {lines}"
+    if "MASTER_ADDR" in command:
+        notes.append("Run the command on every node, with MASTER_ADDR set to the first one's name.")
     return Emitted(job.framework, tuple(arguments), config, command, tuple(notes))
 
 

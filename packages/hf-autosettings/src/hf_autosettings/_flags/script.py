@@ -11,6 +11,7 @@ from hf_autosettings._flags.megatron_arguments import Setup, setup_from
 from hf_autosettings._flags.shell import Script
 from hf_autosettings._flags.shell_words import unknowns_in
 from hf_autosettings._model.load import ModelSource, load_model
+from hf_autosettings._model.sizes import Model
 
 _MAX_LOG_BYTES = 256 * MIB
 _DUMP_LINE = re.compile(r"(?<!\S)(\w+) \.+ (.*?)\s*$")
@@ -37,6 +38,26 @@ def read_script(
     and `model` replaces the one that its flags describe.
     """
     text, given = read_text(path, "launch script or log", _MAX_LOG_BYTES), dict(values or {})
+    loaded = None if model is None else load_model(model)
+    setup = _read(text, path, given, devices, loaded)
+
+    def matters(name: str) -> bool:
+        try:
+            return (
+                _read(text, path, {key: given[key] for key in given if key != name}, devices, loaded) != setup
+            )
+        except InputError:
+            return True
+
+    hint = "changes nothing. Name a variable as the script spells it, or a whole flag."
+    return replace(
+        setup, notes=(*setup.notes, *(f"Setting {name} {hint}" for name in given if not matters(name)))
+    )
+
+
+def _read(
+    text: str, path: PathLike, given: Mapping[str, str], devices: int | None, model: Model | None
+) -> Setup:
     arguments, doubts = _from_log(text), list[str]()
     if not arguments:
         if len(text) > MIB:
@@ -47,7 +68,7 @@ def read_script(
     # Shell variables are by custom in capitals, and WORLD_SIZE there often counts nodes.
     arguments |= {_key(name): _value(value) for name, value in given.items() if name == name.lower()}
     try:
-        setup = setup_from(arguments, path, devices, None if model is None else load_model(model))
+        setup = setup_from(arguments, path, devices, model)
     except InputError as error:
         raise InputError(" ".join([str(error), *doubts])) from None
     return replace(setup, notes=(*setup.notes, *doubts))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hf_autosettings._cost.estimate import Estimates
+from hf_autosettings._errors import InputError
 from hf_autosettings._explain import CAUSES, breakdown
 from hf_autosettings._files import PathLike, write_text
 from hf_autosettings._flags.emit import EMITTERS, emit
@@ -27,6 +28,8 @@ _MOST_SLOTS = 1200
 
 def write_report(plan: Plan, path: PathLike) -> None:
     """One page that works offline: every layout as a point, and the best ones in detail."""
+    if not isinstance(plan, Plan):
+        raise InputError(f"a report shows one Plan, as `search` returns it, not a {type(plan).__name__}.")
     # Escaping "<" keeps any name from closing the script element. The page shows names with textContent.
     data = json.dumps(_data(plan), separators=(",", ":")).replace("<", "\\u003c")
     page = (_HERE / "report.html").read_text("utf-8")

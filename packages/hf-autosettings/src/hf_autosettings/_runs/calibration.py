@@ -1,5 +1,6 @@
 """`predict`, `validate` and `calibrate`."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from hf_autosettings._runs.fit import Evidence, fit
 from hf_autosettings._runs.scores import Scores, contenders, score, time_errors, timed
 from hf_autosettings._runs.table import NUMERIC, Batch, Table, read_table
 
+log = logging.getLogger("hf_autosettings")
+
 PREDICTED = ("predicted_step_time_s", "predicted_peak_allocated_gib", "predicted_fits")
 HOLD_OUTS: dict[str, Callable[[Table, Batch], object]] = {
     "model": lambda table, batch: batch.model,
@@ -22,6 +25,7 @@ HOLD_OUTS: dict[str, Callable[[Table, Batch], object]] = {
 }
 # A fit flatters itself on its own few runs, so its stated error is never below this.
 _LEAST_ERROR = 0.05
+_POOR_FIT = 0.5
 
 
 def estimate_table(table: Table, profile_of: Callable[[Batch], Profile]) -> Estimates:
@@ -83,6 +87,8 @@ def validate(
     if hold_out and profile is not None:
         raise InputError("a hold-out fits its own profiles from scratch. Leave out the profile.")
     read, loaded = [read_table(path) for path in tables], load_profile(profile)
+    for table in (table for table in read if not timed(table).any()):
+        log.warning("%s has no time to score: no row has status ok and a step_time_s.", table.name)
     estimates = (
         held_out_estimates(read, hold_out)
         if hold_out
@@ -143,4 +149,11 @@ def calibrate(
             pair = f"{batch.device.name}/{batch.framework.name}".lower()
             misses.setdefault(pair, []).extend(errors[batch.rows[close[batch.rows]]])
     ranges = {pair: max(float(np.quantile(each, 0.8)), _LEAST_ERROR) for pair, each in misses.items() if each}
+    for pair in (pair for pair, error in ranges.items() if error > _POOR_FIT):
+        log.warning(
+            "The fit is poor for %s: errors reach %.0f%%. Check that times are in seconds, and that the table "
+            "states zero, sequence_parallel and recompute as they were run.",
+            pair,
+            100 * ranges[pair],
+        )
     return replace(fitted, errors={**fitted.errors, **ranges})

@@ -28,6 +28,8 @@ class Campaign:
         """The stored or a new outcome. None once the campaign has ended, for a layout that was never tried."""
         planned = min(planned, self.trials.max_trials or planned)
         outcome, source = self.store.outcomes(job).get(layout), " (from an earlier run)"
+        if outcome and not outcome.step_time_s:
+            source = f" (from an earlier run; delete its row in {self.store.path} to try again)"
         if outcome is None:
             if self._count >= (self.trials.max_trials or float("inf")):
                 self.ended_by = (

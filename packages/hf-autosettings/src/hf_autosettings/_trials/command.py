@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from hf_autosettings._errors import InputError
+from hf_autosettings._errors import InputError, unknown_name
 from hf_autosettings._files import MIB
 from hf_autosettings._flags.emit import layout_arguments
 from hf_autosettings._flags.megatron import without_layout_flags
@@ -52,6 +52,10 @@ def check_command(job: Job, trials: Trials) -> None:
         raise InputError(
             f"the trial command {trials.command[0]!r} is neither a file nor on the PATH. Check it."
         )
+    known = ("flags", *_values(job, Layout(), trials))
+    for name in re.findall(r"(?<!\$)\{([a-z_-]+)\}", " ".join(trials.command)):
+        if name not in known:
+            log.warning("{%s} is passed on as it is: %s", name, unknown_name("placeholder", name, known))
     for word in trials.command[:2]:
         if (
             word.endswith(".sh")
@@ -67,7 +71,6 @@ def check_command(job: Job, trials: Trials) -> None:
 
 
 def launch_of(job: Job, layout: Layout, trials: Trials) -> Launch:
-    steps = trials.warmup_steps + trials.steps
     if not trials.command:
         spec = {
             "model": job.model.config,
@@ -75,18 +78,13 @@ def launch_of(job: Job, layout: Layout, trials: Trials) -> Launch:
             "device_kind": job.device.kind,
             "global_batch": job.global_batch,
             "seq_len": job.seq_len,
-            "steps": steps,
+            "steps": trials.warmup_steps + trials.steps,
         }
         # hf-spawn decides for itself whether forking is safe on an NPU.
         preload = [] if job.device.kind == "npu" else ["--preload", f"torch,torch._dynamo,{_TRAINER}.train"]
         return Launch([*preload, "-m", _TRAINER, json.dumps(spec)], {})
 
-    values = {
-        name: str(int(value or 0) if not isinstance(value, str) else value)
-        for name, value in asdict(layout).items()
-    }
-    values |= {name: str(getattr(job, name)) for name in ("devices", "global_batch", "seq_len")}
-    values |= {"layers": str(job.model.layers), "steps": str(steps)}
+    values = _values(job, layout, trials)
     words = _fill(job, layout, trials.command, values)
     environment = {ENVIRONMENT_PREFIX + name.upper(): value for name, value in values.items()}
     environment[ENVIRONMENT_PREFIX + "TRIAL"] = "1"
@@ -105,6 +103,15 @@ def launch_of(job: Job, layout: Layout, trials: Trials) -> Launch:
         words = words[1:]  # The same interpreter, so hf-spawn can fork the ranks.
     is_python = words[0] == "-m" or words[0].endswith(".py")
     return Launch(words if is_python else ["--no-python", *words], environment)
+
+
+def _values(job: Job, layout: Layout, trials: Trials) -> dict[str, str]:
+    values = {
+        name: value if isinstance(value, str) else int(value or 0) for name, value in asdict(layout).items()
+    }
+    values |= {name: getattr(job, name) for name in ("devices", "global_batch", "seq_len")}
+    values |= {"layers": job.model.layers, "steps": trials.warmup_steps + trials.steps}
+    return {name: str(value) for name, value in values.items()}
 
 
 def _program_of(words: Sequence[str]) -> str:

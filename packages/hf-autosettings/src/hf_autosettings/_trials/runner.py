@@ -175,4 +175,5 @@ def judge(states: list[dict[str, Any]], trials: Trials, best_s: float, silent_s:
         if any(state["out_of_memory"] or state["cause"] == "oom" for state in states):
             return Outcome("oom", message=message)
         return Outcome("failed" if failures else "hang", message=message)
-    return Outcome("failed", message="it ended without reporting a step time") if finished else None
+    silent = 'it ended without reporting a step time, such as the line {"step_time_s": 1.2}'
+    return Outcome("failed", message=silent) if finished else None
