@@ -6,6 +6,7 @@ import random
 import resource
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -170,6 +171,13 @@ def test_output_feeds_the_watchdog_and_passes_through_unchanged():
     script = r"for i in $(seq 25); do printf '\r.' >&2; sleep 0.1; done; seq 200000"
     done = run([*CLI, "run", "--watchdog", 2, "--", "sh", "-c", script])
     assert (done.stdout.split(), done.stderr.count(".")) == (list(map(str, range(1, 200001))), 25)
+
+
+def test_a_job_that_keeps_suspending_itself_at_once_is_slowed_down(tmp_path):
+    script = 'grep -q "keeps exiting" "$0" || exit 75'
+    with open(tmp_path / "log", "w") as log:
+        subprocess.run([*CLI, "run", "--", "sh", "-c", script, log.name], stderr=log, check=True, timeout=120)
+    assert "The next attempt is in 1 s" in (tmp_path / "log").read_text()
 
 
 def test_the_manager_warns_that_it_hides_the_hai_platform():

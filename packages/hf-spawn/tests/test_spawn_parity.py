@@ -1,6 +1,7 @@
 """The same scripts under torchrun and hf-spawn."""
 
 import json
+import os
 
 import pytest
 
@@ -74,6 +75,8 @@ def compare(jobs, flags, target, args=()):
         assert "fresh interpreter" not in output
         results[name] = [json.loads((jobs.folder / f"{name}-{rank}.json").read_text()) for rank in (0, 1)]
         for result in results[name]:
+            # Older torch adds a temporary folder as it is imported.
+            result["path"] = [path for path in result["path"] if not os.path.basename(path).startswith("tmp")]
             kept = {k: v for k, v in result["environment"].items() if not k.startswith("TEST_JOB_")}
             result["environment"] = {k: k in OF_THE_RUN or v for k, v in kept.items()}
     for ours, theirs in zip(results["ours"], results["theirs"], strict=True):

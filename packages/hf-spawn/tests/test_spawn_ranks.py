@@ -58,6 +58,12 @@ def test_ranks_and_attempts_have_their_own_random_streams_and_torch_is_preloaded
     assert len({number for line in job.starting("drew") for number in line.split()[1:]}) == 12
 
 
+@pytest.mark.parametrize("mode", [[], ["--no-preload"]])
+def test_a_rank_is_named_after_its_number(jobs, mode):
+    job = jobs.run("print(open('/proc/self/comm').read().strip())", *mode, ranks=2).wait()
+    assert sorted(job.lines) == ["hf-rank-0", "hf-rank-1"]
+
+
 def test_what_a_preloaded_module_prints_is_printed_once(jobs):
     jobs.write("print('imported')", "noisy.py", prelude="")
     assert jobs.run("import noisy", "--preload", "noisy", ranks=3).wait().output == "imported"

@@ -26,7 +26,7 @@ _EXAMPLES = {
     "show": ["hf-numa show", "hf-numa show --root ./snapshot --json"],
     "plan": ["hf-numa plan --ranks 8", "hf-numa plan --ranks 2 --devices 4,5 --exclusive"],
     "run": ["hf-numa run --gpu 3 -- python serve.py", "srun hf-numa run -- python train.py"],
-    "check": ["hf-numa check $(pgrep -f train.py)"],
+    "check": ["hf-numa check $(pgrep hf-rank)    # the ranks of hf-spawn", "hf-numa check 4711 4712"],
     "bench": ["hf-numa bench --size-mib 2048"],
 }
 

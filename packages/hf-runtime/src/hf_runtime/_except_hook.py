@@ -26,7 +26,7 @@ def report_exception(exception: BaseException) -> None:
     summary = "".join(traceback.format_exception_only(exception)).strip()[:2000]
     where = f"process {os.getpid()} on {socket.gethostname()}"
     health = "; ".join(device_health())
-    _log.error("Uncaught in %s: %s\nDevice health: %s", where, summary, health or "no GPU or NPU answers")
+    _log.error("Uncaught in %s: %s\nDevice health: %s", where, summary, health or "no GPU or NPU to check")
     with contextlib.suppress(ClusterError):  # the job's own exception matters more
         current().report(
             {"source": "failure", "message": f"{summary} ({where}{'; ' if health else ''}{health})"}

@@ -1,6 +1,7 @@
 """The `hf-spawn` process: attempts, one after another, until the job is over."""
 
 import importlib.util
+import math
 import os
 import resource
 import signal
@@ -19,7 +20,7 @@ from hf_spawn._job import ENDING_SIGNALS, Job, has_torch
 from hf_spawn._logs import FAILURE_FILE, LogFolder
 from hf_spawn._loop import Loop
 from hf_spawn._many_nodes import ManyNodes
-from hf_spawn._nodes import JobAlreadyOver, MeetingFailed, Nodes
+from hf_spawn._nodes import JobAlreadyOver, MeetingFailed, Nodes, Round
 from hf_spawn._one_node import OneNode
 from hf_spawn._outcome import SUSPENDED, Ending, NodeResult
 from hf_spawn._rank import Script
@@ -29,6 +30,7 @@ from hf_spawn._tree import descendants, kill_all
 from hf_spawn._verdict import Verdict, judge
 
 _READER_PATIENCE_S = 15.0  # at the end, for a reader of our output that takes nothing
+_REMINDER_S = 15.0
 _SAME_SIGNAL_S = 1.0  # Slurm signals both the launcher and the template
 
 
@@ -103,6 +105,16 @@ class Launcher:
                 self._restarts += 1
                 self._say(f"restart {self._restarts} of {self._job.max_restarts}")
 
+    def _join(self, nodes: Nodes, forker: Forker) -> Round | None:
+        meeting = self._job.meeting
+        text = f"still waiting for {meeting.min_nodes} nodes to meet at {meeting.endpoint}"
+        delay_s = _REMINDER_S if meeting.min_nodes > 1 else math.inf
+        reminder = self._loop.call_later(delay_s, lambda: self._say(text))
+        try:
+            return nodes.join(forker, self._restarts, lambda: self._interrupt)
+        finally:
+            self._loop.cancel(reminder)
+
     def _run_attempt(self, site: Site, logs: LogFolder) -> Verdict | None:
         if self._forker is None or self._forker.lost:
             self._end_template()
@@ -112,9 +124,7 @@ class Launcher:
         self._loop.run_until(lambda: forker.ready or forker.lost or self._interrupt)
         try:
             fresh_interpreter = self._must_exec(forker)
-            round_ = (
-                None if self._interrupt else site.nodes.join(forker, self._restarts, lambda: self._interrupt)
-            )
+            round_ = None if self._interrupt else self._join(site.nodes, forker)
         except TemplateLost:
             return judge([NodeResult([template_lost()])])
         if round_ is None:

@@ -1,6 +1,7 @@
 """Running the user's script in a rank, as `python -u SCRIPT` or `python -u -m MODULE` would."""
 
 import builtins
+import contextlib
 import importlib.machinery
 import os
 import pkgutil
@@ -44,6 +45,9 @@ def reseed() -> None:
 
 def run(script: Script, reporter: Reporter) -> None:
     """Returning from here ends the interpreter in the usual way: threads are joined and atexit runs."""
+    # A fork has its template's command line, so this is how top and pgrep tell the ranks.
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
+        name.write(f"hf-rank-{os.environ['RANK']}")
     try:
         _run_as_main(script)
     except SystemExit as request:

@@ -36,9 +36,8 @@ class Job:
                 preexec_fn=prepare,
             )
         except OSError as error:
-            raise ClusterError(
-                f"Cannot run {command[0]!r}: {error.strerror}. Check its path and mode."
-            ) from None
+            fix = "Put `python` before it." if command[0].endswith(".py") else "Check its path and mode."
+            raise ClusterError(f"Cannot run {command[0]!r}: {error.strerror}. {fix}") from None
         finally:
             for descriptor in write_ends:
                 os.close(descriptor)

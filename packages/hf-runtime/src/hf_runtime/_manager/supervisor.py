@@ -27,6 +27,7 @@ _TICK_S = 0.1
 _HEARTBEAT_S = 60.0
 _MAX_BACK_OFF_S = 60
 _STABLE_S = 600.0
+_INSTANT_SUSPENDS = 20  # in a row, before they are taken for a loop
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -123,7 +124,7 @@ class _Supervisor:
             self._save()
 
     def _run_attempts(self) -> int:
-        failures = quick_failures = 0
+        failures = quick_failures = instant_suspends = 0
         while True:
             began = time.monotonic()
             ledger, status = self._run_attempt()
@@ -135,7 +136,15 @@ class _Supervisor:
                 if attempt.outcome == "suspended" and Slurm.detected():
                     succeeds("The requeue", lambda: Slurm().announce_suspend(60, self._stop_signal), False)
                 return status
-            resume_at = began + _TICK_S  # a command that always exits 75 at once must not spin
+            resume_at = began + _TICK_S
+            instant = attempt.outcome == "suspended" and not ledger.asked and time.monotonic() - began < 1
+            instant_suspends = instant_suspends + 1 if instant else 0
+            if instant_suspends > _INSTANT_SUSPENDS:
+                pause_s = min(2 ** (instant_suspends - _INSTANT_SUSPENDS - 1), _MAX_BACK_OFF_S)
+                _log.warning(
+                    "The job keeps exiting 75 at once, unasked. The next attempt is in %d s.", pause_s
+                )
+                resume_at = time.monotonic() + pause_s
             if attempt.outcome != "suspended":
                 failures += 1
                 if failures > self._options.max_restarts:
