@@ -297,12 +297,7 @@ def test_a_megatron_script_tunes_itself():
     best = json.loads(done.stdout)
     assert [(each["measured"], each["memory_measured"]) for each in best] == [(True, True)] * 3, done.stderr
     assert f"--micro-batch-size {best[0]['micro_batch']}" in done.stderr.partition("#1:")[2].splitlines()[0]
-    assert {path.suffix for path in Path("autosettings").rglob("*.*")} <= {
-        ".csv",
-        ".json",
-        ".log",
-        ".stopped",
-    }
+    assert {path.suffix for path in Path("autosettings").rglob("*.*")} <= {".csv", ".json", ".log"}
 
 
 def namespace(*flags):

@@ -83,7 +83,8 @@ def test_the_crash_of_another_rank_is_no_reason_to_requeue(scontrol, fields, req
         start(); open(ready, "w"); until(receive_suspend_command); go_suspend()
     """
     launcher = [sys.executable, "-m", "hf_spawn", "--standalone", "--nproc-per-node=2", "--no-python"]
-    done = run([*launcher, *python(code)], status=1, **scontrol.env)
+    done = run([*launcher, "--log-dir", scontrol.folder, *python(code)], status=1, **scontrol.env)
+    assert not list(scontrol.folder.rglob("*.stopped"))
     assert scontrol.calls == ["requeue 7"] * requeued, done.stderr
 
 

@@ -130,7 +130,10 @@ class Attempt:
         who = Identity(rank, local_rank, socket.gethostname(), site.devices[local_rank], pid)
         # A shell script does not pass signals on to the program that it has started.
         leads_group = not isinstance(job.command, Script)
-        stop_mark = self._logs.stop_mark(self._round.restarts, local_rank)
+        stop_mark = None
+        if "SLURM_JOB_ID" in os.environ:  # only there can a rank that misreads our SIGTERM requeue the job
+            stop_mark = self._logs.stop_mark(self._round.restarts, local_rank)
+            self._open.callback(stop_mark.unlink, missing_ok=True)
         self.supervisor.add(Rank(who, channel, stderr.last_words, leads_group, stop_mark))
 
     def _on_exit(self, local_rank: int, status: int) -> None:
