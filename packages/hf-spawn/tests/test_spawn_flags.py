@@ -82,6 +82,7 @@ def test_more_signals_can_be_passed_on():
         ("-m --no-python", "--no-python"),
         ("--preload a/b", "--preload"),
         ("--preload a --no-preload", "--no-preload"),
+        ("--print-completion bash", "--print-completion"),
         ("--no-such-flag", "--no-such-flag"),
     ],
 )

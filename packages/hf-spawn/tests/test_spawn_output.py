@@ -122,3 +122,9 @@ def test_the_launcher_gives_up_on_a_reader_that_never_reads(jobs):
     jobs.run(FLOOD, stdout=write_fd).wait(0)
     os.close(read_fd)
     os.close(write_fd)
+
+
+def test_the_prefix_of_teed_lines_follows_a_template(jobs):
+    flags = ["--tee", 1, "--log-dir", "logs", "--log-line-prefix-template", "${hostname}:${rank}: "]
+    lines = jobs.run("print('hello')", *flags, ranks=2).wait().lines
+    assert sorted(lines) == [f"{os.uname().nodename}:{rank}: hello" for rank in (0, 1)]

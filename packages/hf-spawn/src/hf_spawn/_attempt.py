@@ -146,6 +146,7 @@ class Attempt:
         shown = local_rank in options.shown_ranks and not redirected
         names = {
             "role_name": site.job.role,
+            "hostname": socket.gethostname(),
             "local_rank": local_rank,
             "rank": self._round.first_rank + local_rank,
         }

@@ -60,6 +60,11 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("--log-dir", "DIR", "folder for the ranks' logs and failure.json"),
         ("--redirects", "STREAMS", "to files only: 1 stdout, 2 stderr, 3 both, or by local rank as 0:1,1:3"),
         ("--tee", "STREAMS", "to files and the console, in the same form"),
+        (
+            "--log-line-prefix-template",
+            "TEXT",
+            "of tee'd lines, with ${role_name}, ${local_rank}, ${rank}, ${hostname}",
+        ),
         ("--local-ranks-filter", "RANKS", "show only these local ranks on the console, as 0,1"),
         (
             "--duplicate-stdout-filters",
@@ -74,6 +79,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("--start-method", "METHOD", "no effect on a script, as in torchrun"),
         ("--event-log-handler", "NAME", "only null"),
         ("--logs-specs", "NAME", "only default"),
+        ("--print-completion", "SHELL", "refused"),
     ],
 }
 _SHORT = {"--module": "-m", "--redirects": "-r", "--tee": "-t"}
@@ -105,6 +111,8 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> argparse.Namespace
             section.add_argument(*filter(None, (_SHORT.get(flag), flag)), help=text, **options)
     ours, command = _split(argv)
     flags_given = parser.parse_args(ours)
+    if flags_given.print_completion:
+        parser.error("--print-completion is not provided")
     if not command:
         parser.error("no script was given")
     flags_given.command = command

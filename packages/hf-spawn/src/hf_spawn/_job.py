@@ -166,7 +166,9 @@ def _log_options(flags: argparse.Namespace, environ: Mapping[str, str], ranks: i
         redirects=_streams("--redirects", flags.redirects, ranks),
         tee=_streams("--tee", flags.tee, ranks),
         shown_ranks=frozenset(shown or range(ranks)),
-        prefix=environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or "[${role_name}${local_rank}]:",
+        prefix=flags.log_line_prefix_template
+        or environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        or "[${role_name}${local_rank}]:",
         filters={1: _texts(flags.duplicate_stdout_filters), 2: _texts(flags.duplicate_stderr_filters)},
     )
 
