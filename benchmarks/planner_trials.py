@@ -37,7 +37,7 @@ def mixed_beside_black(job, folder):
 
 def small_to_large(job, folder):
     deep = replace(job, model={**MODEL, "num_hidden_layers": 12})
-    trials = Trials(work_dir=f"{folder}/profile")
+    trials = Trials(work_dir=f"{folder}/profile", steps=15)  # Steps this short are noisy.
     deep = replace(deep, profile=measure_profile(deep, trials, layers=2))
     for pins in ({"tp": 1, "pp": 1}, {"tp": 2}, {"pp": 2}):
         predicted = explain(deep, **pins).candidate

@@ -178,6 +178,28 @@ def test_a_network_benchmark_sets_the_link_constants(tmp_path):
     assert (constants.link_efficiency, constants.link_latency_s) == pytest.approx((90 / 450, 10e-6), rel=1e-3)
 
 
+def test_traffic_slower_than_the_measured_links_is_put_down_to_the_framework(tmp_path):
+    results = [
+        {"collective": "all_gather", "size_bytes": size, "latency_s": 2e-5 + size / 350e9}
+        for size in (1, 2**30)
+    ]
+    bench = tmp_path / "links.json"
+    bench.write_text(
+        json.dumps({"format": "hf-dist-npu-bench", "version": 1, "ranks": 8, "nodes": 1, "results": results})
+    )
+    slow = load_profile(None).with_values("frameworks", "megatron", {"layer_collective_cost": 6})
+    rows = [
+        {**ROW, "group": f"tp{tp}", "tp": tp, "dp": 8 // tp, "micro_batch": size}
+        for tp, size in ((1, 1), (1, 2), (1, 4), (4, 4))
+    ]
+    truth = predict(write_rows(tmp_path / "t.csv", rows), profile=slow)
+    table = write_rows(
+        tmp_path / "t.csv", [{**row, "step_time_s": row["predicted_step_time_s"]} for row in truth]
+    )
+    for row in predict(table, profile=calibrate(table, network=[bench])):
+        assert row["predicted_step_time_s"] == pytest.approx(row["step_time_s"], rel=0.05)
+
+
 def test_a_measured_network_is_as_fast_in_the_plan_whatever_its_stated_line_rate(tmp_path):
     results = [
         {"collective": "all_gather", "size_bytes": size, "latency_s": size * 15 / 16 / 45e9}

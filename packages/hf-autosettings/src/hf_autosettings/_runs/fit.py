@@ -15,6 +15,9 @@ from hf_autosettings._runs.scores import contenders, timed
 from hf_autosettings._runs.table import Batch, Table
 
 _MEMORY_CONSTANTS = ("activation_scale", "communicator_gib", "allocator_headroom")
+# Once a benchmark has fixed the links, these alone can explain slow traffic, so their priors must give way.
+_TRAFFIC_COSTS = ("layer_collective_cost", "gradient_sync_cost", "weight_gather_cost", "pipeline_send_cost")
+_LOOSE_SPREAD = 1.5
 _TIME_NOISE, _MEMORY_NOISE = 0.05, 0.02
 # Runs of one table share its quirks, so n of them count as this many times the square root of n.
 _TABLE_WEIGHT = 3.0
@@ -78,7 +81,7 @@ def fit(
     time_constants = [name for name in ABOUT if name not in (*_MEMORY_CONSTANTS, *frozen)]
     timings = [each for each in evidence if each.time_weight.any()]
     footprints = [each for each in evidence if each.memory_weight.any()]
-    profile = _Problem(timings, time_constants, base, from_scratch).solve(
+    profile = _Problem(timings, time_constants, base, from_scratch, _TRAFFIC_COSTS if frozen else ()).solve(
         Evidence.time_residuals, [each.time_weight for each in timings], _TIME_NOISE
     )
     return _Problem(footprints, _MEMORY_CONSTANTS, profile, from_scratch).solve(
@@ -90,7 +93,12 @@ class _Problem:
     """The unknowns are logarithms of factors on the base profile's values."""
 
     def __init__(
-        self, evidence: Sequence[Evidence], names: Sequence[str], base: Profile, from_scratch: bool
+        self,
+        evidence: Sequence[Evidence],
+        names: Sequence[str],
+        base: Profile,
+        from_scratch: bool,
+        loose: Sequence[str] = (),
     ) -> None:
         self.evidence, self.names, self.base, self.capped = evidence, names, base, from_scratch
         self.priors = [base.constants(each.batch.device, each.batch.framework) for each in evidence]
@@ -101,6 +109,7 @@ class _Problem:
                 owners = [_SHARED, *(owners if ABOUT[name]["own"] else ())]
             elif ABOUT[name]["scope"] == HARDWARE:
                 spread = max(spread, 0.4)  # A user's hardware may be far from its data file.
+            spread = _LOOSE_SPREAD if name in loose else spread
             self.unknowns += [_Unknown(name, owner, spread) for owner in owners]
         # For each batch, which unknowns scale which of its constants.
         self.maps = [
