@@ -11,7 +11,6 @@ from hf_autosettings._flags.megatron_arguments import Setup, setup_from
 from hf_autosettings._flags.shell import Script
 from hf_autosettings._flags.shell_words import unknowns_in
 from hf_autosettings._model.load import ModelSource, load_model
-from hf_autosettings._model.sizes import Model
 
 _MAX_LOG_BYTES = 256 * MIB
 _DUMP_LINE = re.compile(r"(?<!\S)(\w+) \.+ (.*?)\s*$")
@@ -39,39 +38,31 @@ def read_script(
     """
     text, given = read_text(path, "launch script or log", _MAX_LOG_BYTES), dict(values or {})
     loaded = None if model is None else load_model(model)
-    setup = _read(text, path, given, devices, loaded)
+    dump = _from_log(text)
+    if not dump and len(text) > MIB:
+        raise InputError(f"{path} has no argument dump, and is over the limit of 1 MiB for a launch script.")
+
+    def read(settings: Mapping[str, str]) -> Setup:
+        arguments, doubts = (dump, []) if dump else _from_script(text, settings, path)
+        # Shell variables are by custom in capitals, and WORLD_SIZE there often counts nodes.
+        flags = {_key(name): _value(value) for name, value in settings.items() if name == name.lower()}
+        try:
+            setup = setup_from(arguments | flags, path, devices, loaded)
+        except InputError as error:
+            raise InputError(" ".join([str(error), *doubts])) from None
+        return replace(setup, notes=(*setup.notes, *doubts))
+
+    setup = read(given)
 
     def matters(name: str) -> bool:
         try:
-            return (
-                _read(text, path, {key: given[key] for key in given if key != name}, devices, loaded) != setup
-            )
+            return read({key: given[key] for key in given if key != name}) != setup
         except InputError:
             return True
 
     hint = "changes nothing. Name a variable as the script spells it, or a whole flag."
-    return replace(
-        setup, notes=(*setup.notes, *(f"Setting {name} {hint}" for name in given if not matters(name)))
-    )
-
-
-def _read(
-    text: str, path: PathLike, given: Mapping[str, str], devices: int | None, model: Model | None
-) -> Setup:
-    arguments, doubts = _from_log(text), list[str]()
-    if not arguments:
-        if len(text) > MIB:
-            raise InputError(
-                f"{path} has no argument dump, and is over the limit of 1 MiB for a launch script."
-            )
-        arguments, doubts = _from_script(text, given, path)
-    # Shell variables are by custom in capitals, and WORLD_SIZE there often counts nodes.
-    arguments |= {_key(name): _value(value) for name, value in given.items() if name == name.lower()}
-    try:
-        setup = setup_from(arguments, path, devices, model)
-    except InputError as error:
-        raise InputError(" ".join([str(error), *doubts])) from None
-    return replace(setup, notes=(*setup.notes, *doubts))
+    unused = [f"Setting {name} {hint}" for name in given if not matters(name)]
+    return replace(setup, notes=(*setup.notes, *unused))
 
 
 def _key(flag: str) -> str:
