@@ -15,7 +15,7 @@ from hf_autosettings._flags.arguments import NAMESPACE
 from hf_autosettings._flags.emit import layout_arguments
 from hf_autosettings._flags.megatron_arguments import Setup, setup_from
 from hf_autosettings._job import Job
-from hf_autosettings._layout import KEPT_CHOICES
+from hf_autosettings._layout import kept_choices
 from hf_autosettings._local_device import detect_device
 from hf_autosettings._model.load import load_model
 from hf_autosettings._plan import Candidate
@@ -84,7 +84,7 @@ class AutoSettings:
         if os.environ.get("HF_AUTOSETTINGS_TRIAL"):
             return []
         job, setup = self._job(args)
-        pins = _kept_choices(setup)
+        pins = kept_choices(setup.layout)
         kind = _option(args, "auto-settings-type")
         if kind == "white":
             plan = search(job, **pins)
@@ -117,7 +117,7 @@ class AutoSettings:
             raise InputError(
                 "--dist-train needs the vision encoder's sizes. Give --auto-settings-model CONFIG."
             )
-        plan = search_dist_train(job, **_kept_choices(setup))
+        plan = search_dist_train(job, **kept_choices(setup.layout))
         for split in plan.splits:
             pools = (split.vision_devices, split.vision.layout, split.language_devices, split.language.layout)
             log.info("%.4g s a step: vision on %d (%s), language on %d (%s)", split.step_time_s, *pools)
@@ -147,10 +147,6 @@ class AutoSettings:
             profile=_option(args, "auto-settings-profile"),
         )
         return (replace(job, devices_per_node=per_node) if devices > per_node else job), setup
-
-
-def _kept_choices(setup: Setup) -> dict[str, Any]:
-    return {name: getattr(setup.layout, name) for name in KEPT_CHOICES}
 
 
 def _trials(args: Namespace) -> Trials:

@@ -25,7 +25,7 @@ FLASH, FP8, FP32, GRAD_FP32, ALL_TO_ALL = 0, 2, 3, 2, 1
 SWITCHES = ("sequence_parallel", "fused_norm", "tp_overlap", "dp_overlap")
 OPTIONAL_COUNTS = ("recompute_layers", "first_stage_layers", "last_stage_layers")  # None is 0 in a column.
 # A script's choices of numerics and kernels, which a search that starts from it does not change.
-KEPT_CHOICES = ("dtype", "grad_dtype", "attention", "fused_norm")
+_KEPT_CHOICES = ("dtype", "grad_dtype", "attention", "fused_norm")
 _SWITCH_WORDS = {"1": 1, "true": 1, "yes": 1, "on": 1, "0": 0, "false": 0, "no": 0, "off": 0}
 
 
@@ -196,3 +196,8 @@ def _run_numbers(starts: Array, length: int) -> Array:
     steps = np.zeros(length, dtype=np.intp)
     steps[starts[1:]] = 1
     return steps.cumsum()
+
+
+def kept_choices(layout: Layout) -> dict[str, Any]:
+    """Pins that hold a search to this layout's numerics and kernels."""
+    return {name: getattr(layout, name) for name in _KEPT_CHOICES}

@@ -10,7 +10,7 @@ from hf_autosettings._cli.output import Output
 from hf_autosettings._device import load_device
 from hf_autosettings._errors import InputError
 from hf_autosettings._job import Job
-from hf_autosettings._layout import KEPT_CHOICES, LAYOUT_COLUMNS, Layout
+from hf_autosettings._layout import LAYOUT_COLUMNS, Layout, kept_choices
 from hf_autosettings._plan import Plan, notes_of
 from hf_autosettings._sizing import Budget
 from hf_autosettings._trials.settings import Trials
@@ -52,7 +52,7 @@ def _job(args: Namespace) -> tuple[Job, "Setup | None"]:
 
 def _pins(args: Namespace, setup: "Setup | None" = None) -> dict[str, Any]:
     same_framework = (getattr(args, "emit", None) or args.framework) in (None, "megatron", "mindspeed")
-    kept = {name: getattr(setup.layout, name) for name in KEPT_CHOICES} if setup and same_framework else {}
+    kept = kept_choices(setup.layout) if setup and same_framework else {}
     return kept | {name: getattr(args, name) for name in LAYOUT_COLUMNS if getattr(args, name)}
 
 

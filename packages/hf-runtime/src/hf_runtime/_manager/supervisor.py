@@ -100,6 +100,10 @@ def _take_over(history: record.Record, options: Options) -> record.Record:
     return history
 
 
+def _back_off_s(in_a_row: int) -> int:
+    return min(1 << (in_a_row - 1), _MAX_BACK_OFF_S)
+
+
 class _Supervisor:
     def __init__(
         self, options: Options, history: record.Record, private: channel.Channel, server: Server, signals: int
@@ -136,11 +140,11 @@ class _Supervisor:
                 if attempt.outcome == "suspended" and Slurm.detected():
                     succeeds("The requeue", lambda: Slurm().announce_suspend(60, self._stop_signal), False)
                 return status
-            resume_at = began + _TICK_S
+            resume_at = began + _TICK_S  # a command that exits 75 at once must not spin
             instant = attempt.outcome == "suspended" and not ledger.asked and time.monotonic() - began < 1
             instant_suspends = instant_suspends + 1 if instant else 0
             if instant_suspends > _INSTANT_SUSPENDS:
-                pause_s = min(2 ** (instant_suspends - _INSTANT_SUSPENDS - 1), _MAX_BACK_OFF_S)
+                pause_s = _back_off_s(instant_suspends - _INSTANT_SUSPENDS)
                 _log.warning(
                     "The job keeps exiting 75 at once, unasked. The next attempt is in %d s.", pause_s
                 )
@@ -150,7 +154,7 @@ class _Supervisor:
                 if failures > self._options.max_restarts:
                     return status
                 quick_failures = 1 if time.monotonic() - began > _STABLE_S else quick_failures + 1
-                pause_s = min(2 ** (quick_failures - 1), _MAX_BACK_OFF_S)
+                pause_s = _back_off_s(quick_failures)
                 _log.info("Restart %d of %d in %d s.", failures, self._options.max_restarts, pause_s)
                 resume_at = time.monotonic() + pause_s
             while time.monotonic() < resume_at:
