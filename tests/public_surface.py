@@ -33,8 +33,12 @@ RESULTS = {
     "Shortfall",
     "Explanation",
     "Stage",
+    "Emitted",
+    "Scores",
+    "Setup",
+    "Split",
+    "SplitPlan",
 }
-RESULTS |= {"Emitted", "Scores", "Setup", "Split", "SplitPlan"}
 INTERNAL_FLAGS = {"--raw-report"}
 
 

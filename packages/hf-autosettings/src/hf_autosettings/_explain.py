@@ -87,7 +87,9 @@ def explain(
 
     It is compared with `against`, or else with the job's best in the same precision.
     """
-    layout = layout.layout if isinstance(layout, Candidate) else layout or _complete(job, read_pins(pins))
+    if isinstance(layout, Candidate):
+        layout = layout.layout
+    layout = layout or _complete(job, read_pins(pins))
     rows = job._rows(layout)
     problems = tuple(broken_rules(job, rows))
     illegal = f"It is illegal: {'; '.join(problems)}." if problems else ""

@@ -87,8 +87,9 @@ def validate(
     if hold_out and profile is not None:
         raise InputError("a hold-out fits its own profiles from scratch. Leave out the profile.")
     read, loaded = [read_table(path) for path in tables], load_profile(profile)
-    for table in (table for table in read if not timed(table).any()):
-        log.warning("%s has no time to score: no row has status ok and a step_time_s.", table.name)
+    for table in read:
+        if not timed(table).any():
+            log.warning("%s has no time to score: no row has status ok and a step_time_s.", table.name)
     estimates = (
         held_out_estimates(read, hold_out)
         if hold_out

@@ -128,15 +128,9 @@ def _fill(job: Job, layout: Layout, command: Sequence[str], values: dict[str, st
     has_placeholders = "{flags}" in words or any(placeholder.search(word) for word in words)
     if job.framework in ("megatron", "mindspeed") and not has_placeholders:
         # The job may differ from what the command says, as it does when `profile` shrinks the batch and depth.
-        by_encoder = any(
-            word.startswith("--encoder-seq-length") for word in words
-        )  # Megatron takes only one.
-        words = [
-            *without_layout_flags(words),
-            "{flags}",
-            "--log-interval",
-            "1",
-        ]  # Else a step in 100 is logged.
+        # Megatron takes only one of its two flags for the length, and by default logs one step in 100.
+        by_encoder = any(word.startswith("--encoder-seq-length") for word in words)
+        words = [*without_layout_flags(words), "{flags}", "--log-interval", "1"]
         words += ["--encoder-seq-length" if by_encoder else "--seq-length", "{seq_len}"]
         words += ["--global-batch-size", "{global_batch}", "--num-layers", "{layers}"]
     filled: list[str] = []
