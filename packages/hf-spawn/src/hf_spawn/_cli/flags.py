@@ -44,6 +44,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
     ],
     "failures and signals": [
         ("--max-restarts", "N", "how often to start all ranks again after a failure (default 0)"),
+        ("--health-check", "COMMAND", "run on each node before each attempt; a node that fails it leaves"),
         (
             "--hang-timeout",
             "SECONDS",
