@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from hf_spawn._forkserver.client import ForkServer
 from hf_spawn._protocol.events import NodeEvent
 from hf_spawn._protocol.results import NodeResult
+
+Json = dict[str, Any]
+Judge = Callable[[list[NodeResult]], Json]
 
 
 class RendezvousFailed(Exception):
@@ -54,6 +57,7 @@ class RendezvousResult:
     restarts: int
     master_addr: str
     master_port: int
+    round_id: str  # the same on all nodes, and never used again
     hosts_store: bool = True  # whether a launcher runs the ranks' store, as torchrun does
 
 
@@ -73,5 +77,23 @@ class Nodes(Protocol):
 
     def exchange(self, result: NodeResult, cancelled: Callable[[], object]) -> list[NodeResult]:
         """Wait until every node has ended the attempt or is lost. All get the same list."""
+
+    def share(self, summary: Json) -> None:
+        """Tell node 0 how this node is doing. The latest wins, and the call never waits."""
+
+    def summaries(self) -> dict[int, Json]:
+        """On node 0, the latest summary of each other node that has shared one in this round."""
+
+    def publish(self, view: Json) -> None:
+        """On node 0, tell the others how the job is doing."""
+
+    def view(self) -> Json | None:
+        """On the other nodes, the latest view of this round."""
+
+    def decide(self, result: NodeResult, judge: Judge, cancelled: Callable[[], object]) -> Json:
+        """Wait until every node has ended the attempt or is lost. One calls `judge`, and all get its answer.
+
+        A node that is cancelled, or has lost the store, judges alone.
+        """
 
     def leave(self, job_is_over: bool) -> None: ...

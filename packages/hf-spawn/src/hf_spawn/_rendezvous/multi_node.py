@@ -1,19 +1,19 @@
 """The launcher's side of a job on several nodes. The store process talks to torch's store for it."""
 
-import contextlib
+import json
 import time
 from collections.abc import Callable
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any
 
 from hf_spawn._forkserver.client import ForkServer
 from hf_spawn._forkserver.server import StartHelper
 from hf_spawn._os.loop import Loop
 from hf_spawn._protocol.events import NodeEvent
 from hf_spawn._protocol.results import NodeResult, RankExit
-from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousFailed, RendezvousResult
+from hf_spawn._rendezvous.base import Json, Judge, RendezvousConfig, RendezvousFailed, RendezvousResult
+from hf_spawn._rendezvous.outbox import Outbox
 from hf_spawn._rendezvous.store_process import serve
 
 _LEAVE_WAIT_S = 10.0
@@ -27,7 +27,8 @@ class MultiNode:
         self._ranks = ranks
         self._connection: Connection | None = None
         self._reply: RendezvousResult | Exception | None = None
-        self._results: dict[int, NodeResult] = {}
+        self._outbox: Outbox | None = None
+        self._latest: Json = {}  # of each kind of message in this round
         self._on_event: Callable[[NodeEvent], None] | None = None
         self._early_events: list[NodeEvent] = []
 
@@ -39,6 +40,7 @@ class MultiNode:
             with theirs:
                 request = StartHelper(partial(serve, self._rendezvous, self._ranks))
                 self.helper_pid = server.start(request, [theirs.fileno()], lambda status: None)
+            self._outbox = Outbox(self._connection)
             self._loop.watch(self._connection.fileno(), self._on_readable)
         self._reply = None
         self._send("join", restarts)
@@ -55,22 +57,45 @@ class MultiNode:
             on_event(self._early_events.pop(0))
 
     def announce(self, event: NodeEvent) -> None:
-        self._send("post", {"news": event})
+        self._send("announce", event)
+
+    def share(self, summary: Json) -> None:
+        self._send("share", json.dumps(summary), latest_wins=True)
+
+    def summaries(self) -> dict[int, Json]:
+        return dict(self._latest.get("summaries", {}))
+
+    def publish(self, view: Json) -> None:
+        self._send("publish", json.dumps(view), latest_wins=True)
+
+    def view(self) -> Json | None:
+        return self._latest.get("view")
 
     def exchange(self, result: NodeResult, cancelled: Callable[[], object]) -> list[NodeResult]:
-        self._send("post", {"result": result.to_json()})
-        nodes = self._reply.nodes if isinstance(self._reply, RendezvousResult) else 0
-        self._loop.run_until(lambda: len(self._results) == nodes or self._connection is None or cancelled())
-        results = [self._results[node] for node in sorted(self._results)]
-        if len(results) == nodes:
-            return results
+        found = self.decide(result, lambda results: {"all": [each.to_json() for each in results]}, cancelled)
+        return [NodeResult.from_json(each) for each in found["all"]]
+
+    def decide(self, result: NodeResult, judge: Judge, cancelled: Callable[[], object]) -> Json:
+        latest, results = self._latest, [result]
+
+        def is_over() -> object:
+            return "verdict" in latest or self._connection is None or cancelled()
+
+        self._send("result", result.to_json())
+        self._loop.run_until(lambda: "results" in latest or is_over())
+        if "results" in latest:
+            results = [NodeResult.from_json(each) for each in latest["results"]]
+            verdict: Json = json.loads(json.dumps(judge(results)))
+            self._send("verdict", verdict)
+            self._loop.run_until(is_over)
+            return dict(latest.get("verdict", verdict))
+        if "verdict" in latest:
+            return dict(latest["verdict"])
         if self._connection is None:
             message = f"lost contact with the node that hosts the rendezvous at {self._rendezvous.endpoint}"
-            results.append(
-                NodeResult([RankExit("lost", None, message, time.time(), host=self._rendezvous.host)])
-            )
-        own = self._reply.node_rank if isinstance(self._reply, RendezvousResult) else None
-        return results if own in self._results else [result, *results]
+            loss = RankExit("lost", None, message, time.time(), host=self._rendezvous.host)
+            results.append(NodeResult([loss]))
+        return dict(json.loads(json.dumps(judge(results))))
 
     def leave(self, job_is_over: bool) -> None:
         if isinstance(self._reply, RendezvousResult):
@@ -78,40 +103,33 @@ class MultiNode:
             self._loop.run_until(lambda: self._connection is None, _LEAVE_WAIT_S)
         self._drop_connection()
 
-    def _send(self, *message: object) -> None:
-        if self._connection is not None:
-            with contextlib.suppress(OSError):  # we are about to read the end of its pipe
-                self._connection.send(message)
+    def _send(self, kind: str, value: object, latest_wins: bool = False) -> None:
+        if self._outbox:
+            self._outbox.send(kind, value, latest_wins=latest_wins)
 
     def _drop_connection(self) -> None:
-        if self._connection is not None:
+        if self._connection and self._outbox:
             self._loop.unwatch(self._connection.fileno())
             self._connection.close()
-        self._connection = self.helper_pid = None
+            self._outbox.close()
+        self._connection = self._outbox = self.helper_pid = None
 
     def _on_readable(self) -> None:
+        assert self._connection
         try:
-            message = self._connection.recv() if self._connection else None
+            kind, value = self._connection.recv()
         except (EOFError, OSError):
             self._drop_connection()
             self._tell("failed")
             return
-        if isinstance(message, RendezvousResult | RendezvousFailed | JobAlreadyOver):
-            self._reply = message
-            self._results.clear()
+        if kind == "joined":
+            self._reply = value
+            self._latest.clear()
             self._early_events.clear()
-        elif message:
-            self._on_post(message)
-
-    def _on_post(self, post: dict[str, Any]) -> None:
-        if "news" in post:
-            self._tell(post["news"])
-        elif (
-            post["node"] not in self._results
-        ):  # of a node's own result and word of its loss, the first holds
-            result = self._results[post["node"]] = NodeResult.from_json(post["result"])
-            if any(rank_exit.who is None for rank_exit in result.exits):
-                self._tell("failed")
+        elif kind == "news":
+            self._tell(value)
+        else:
+            self._latest[kind] = value
 
     def _tell(self, event: NodeEvent) -> None:
         if self._on_event:

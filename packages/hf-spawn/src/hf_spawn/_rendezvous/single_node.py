@@ -1,8 +1,10 @@
 """A job on one node needs no rendezvous, only a fresh store for each attempt."""
 
+import json
 import os
 import signal
 import socket
+import uuid
 from collections.abc import Callable
 
 from hf_spawn._errors import UsageError
@@ -10,7 +12,7 @@ from hf_spawn._forkserver.client import ForkServer
 from hf_spawn._forkserver.server import StartHelper
 from hf_spawn._protocol.events import NodeEvent
 from hf_spawn._protocol.results import NodeResult
-from hf_spawn._rendezvous.base import RendezvousConfig, RendezvousResult
+from hf_spawn._rendezvous.base import Json, Judge, RendezvousConfig, RendezvousResult
 
 
 class SingleNode:
@@ -31,7 +33,9 @@ class SingleNode:
             if self._has_torch:
                 server.start(StartHelper(_serve_store), [listener.fileno()], lambda status: None)
             port = listener.getsockname()[1]
-        return RendezvousResult(0, 1, 0, self._ranks, restarts, self._host, port, self._has_torch)
+        return RendezvousResult(
+            0, 1, 0, self._ranks, restarts, self._host, port, uuid.uuid4().hex, self._has_torch
+        )
 
     def listen(self, on_event: Callable[[NodeEvent], None] | None) -> None:
         pass
@@ -41,6 +45,21 @@ class SingleNode:
 
     def exchange(self, result: NodeResult, cancelled: Callable[[], object]) -> list[NodeResult]:
         return [result]
+
+    def share(self, summary: Json) -> None:
+        pass
+
+    def summaries(self) -> dict[int, Json]:
+        return {}
+
+    def publish(self, view: Json) -> None:
+        pass
+
+    def view(self) -> Json | None:
+        return None
+
+    def decide(self, result: NodeResult, judge: Judge, cancelled: Callable[[], object]) -> Json:
+        return dict(json.loads(json.dumps(judge([result]))))  # as it would come from another node
 
     def leave(self, job_is_over: bool) -> None:
         pass

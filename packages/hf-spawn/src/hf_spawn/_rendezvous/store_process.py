@@ -1,25 +1,22 @@
-"""The store process: it joins torch's rendezvous, and then carries events between launchers.
-
-A round's store holds one numbered list of posts, which every node reads in the same order, and a heartbeat
-counter for each node. Each node watches only the next one, so the store's load grows linearly. A store
-cannot wake us, so this process looks twice a second.
-"""
+"""The store process: it meets the other nodes, and then carries messages between launcher and store."""
 
 import contextlib
 import json
 import os
-import signal
 import socket
 import time
+import uuid
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
 
-from hf_spawn._protocol.results import NodeResult, RankExit
 from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousFailed, RendezvousResult
+from hf_spawn._rendezvous.board import Board, pack, unpack
+from hf_spawn._rendezvous.outbox import Outbox
+from hf_spawn._rendezvous.waiting import FIRST_LOOK_S, StallGuard, looks
+from hf_spawn._rendezvous.waiting import TICK_S as TICK_S
 
-TICK_S = 0.5
-_PROTOCOL = "hf-spawn/1"  # in every key, so that launchers that would misread each other never meet
+_PROTOCOL = "hf-spawn/2"  # in every key, so that launchers that would misread each other never meet
 _JOIN_TIMEOUT_S = 900  # torchrun's
 _LAST_READER_WAIT_S = 3.0
 
@@ -42,40 +39,71 @@ class _StoreProcess:
         self._launcher = launcher
         self._handler: Any = None
         self._ranks_store: Any = None
-        self._board: _Board | None = None
+        self._board: Board | None = None
+        self._outbox = Outbox(launcher)
+        self._guard = StallGuard()
+        self._tick_at = 0.0
+        self._look_s = TICK_S
+        self._stage = "running"  # then "deciding", on one node "judging", and "decided"
 
     def run(self) -> None:
         while True:
-            request: tuple[str, Any] = self._launcher.recv() if self._launcher.poll(TICK_S) else ("", None)
+            wait_s = min(self._look_s, max(self._tick_at - time.monotonic(), 0)) if self._board else None
+            request: tuple[str, Any] = self._launcher.recv() if self._launcher.poll(wait_s) else ("", None)
             kind, value = request
             if kind == "join":
-                self._launcher.send(self._try_to_join(value))
-            elif self._board:
-                # A call to a host that has vanished never returns. The alarm kills us instead.
-                signal.alarm(
-                    self._rendezvous.lost_after_s + int(_LAST_READER_WAIT_S if kind == "leave" else 0)
-                )
-                if kind == "leave":
+                self._stage = "running"
+                self._outbox.send("joined", self._try_to_join(value))
+            elif self._board and kind == "leave":
+                with self._guard.limit(self._rendezvous.lost_after_s + _LAST_READER_WAIT_S):
                     return self._leave(self._board, job_is_over=value)
-                if kind == "post":
-                    self._board.post(value)
-                posts = self._tick(self._board)
-                signal.alarm(0)
-                for post in posts:
-                    self._launcher.send(post)
+            elif self._board:
+                with self._guard.limit(self._rendezvous.lost_after_s):
+                    self._serve(self._board, kind, value)
 
-    def _tick(self, board: "_Board") -> list[dict[str, Any]]:
+    def _serve(self, board: Board, kind: str, value: Any) -> None:
+        self._look_s = min(1.3 * self._look_s, TICK_S)
+        if kind == "announce":
+            board.announce(value)
+        elif kind == "share" and board.node:
+            board.share(json.loads(value))
+        elif kind == "publish":
+            board.publish(json.loads(value))
+        elif kind == "result":
+            board.hand_in(value)
+            self._stage, self._look_s = "deciding", FIRST_LOOK_S
+        elif kind == "verdict":
+            board.give_verdict(value)
+        if time.monotonic() >= self._tick_at:
+            self._tick_at = time.monotonic() + TICK_S
+            self._tick(board)
+        if self._stage in ("deciding", "judging") and (verdict := board.verdict()) is not None:
+            self._stage = "decided"
+            self._outbox.send("verdict", verdict)
+        elif self._stage == "deciding" and (results := board.results_to_judge()):
+            self._stage = "judging"
+            self._outbox.send("results", results)
+
+    def _tick(self, board: Board) -> None:
         board.beat()
-        could_grow = board.node == 0 and len(board.members) < self._rendezvous.max_nodes
-        if could_grow and self._handler.num_nodes_waiting():
-            board.post({"news": "regroup"})
-        return board.read()
+        if board.node == 0:
+            if board.nodes < self._rendezvous.max_nodes and self._handler.num_nodes_waiting():
+                board.announce("regroup")
+            self._outbox.send("summaries", board.summaries(), latest_wins=True)
+        elif (view := board.new_view()) is not None:
+            self._outbox.send("view", view, latest_wins=True)
+        for event in board.news():
+            self._outbox.send("news", event)
 
-    def _leave(self, board: "_Board", job_is_over: bool) -> None:
-        if job_is_over:
+    def _leave(self, board: Board, job_is_over: bool) -> None:
+        if self._stage != "decided":
+            board.give_up(board.node, "left the job")
+        elif job_is_over:
             if board.node == 0:
                 self._handler.shutdown()
-            board.wait_for_readers()
+            board.sign_off()
+            # The store may be ours, and must stay until the others have read the verdict.
+            any(board.all_signed_off() for _ in looks(_LAST_READER_WAIT_S))
 
     def _try_to_join(self, restarts: int) -> RendezvousResult | Exception:
         from torch.distributed.elastic.rendezvous import RendezvousGracefulExitError
@@ -102,7 +130,7 @@ class _StoreProcess:
         static = rendezvous.backend == "static"
         # The static backend has no rounds: every node's arrival is counted to tell them apart.
         number = (found.store.add(f"{_PROTOCOL}/arrivals", 1) - 1) // nodes if static else 0
-        store = PrefixStore(f"{_PROTOCOL}/{number}", found.store)
+        store: Any = PrefixStore(f"{_PROTOCOL}/{number}", found.store)
 
         member = {"host": socket.gethostname(), "ranks": self._ranks, "restarts": restarts}
         if node == 0 and static and number == 0:
@@ -112,17 +140,19 @@ class _StoreProcess:
             member["port"] = self._ranks_store.port
         if store.add(f"claim/{node}", 1) > 1:
             raise ValueError(f"two launchers have --node-rank {node}")
-        store.set(f"member/{node}", json.dumps(member))
-        keys = [f"member/{each}" for each in range(nodes)]
-        store.wait(keys, timedelta(seconds=timeout_s))
-        members = [json.loads(store.get(key)) for key in keys]
-
-        self._board = _Board(store, node, members, rendezvous.lost_after_s)
-        counts = [each["ranks"] for each in members]
-        restarts = max(each["restarts"] for each in members)
-        return RendezvousResult(
-            node, nodes, sum(counts[:node]), sum(counts), restarts, address.master_addr, members[0]["port"]
-        )
+        store.set(f"member/{node}", pack(member))
+        if node == 0:
+            keys = [f"member/{each}" for each in range(nodes)]
+            store.wait(keys, timedelta(seconds=timeout_s))
+            members = [unpack(data) for data in store.multi_get(keys)]
+            counts = [each["ranks"] for each in members]
+            restarts = max(each["restarts"] for each in members)
+            common = [sum(counts), restarts, address.master_addr, member["port"], uuid.uuid4().hex]
+            for each in range(nodes):
+                store.set(f"place/{each}", pack([each, nodes, sum(counts[:each]), *common]))
+        store.wait([f"place/{node}"], timedelta(seconds=timeout_s))
+        self._board = Board(store, node, nodes, rendezvous.lost_after_s)
+        return RendezvousResult(*unpack(store.get(f"place/{node}")))
 
     def _make_handler(self, timeout_s: int) -> Any:
         from torch.distributed.elastic.rendezvous import RendezvousParameters
@@ -141,57 +171,3 @@ class _StoreProcess:
                 **settings,
             )
         )
-
-
-class _Board:
-    """One round's posts and heartbeats."""
-
-    def __init__(self, store: Any, node: int, members: list[dict[str, Any]], lost_after_s: float) -> None:
-        self.node = node
-        self.members = members
-        self._store = store
-        self._lost_after_s = lost_after_s
-        self._lost: set[int] = set()
-        self._posts_read = 0
-        self._outputs_seen = 0
-        self._last_beat = (-1, -1)  # the watched node, and its counter
-        self._last_beat_at = time.monotonic()
-
-    def post(self, post: dict[str, Any]) -> None:
-        if post.get("news") == "output":  # endless, so only counted
-            self._store.add("outputs", 1)
-        else:
-            self._store.set(f"post/{self._store.add('posts', 1)}", json.dumps({"node": self.node, **post}))
-
-    def read(self) -> list[dict[str, Any]]:
-        newest = self._store.add("posts", 0)
-        posts = [json.loads(self._store.get(f"post/{n + 1}")) for n in range(self._posts_read, newest)]
-        self._posts_read = newest
-        self._lost.update(post["node"] for post in posts if post.get("lost"))
-        if (outputs := self._store.add("outputs", 0)) != self._outputs_seen:
-            self._outputs_seen = outputs
-            posts.append({"news": "output"})
-        return posts
-
-    def beat(self) -> None:
-        self._store.add(f"beat/{self.node}", 1)
-        ring = [*range(self.node + 1, len(self.members)), *range(self.node)]
-        watched = next((node for node in ring if node not in self._lost), None)
-        if watched is None:
-            return
-        if (beat := (watched, self._store.add(f"beat/{watched}", 0))) != self._last_beat:
-            self._last_beat, self._last_beat_at = beat, time.monotonic()
-        elif time.monotonic() - self._last_beat_at > self._lost_after_s:
-            host = self.members[watched]["host"]
-            message = f"node {watched} (host {host}) was lost: no heartbeat for {self._lost_after_s:g} s"
-            result = NodeResult([RankExit("lost", None, message, time.time(), host=host)])
-            self.post({"node": watched, "lost": True, "result": result.to_json()})
-
-    def wait_for_readers(self) -> None:
-        """The store may be ours, and must stay until the others have read the last post."""
-        expected = len(self.members) - len(self._lost)
-        deadline = time.monotonic() + _LAST_READER_WAIT_S
-        done = self._store.add("left", 1)
-        while done < expected and time.monotonic() < deadline:
-            time.sleep(0.05)
-            done = self._store.add("left", 0)
