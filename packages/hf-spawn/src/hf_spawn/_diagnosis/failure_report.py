@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_spawn._diagnosis.first_cause import Verdict
-from hf_spawn._diagnosis.stacks import format_groups, group_equal, name_all
+from hf_spawn._diagnosis.stacks import format_groups, groups_to_json, name_all
 from hf_spawn._os.signals import signal_name
 from hf_spawn._protocol.results import Identity, RankExit
 
@@ -80,7 +80,7 @@ def _exit_to_json(rank_exit: RankExit) -> dict[str, Any]:
 
 def to_json(verdict: Verdict, cause: RankExit, attempt: int) -> dict[str, Any]:
     echoes, stopped, failures = _sort_others(verdict)
-    stacks = group_equal({snapshot.who.rank: snapshot.stack for snapshot in verdict.snapshots})
+    stacks = groups_to_json({snapshot.who.rank: snapshot.stack for snapshot in verdict.snapshots})
     return {
         "version": FORMAT_VERSION,
         "attempt": attempt,
@@ -88,7 +88,7 @@ def to_json(verdict: Verdict, cause: RankExit, attempt: int) -> dict[str, Any]:
         "other_failures": [_exit_to_json(rank_exit) for rank_exit in failures],
         "echoes": [_exit_to_json(rank_exit) for rank_exit in echoes],
         "stopped_ranks": _ranks(stopped),
-        "stacks": [{"ranks": ranks, **asdict(stack)} for stack, ranks in stacks.items()],
+        "stacks": stacks,
     }
 
 

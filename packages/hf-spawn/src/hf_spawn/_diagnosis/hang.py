@@ -16,12 +16,18 @@ _SAME_INPUTS = ("all_reduce", "broadcast", "reduce")
 def odd_rank(snapshots: Sequence[Snapshot]) -> tuple[Snapshot | None, str]:
     """The rank to blame and the evidence, or None where nothing sets one apart."""
     behind, mismatched = _compare_collectives(snapshots)
-    sharers = Counter(snapshot.stack for snapshot in snapshots)
+    sharers = Counter(snapshot.stack.frames for snapshot in snapshots)
 
     def suspicion(snapshot: Snapshot) -> tuple[bool, bool, bool, bool, int]:
         rank = snapshot.who.rank
         stack = snapshot.stack
-        return stack.stopped, rank in mismatched, not is_waiting(snapshot), rank in behind, -sharers[stack]
+        return (
+            stack.stopped,
+            rank in mismatched,
+            not is_waiting(snapshot),
+            rank in behind,
+            -sharers[stack.frames],
+        )
 
     highest = max(map(suspicion, snapshots))
     suspects = sorted((s for s in snapshots if suspicion(s) == highest), key=lambda s: s.who.rank)

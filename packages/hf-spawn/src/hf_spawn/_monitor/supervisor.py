@@ -54,12 +54,14 @@ class Supervisor:
         grace: Grace,
         warn: Callable[[str], None],
         announce: Callable[[NodeEvent], None] = lambda event: None,
+        dump_folder: Path | None = None,
     ) -> None:
         self.grace = grace
         self.ranks: list[Rank] = []
         self._loop = loop
         self._warn = warn
         self._announce = announce
+        self._dump_folder = dump_folder
         self._state: Literal["running", "interrupted", "suspending", "stopping"] = "running"
         self._oom_kills = cgroup.oom_kills()
         self._warned = False
@@ -133,16 +135,24 @@ class Supervisor:
             self.kill()
         if self._state != "running":
             return
-        live = [rank for rank in self.ranks if not rank.exited]
-        for rank in live:
-            rank.channel.ask_for_collectives()
-        self._await_collectives(live)
-        stacks = read_stacks([rank.who.pid for rank in live], _STACK_WAIT_S)
-        # A rank that has only reported an echo is on its way out, and no suspect.
-        live = [rank for rank in live if not (rank.rank_exit and rank.rank_exit.echo)]
-        self._snapshots = [Snapshot(rank.who, stacks[rank.who.pid], rank.collectives) for rank in live]
+        self._snapshots = self._take_snapshots(wake=True)
         self._hang = reason
         self.stop()
+
+    def snapshots(self) -> list[Snapshot]:
+        """What each rank is doing. The job goes on as it was, and a stopped process stays stopped."""
+        return self._take_snapshots(wake=False)
+
+    def _take_snapshots(self, wake: bool) -> list[Snapshot]:
+        live = [rank for rank in self.ranks if not rank.exited]
+        for rank in live:
+            rank.collectives = None
+            rank.channel.ask_for_collectives()
+        self._await_collectives(live)
+        stacks = read_stacks([rank.who.pid for rank in live], _STACK_WAIT_S, wake=wake)
+        # A rank that has only reported an echo is on its way out, and no suspect.
+        live = [rank for rank in live if not (rank.rank_exit and rank.rank_exit.echo)]
+        return [Snapshot(rank.who, stacks[rank.who.pid], rank.collectives) for rank in live]
 
     def finish(self) -> NodeResult:
         self._enter("stopping")

@@ -15,6 +15,7 @@ import socket
 from hf_spawn._protocol.events import RankEvent
 
 _FILE_NAME = "hf-spawn-notes"  # `collect_stacks` finds the ranks of any release by it
+_WORKER_FILE_NAME = "hf-spawn-worker"
 STACK_SIGNAL = signal.SIGRTMIN + 11  # real-time, so that no scheduler or script means something else by it
 
 _EVENT = re.compile(rb"\x1e(\{.*\})\n")
@@ -25,12 +26,21 @@ def sign(file_fd: int, rank: int) -> None:
     os.write(file_fd, f"pid {os.getpid()} rank {rank}\n".encode())
 
 
-def find(pid: int) -> tuple[str, int] | None:
+def open_worker_file(rank: int) -> int:
+    """Where a process that a rank has forked writes its stack."""
+    file_fd = os.memfd_create(_WORKER_FILE_NAME)
+    sign(file_fd, rank)
+    return file_fd
+
+
+def find(pid: int, worker: bool = False) -> tuple[str, int] | None:
     """The path of a process's own file and its rank, for any process that may look into /proc/PID."""
     with contextlib.suppress(OSError):
         for entry in list(os.scandir(f"/proc/{pid}/fd")):
             with contextlib.suppress(OSError):
-                if os.readlink(entry.path).startswith(f"/memfd:{_FILE_NAME}"):
+                if os.readlink(entry.path).startswith(
+                    f"/memfd:{_WORKER_FILE_NAME if worker else _FILE_NAME}"
+                ):
                     with open(entry.path, "rb") as file:
                         if signature := re.match(rb"pid %d rank (\d+)\n" % pid, file.readline()):
                             return entry.path, int(signature[1])

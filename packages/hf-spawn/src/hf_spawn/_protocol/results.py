@@ -32,12 +32,22 @@ class RankExit:
     host: str | None = None  # where there is no `who`
 
 
+Frames = tuple[str, ...]  # outermost first
+
+
 @dataclass(frozen=True)
 class Stack:
-    """The main thread's frames, outermost first; none where the process did not answer."""
+    """Where a process is. `frames` is the main thread's, and empty where the process did not answer."""
 
-    frames: tuple[str, ...] = ()
+    frames: Frames = ()
     stopped: bool = False
+    threads: tuple[Frames, ...] = ()
+    workers: tuple[Frames, ...] = ()  # the main threads of its Python children, such as a data loader's
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Stack":
+        threads, workers = (tuple(map(tuple, data.get(key, ()))) for key in ("threads", "workers"))
+        return cls(tuple(data["frames"]), data["stopped"], threads, workers)
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,13 @@ class Snapshot:
     who: Identity
     stack: Stack
     collectives: list[dict[str, Any]] | None  # None where the rank did not answer
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Snapshot":
+        return cls(**{**data, "who": Identity(**data["who"]), "stack": Stack.from_json(data["stack"])})
 
 
 @dataclass(frozen=True)
@@ -63,12 +80,5 @@ class NodeResult:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "NodeResult":
         exits = [RankExit(**{**e, "who": e["who"] and Identity(**e["who"])}) for e in data["endings"]]
-        snapshots = [
-            Snapshot(
-                Identity(**s["who"]),
-                Stack(tuple(s["stack"]["frames"]), s["stack"]["stopped"]),
-                s["collectives"],
-            )
-            for s in data["snapshots"]
-        ]
+        snapshots = [Snapshot.from_json(snapshot) for snapshot in data["snapshots"]]
         return cls(exits, snapshots, data["hang"], data["regrouping"])

@@ -9,7 +9,7 @@ import traceback
 
 from hf_spawn._diagnosis.flight_recorder import recent_collectives
 from hf_spawn._diagnosis.peer_errors import is_peer_error, summary
-from hf_spawn._protocol.channel import STACK_SIGNAL, sign, write_event
+from hf_spawn._protocol.channel import STACK_SIGNAL, open_worker_file, sign, write_event
 from hf_spawn._protocol.events import Collectives, Exiting, Raised, RankEvent, Warned
 
 _log = logging.getLogger("hf_spawn")
@@ -26,6 +26,8 @@ class RankClient:
 
     def __init__(self, file_fd: int, bell_fd: int, rank: int) -> None:
         self._fds: tuple[int, int] | None = (file_fd, bell_fd)
+        self._rank = rank
+        self._serving = False
         for fd in self._fds:
             os.set_inheritable(fd, False)
         faulthandler.enable(file_fd)
@@ -41,9 +43,11 @@ class RankClient:
     def _disown(self) -> None:
         # A data-loader worker's crash is not the rank's own.
         if self._fds:
-            faulthandler.unregister(STACK_SIGNAL)
             faulthandler.enable(2)
             self._fds = None
+        faulthandler.unregister(STACK_SIGNAL)
+        with contextlib.suppress(OSError):  # out of descriptors
+            faulthandler.register(STACK_SIGNAL, open_worker_file(self._rank))
 
     def send(self, event: RankEvent) -> None:
         if self._fds:
@@ -65,7 +69,8 @@ class RankClient:
 
     def serve_collectives(self) -> None:
         """Answer questions about torch's flight recorder, from a thread that `threading` does not list."""
-        if self._fds:
+        if self._fds and not self._serving:
+            self._serving = True
             _thread.start_new_thread(self._answer_questions, (self._fds[1],))
 
     def _answer_questions(self, bell_fd: int) -> None:
