@@ -10,8 +10,8 @@ from typing import Any
 from hf_runtime._api.suspend import go_suspend, should_suspend
 from hf_runtime._checkpoint import progress
 from hf_runtime._files import sync
-from hf_runtime._notice.agreement import distributed
 from hf_runtime._notice.listener import listener
+from hf_runtime._peers.tree import distributed
 from hf_runtime._trainers import notes, resume
 from hf_runtime._trainers.lightning_checkpoints import KEY, SUSPENDED, newest_whole, root_of
 from hf_runtime._trainers.lightning_loops import Loops

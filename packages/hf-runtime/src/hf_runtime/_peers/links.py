@@ -1,0 +1,191 @@
+"""Ordered messages between two ranks: over TCP, or through the job's store where TCP finds no way."""
+
+import contextlib
+import itertools
+import math
+import os
+import select
+import socket
+import struct
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+TIMEOUT_S = 1800.0  # as torch's collectives
+_HEADER = struct.Struct("!?Q")  # whether it is a last word, and its length
+_STORE_CHUNK = 4 << 20  # a TCPStore takes 8 MiB a value
+_LONGEST_NAP_S = 0.02
+
+
+class PeerError(RuntimeError):
+    """Another rank has gone, or is late. hf-spawn knows such an echo by its text."""
+
+
+class PeerGoneError(PeerError):
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"Connection closed by peer: rank {rank} has gone.")
+
+
+def late(rank: int, timeout_s: float) -> PeerError:
+    return PeerError(f"hf_runtime timed out waiting for rank {rank} after {timeout_s:g} s.")
+
+
+def slices(rank: int, timeout_s: float) -> Iterator[float]:
+    """The timeout, a second at a time, so that a pause of the whole job uses up only one."""
+    left_s = timeout_s
+    while left_s > 0:
+        yield min(left_s, 1.0)
+        left_s -= 1.0
+    raise late(rank, timeout_s)
+
+
+def naps(rank: int, timeout_s: float) -> Iterator[None]:
+    """For polling a store. Waiting in it would lock the job out of the client that we share."""
+    slept_s = 0.0
+    while slept_s < timeout_s:
+        yield
+        time.sleep(nap_s := min(0.0005 + slept_s / 8, _LONGEST_NAP_S))
+        slept_s += nap_s
+    raise late(rank, timeout_s)
+
+
+class Link(ABC):
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+    def send(self, data: bytes) -> None:
+        """That the peer has gone shows in the next `receive`, which may still have its last message."""
+        with contextlib.suppress(PeerGoneError):
+            self._write(_HEADER.pack(False, len(data)) + data, TIMEOUT_S)
+
+    def receive(self, timeout_s: float | None = None) -> bytes:
+        timeout_s = timeout_s or TIMEOUT_S
+        is_last_word, size = _HEADER.unpack(self._read(_HEADER.size, timeout_s))
+        data = self._read(size, timeout_s)
+        if is_last_word:
+            raise PeerError(data.decode())
+        return data
+
+    def close(self, error: PeerError) -> None:
+        """The peer's `receive` will raise `error`. Ours, in any thread, ends too."""
+        text = str(error).encode()
+        with contextlib.suppress(PeerError):
+            self._write(_HEADER.pack(True, len(text)) + text, 0)
+        self._hang_up()
+
+    @abstractmethod
+    def _write(self, data: bytes, timeout_s: float) -> None: ...
+
+    @abstractmethod
+    def _read(self, size: int, timeout_s: float) -> bytes: ...
+
+    @abstractmethod
+    def _hang_up(self) -> None: ...
+
+
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+class SocketLink(Link):
+    def __init__(self, rank: int, connection: socket.socket) -> None:
+        super().__init__(rank)
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = connection
+        self._received = bytearray()
+        _sockets.add(connection)
+        weakref.finalize(self, connection.close).atexit = False
+
+    def _write(self, data: bytes, timeout_s: float) -> None:
+        rest = memoryview(data)
+        try:
+            while rest:
+                try:
+                    rest = rest[self._socket.send(rest, socket.MSG_NOSIGNAL) :]
+                except BlockingIOError:
+                    self._wait(select.POLLOUT, timeout_s)
+        except OSError:
+            raise PeerGoneError(self.rank) from None
+
+    def _read(self, size: int, timeout_s: float) -> bytes:
+        try:
+            while len(self._received) < size:
+                try:
+                    if not (chunk := self._socket.recv(1 << 16)):
+                        raise PeerGoneError(self.rank)
+                    self._received += chunk
+                except BlockingIOError:
+                    self._wait(select.POLLIN, timeout_s)
+        except OSError:
+            raise PeerGoneError(self.rank) from None
+        return _take(self._received, size)
+
+    def _wait(self, event: int, timeout_s: float) -> None:
+        poller = select.poll()
+        poller.register(self._socket, event)
+        any(poller.poll(math.ceil(each * 1000)) for each in slices(self.rank, timeout_s))
+
+    def _hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+
+class StoreLink(Link):
+    """A key for each chunk, which its reader deletes. A peer that is killed looks like a late one."""
+
+    def __init__(self, rank: int, store: Any, outbox: str, inbox: str) -> None:
+        super().__init__(rank)
+        self._store = store
+        self._outbox = (f"{outbox}/{number}" for number in itertools.count())
+        self._inbox, self._chunks_read = inbox, 0
+        self._received = bytearray()
+        self._is_open = True
+
+    def _write(self, data: bytes, timeout_s: float) -> None:
+        with store_errors():
+            for start in range(0, len(data), _STORE_CHUNK):
+                self._store.set(next(self._outbox), data[start : start + _STORE_CHUNK])
+
+    def _read(self, size: int, timeout_s: float) -> bytes:
+        while len(self._received) < size:
+            key = f"{self._inbox}/{self._chunks_read}"
+            with store_errors():
+                for _ in naps(self.rank, timeout_s):
+                    if not self._is_open:
+                        raise PeerGoneError(self.rank)
+                    if self._store.check([key]):
+                        break
+                self._received += self._store.get(key)
+                self._store.delete_key(key)
+            self._chunks_read += 1
+        return _take(self._received, size)
+
+    def _hang_up(self) -> None:
+        self._is_open = False
+
+
+@contextlib.contextmanager
+def store_errors() -> Iterator[None]:
+    try:
+        yield
+    except PeerError:
+        raise
+    except RuntimeError as error:
+        raise PeerError(f"Connection closed by peer: the job's store has gone ({error}).") from None
+
+
+def _take(received: bytearray, size: int) -> bytes:
+    data = bytes(received[:size])
+    del received[:size]
+    return data
+
+
+def _leave_forked_child() -> None:
+    """A data-loader worker that held a rank's sockets open would hide the rank's death."""
+    for connection in list(_sockets):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_leave_forked_child)

@@ -1,0 +1,133 @@
+"""A group's ranks as a binomial tree: n - 1 links in all, and at most log2(n) for a rank.
+
+A subtree is a run of consecutive ranks, so with 8 to a node, only one link leads from a node towards rank 0.
+"""
+
+import contextlib
+import itertools
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from hf_runtime._peers import links
+from hf_runtime._peers.joining import join
+from hf_runtime._peers.links import PeerError, PeerGoneError, StoreLink
+
+_LINGER_S = 5.0
+_numbers: "weakref.WeakKeyDictionary[Any, dict[str, Iterator[int]]]" = weakref.WeakKeyDictionary()
+
+
+def distributed() -> Any:
+    """`torch.distributed` if this process has joined a world, else None. Never imports torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
+
+
+def private_store(group: Any, purpose: str) -> Any:
+    """A fresh corner of the group's store. All ranks of `group` ask for those of one purpose in one order."""
+    import torch.distributed as dist
+
+    number = next(_numbers.setdefault(group, {}).setdefault(purpose, itertools.count()))
+    store = dist.distributed_c10d._get_process_group_store(group)
+    return dist.PrefixStore(f"hf_runtime/{purpose}-{number}/", store)
+
+
+def children_of(rank: int, size: int) -> list[int]:
+    span = rank & -rank or size
+    return [rank + (1 << bit) for bit in range((span - 1).bit_length()) if rank + (1 << bit) < size]
+
+
+class Tree:
+    """All ranks make it together, and then make the same calls. One thread uses it at a time."""
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self._pid = os.getpid()
+        self._error: PeerError | None = None
+        self._store = None
+        parent, children = rank & (rank - 1) if rank else None, children_of(rank, size)
+        self._links = join(store, rank, parent, children)
+        self._parent = None if parent is None else self._links[parent]
+        self.children = [self._links[child] for child in children]
+        self.awaited = children[0] if parent is None and children else parent or 0
+        """The rank that this one is waiting for, or last did."""
+        self.offer(any(isinstance(link, StoreLink) for link in self._links.values()))
+        if self.verdict():
+            self._store = store  # rank 0 may be its server, which must outlast the messages in it
+
+    def offer(self, value: bool, timeout_s: float | None = None) -> None:
+        """The first half of an `any` over all ranks. Only a rank with children waits in it."""
+        with self._failing_together():
+            self._any = b"\1" in [self._receive(child, timeout_s) for child in self.children] or value
+            if self._parent is not None:
+                self._parent.send(bytes([self._any]))
+
+    def verdict(self, timeout_s: float | None = None) -> bool:
+        """The second half."""
+        with self._failing_together():
+            if self._parent is not None:
+                self._any = self._receive(self._parent, timeout_s) == b"\1"
+            for child in reversed(self.children):
+                child.send(bytes([self._any]))
+        return self._any
+
+    def gather(self, data: bytes) -> list[bytes]:
+        """Rank 0 gets every rank's, in order."""
+        with self._failing_together():
+            gathered = [data]
+            for child in self.children:
+                gathered += pickle.loads(self._receive(child))
+            if self._parent is not None:
+                self._parent.send(_pack(gathered))
+        return gathered
+
+    def scatter(self, by_rank: list[bytes]) -> bytes:
+        """Each rank gets its own from rank 0's list."""
+        with self._failing_together():
+            if self._parent is not None:
+                by_rank = pickle.loads(self._receive(self._parent))
+            for child in reversed(self.children):
+                first = child.rank - self.rank
+                child.send(_pack(by_rank[first : 2 * first]))
+        return by_rank[0]
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        has_failed = self._error is not None
+        self._fail(PeerGoneError(self.rank))
+        store, self._store = self._store, None
+        if store is not None and not has_failed:
+            with contextlib.suppress(RuntimeError):
+                store.add("left", 1)
+                if self.rank == 0:
+                    any(store.add("left", 0) >= self.size for _ in links.naps(0, _LINGER_S))
+
+    def _receive(self, link: links.Link, timeout_s: float | None = None) -> bytes:
+        self.awaited = link.rank
+        return link.receive(timeout_s)
+
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        if self._error is not None:
+            raise PeerError(str(self._error))
+        try:
+            yield
+        except PeerError as error:
+            self._fail(error)
+            raise
+
+    def _fail(self, error: PeerError) -> None:
+        if self._error is None:
+            self._error = PeerError(str(error))  # without the frames, which would keep our owner alive
+            for link in self._links.values():
+                link.close(error)
+
+
+def _pack(values: list[bytes]) -> bytes:
+    """Equal values travel once."""
+    seen: dict[bytes, bytes] = {}
+    return pickle.dumps([seen.setdefault(value, value) for value in values])
