@@ -1,8 +1,11 @@
 """From flags, and else from the scheduler, to a checked `RendezvousConfig`."""
 
 import argparse
+import contextlib
+import ipaddress
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from importlib.metadata import entry_points
 
 from hf_spawn._cli import values
@@ -12,6 +15,7 @@ from hf_spawn._rendezvous.schedulers import Scheduled, ask_scheduler
 
 _BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
 _DEFAULT_PORT = 29500
+_YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")  # torch's words
 _TIME_SETTINGS = ("keep_alive_interval", "keep_alive_max_attempt", "timeout")
 
 
@@ -20,8 +24,15 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
     least, most = _node_range(flags.nnodes or "1")
     if flags.standalone and least > 1:
         raise UsageError(f"--standalone is for one node, but --nnodes is {flags.nnodes}. Drop one of them.")
+    if flags.health_check is not None and not flags.health_check.strip():
+        raise UsageError("--health-check is empty. Give it a shell command, or drop the flag.")
+    config = partial(
+        RendezvousConfig, settings=settings, local_addr=flags.local_addr, health_check=flags.health_check
+    )
     if flags.standalone:
-        return RendezvousConfig(1, 1, "c10d", None, None, str(uuid.uuid4()), 0, settings, flags.local_addr)
+        return config(
+            1, 1, "c10d", _loopback(flags.local_addr), None, str(uuid.uuid4()), 0, loopback_only=True
+        )
 
     scheduled = Scheduled() if flags.nnodes and most == 1 else ask_scheduler(environ, bool(flags.nnodes))
     least, most = _node_range(flags.nnodes or scheduled.nodes or "1")
@@ -37,7 +48,7 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
     host, port = flags.master_addr or scheduled.host, None
     if port_text := flags.master_port or scheduled.port:
         port = values.integer("--master-port", port_text, most=values.MOST_PORT)
-    if flags.rdzv_endpoint and settings.get("store_type") == "file":
+    if flags.rdzv_endpoint and settings.get("store_type", "").lower() == "file":
         host, port = flags.rdzv_endpoint, None
     elif flags.rdzv_endpoint:
         host, port = values.endpoint("--rdzv-endpoint", flags.rdzv_endpoint)
@@ -60,7 +71,22 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
         raise UsageError(f"--rdzv-backend {backend} needs --rdzv-endpoint HOST:PORT, the same on all nodes.")
     if least > 1 and port == 0:
         raise UsageError("Several nodes cannot meet on port 0. Give all of them the same fixed port.")
-    return RendezvousConfig(least, most, backend, host, port, run_id, node_rank, settings, flags.local_addr)
+    return config(least, most, backend, host, port, run_id, node_rank, is_host=_is_host(settings))
+
+
+def _loopback(local_addr: str | None) -> str:
+    with contextlib.suppress(ValueError):
+        if local_addr and ipaddress.ip_address(local_addr).is_loopback:
+            return local_addr
+    return "127.0.0.1"
+
+
+def _is_host(settings: Mapping[str, str]) -> bool | None:
+    if (text := settings.get("is_host")) is None:
+        return None
+    if text.lower() not in _YES + _NO:
+        raise UsageError(f"is_host in --rdzv-conf must be 1 or 0, not {text!r}.")
+    return text.lower() in _YES
 
 
 def _node_range(text: str) -> tuple[int, int]:
@@ -77,5 +103,7 @@ def _settings(text: str | None) -> dict[str, str]:
             raise UsageError(f"--rdzv-conf must look like KEY=VALUE,KEY=VALUE, but has {item!r}.")
         if key.endswith(_TIME_SETTINGS):
             values.integer(f"{key} in --rdzv-conf", value, 1)
+        if key == "store_type" and value.lower() not in ("tcp", "file"):
+            raise UsageError(f"store_type in --rdzv-conf must be tcp or file, not {value!r}.")
         settings[key] = value
     return settings

@@ -80,8 +80,11 @@ class Relay:
 
     def stderr_tail(self) -> str:
         self._drain()
-        lines = self._tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]
+        lines = self.last_lines()
         return "The end of its standard error:\n" + "".join(f"  {line}\n" for line in lines) if lines else ""
+
+    def last_lines(self) -> list[str]:
+        return self._tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]
 
     def close(self) -> None:
         self._drain()

@@ -16,6 +16,10 @@ class RendezvousFailed(Exception):
     """The nodes could not meet."""
 
 
+class NodeUnhealthy(RendezvousFailed):
+    """This node failed --health-check. The text is the whole message."""
+
+
 class JobAlreadyOver(Exception):
     """This node was a spare, and the others have finished."""
 
@@ -33,6 +37,30 @@ class RendezvousConfig:
     node_rank: int
     settings: Mapping[str, str]
     local_addr: str | None
+    health_check: str | None = None
+    loopback_only: bool = False
+    is_host: bool | None = None  # of a c10d store. None: if the endpoint names this machine
+
+    @property
+    def has_file_store(self) -> bool:
+        return self.backend == "c10d" and self.settings.get("store_type", "").lower() == "file"
+
+    @property
+    def timeout_s(self) -> int:
+        """For enough nodes to come. The defaults here are torchrun's."""
+        return int(self.settings.get("join_timeout", self.settings.get("timeout", 900)))
+
+    @property
+    def last_call_s(self) -> int:
+        return int(self.settings.get("last_call_timeout", 30))
+
+    @property
+    def read_timeout_s(self) -> int:
+        return int(self.settings.get("read_timeout", 60))
+
+    @property
+    def health_check_timeout_s(self) -> int:
+        return int(self.settings.get("health_check_timeout", 300))
 
     @property
     def endpoint(self) -> str:
@@ -69,7 +97,7 @@ class Nodes(Protocol):
     def join(
         self, server: ForkServer, restarts: int, cancelled: Callable[[], object]
     ) -> RendezvousResult | None:
-        """Wait for the other nodes; None if `cancelled()` turned true first."""
+        """Check this node's health and wait for the others; None if `cancelled()` turned true first."""
 
     def listen(self, on_event: Callable[[NodeEvent], None] | None) -> None: ...
 

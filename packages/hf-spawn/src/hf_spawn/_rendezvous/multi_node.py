@@ -12,7 +12,15 @@ from hf_spawn._forkserver.server import StartHelper
 from hf_spawn._os.loop import Loop
 from hf_spawn._protocol.events import NodeEvent
 from hf_spawn._protocol.results import NodeResult, RankExit
-from hf_spawn._rendezvous.base import Json, Judge, RendezvousConfig, RendezvousFailed, RendezvousResult
+from hf_spawn._rendezvous.base import (
+    Json,
+    Judge,
+    NodeUnhealthy,
+    RendezvousConfig,
+    RendezvousFailed,
+    RendezvousResult,
+)
+from hf_spawn._rendezvous.health import check_health
 from hf_spawn._rendezvous.outbox import Outbox
 from hf_spawn._rendezvous.store_process import serve
 
@@ -20,7 +28,14 @@ _LEAVE_WAIT_S = 10.0
 
 
 class MultiNode:
-    def __init__(self, loop: Loop, rendezvous: RendezvousConfig, ranks: int) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        rendezvous: RendezvousConfig,
+        ranks: int,
+        say: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self._say = say
         self.helper_pid: int | None = None
         self._loop = loop
         self._rendezvous = rendezvous
@@ -43,13 +58,37 @@ class MultiNode:
             self._outbox = Outbox(self._connection)
             self._loop.watch(self._connection.fileno(), self._on_readable)
         self._reply = None
-        self._send("join", restarts)
-        self._loop.run_until(lambda: self._reply or self._connection is None or cancelled())
+        request_kind = "join"
+        while True:
+            self._check_health(server, cancelled)
+            if not cancelled():
+                self._send(request_kind, restarts)
+            self._loop.run_until(
+                lambda: self._reply or self._connection is None or cancelled() or "check" in self._latest
+            )
+            if not self._latest.pop("check", False):
+                break
+            request_kind = "healthy"
         if cancelled():
             return None
         if isinstance(self._reply, RendezvousResult):
             return self._reply
         raise self._reply or RendezvousFailed("the connection was lost")
+
+    def _check_health(self, server: ForkServer, cancelled: Callable[[], object]) -> None:
+        try:
+            check_health(self._loop, server, self._rendezvous, cancelled)
+        except NodeUnhealthy as error:
+            # Where the store process stays for hours to host the store, the user must not wait for the reason.
+            self._send("unhealthy", None)
+            self._loop.run_until(lambda: self._connection is None or cancelled() or "stays" in self._latest)
+            if "stays" in self._latest:
+                self._say(
+                    f"{error}\nThis node runs no ranks, and stays to host the others' rendezvous store."
+                )
+                self._loop.run_until(lambda: self._connection is None or cancelled())
+            self._drop_connection()
+            raise
 
     def listen(self, on_event: Callable[[NodeEvent], None] | None) -> None:
         self._on_event = on_event
@@ -126,6 +165,8 @@ class MultiNode:
             self._reply = value
             self._latest.clear()
             self._early_events.clear()
+        elif kind == "say":
+            self._say(value)
         elif kind == "news":
             self._tell(value)
         else:

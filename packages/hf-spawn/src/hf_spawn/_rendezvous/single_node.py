@@ -10,26 +10,39 @@ from collections.abc import Callable
 from hf_spawn._errors import UsageError
 from hf_spawn._forkserver.client import ForkServer
 from hf_spawn._forkserver.server import StartHelper
+from hf_spawn._os.loop import Loop
 from hf_spawn._protocol.events import NodeEvent
 from hf_spawn._protocol.results import NodeResult
 from hf_spawn._rendezvous.base import Json, Judge, RendezvousConfig, RendezvousResult
+from hf_spawn._rendezvous.health import check_health
 
 
 class SingleNode:
     helper_pid = None
 
-    def __init__(self, rendezvous: RendezvousConfig, ranks: int, has_torch: bool) -> None:
+    def __init__(
+        self, rendezvous: RendezvousConfig, ranks: int, has_torch: bool, loop: Loop | None = None
+    ) -> None:
+        self._rendezvous = rendezvous
+        self._loop = loop
         self._ranks = ranks
         self._has_torch = has_torch
         self._port = rendezvous.port or 0
         self._host = rendezvous.host or rendezvous.local_addr or _own_name()
-        _listen(self._port).close()  # a port that is taken is refused before torch is imported
+        self._interface = self._host if rendezvous.loopback_only else ""
+        _listen(
+            self._interface, self._port
+        ).close()  # a port that is taken is refused before torch is imported
 
     def join(
         self, server: ForkServer, restarts: int, cancelled: Callable[[], object]
     ) -> RendezvousResult | None:
+        if self._loop:
+            check_health(self._loop, server, self._rendezvous, cancelled)
+        if cancelled():
+            return None
         # With the socket listening already, no rank meets a closed port and sleeps before it tries again.
-        with _listen(self._port) as listener:
+        with _listen(self._interface, self._port) as listener:
             if self._has_torch:
                 server.start(StartHelper(_serve_store), [listener.fileno()], lambda status: None)
             port = listener.getsockname()[1]
@@ -75,11 +88,13 @@ def _own_name() -> str:
     return name
 
 
-def _listen(port: int) -> socket.socket:
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
+def _listen(interface: str, port: int) -> socket.socket:
+    both = not interface and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in interface else socket.AF_INET
     try:
-        return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+        return socket.create_server(
+            (interface, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        )
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise UsageError(
@@ -91,11 +106,11 @@ def _serve_store(listener_fd: int) -> None:
     from torch.distributed import TCPStore
 
     with socket.socket(fileno=os.dup(listener_fd)) as listener:
-        port = listener.getsockname()[1]
+        interface, port = listener.getsockname()[:2]
 
     def open_store(use_libuv: bool) -> TCPStore:
         return TCPStore(
-            "127.0.0.1",
+            "127.0.0.1" if interface in ("::", "0.0.0.0") else interface,
             port,
             is_master=True,
             wait_for_workers=False,

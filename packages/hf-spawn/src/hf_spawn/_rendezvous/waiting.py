@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 TICK_S = 0.5
 FIRST_LOOK_S = 0.02
+LAST_READER_WAIT_S = 3.0  # before a node that hosts the store takes it away
 
 
 class AwakeClock:

@@ -1,0 +1,37 @@
+"""What the store process needs of a rendezvous backend."""
+
+from typing import Any, Protocol
+
+from hf_spawn._rendezvous.base import RendezvousResult
+from hf_spawn._rendezvous.board import Board
+
+PROTOCOL = "hf-spawn/2"  # in every key, so that launchers that would misread each other never meet
+
+
+class Unfit(Exception):
+    """This node failed its health check while it waited."""
+
+
+class Meeting(Protocol):
+    @property
+    def must_stay(self) -> bool:
+        """Whether the job needs this process even if the node runs no ranks."""
+
+    def open(self) -> None:
+        """Start the store, if it is this node's to host."""
+
+    def join(self, restarts: int) -> tuple[RendezvousResult, Board]: ...
+
+    def tick(self, board: Board) -> None: ...
+
+    def end_job(self, board: Board) -> None: ...
+
+    def serve_others(self) -> None:
+        """Return when the job no longer needs the store that this node hosts."""
+
+
+def open_ranks_store() -> Any:
+    """Fresh in each round: keys left by the last attempt would send ranks to dead addresses."""
+    from torch.distributed import TCPStore
+
+    return TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)

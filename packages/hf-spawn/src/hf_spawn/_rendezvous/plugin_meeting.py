@@ -1,0 +1,71 @@
+"""Meeting through one of torch's rendezvous handlers: etcd, or a plug-in."""
+
+import os
+import socket
+import uuid
+from datetime import timedelta
+from itertools import accumulate
+from typing import Any
+
+from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousResult
+from hf_spawn._rendezvous.board import Board, pack, unpack
+from hf_spawn._rendezvous.lobby import within
+from hf_spawn._rendezvous.meeting import PROTOCOL, open_ranks_store
+
+
+class PluginMeeting:
+    must_stay = False
+
+    def __init__(self, config: RendezvousConfig, ranks: int) -> None:
+        self._config = config
+        self._ranks = ranks
+        self._handler: Any = None
+        self._ranks_store: Any = None
+
+    def open(self) -> None:
+        from torch.distributed.elastic.rendezvous import RendezvousParameters
+        from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        config = self._config
+        settings: dict[str, Any] = {"timeout": config.timeout_s, **config.settings, "rank": config.node_rank}
+        where = (config.backend, config.endpoint, config.run_id)
+        self._handler = get_rendezvous_handler(
+            RendezvousParameters(*where, config.min_nodes, config.max_nodes, config.local_addr, **settings)
+        )
+
+    def join(self, restarts: int) -> tuple[RendezvousResult, Board]:
+        from torch.distributed.elastic.rendezvous import RendezvousGracefulExitError
+
+        try:
+            found = self._handler.next_rendezvous()
+        except RendezvousGracefulExitError:
+            raise JobAlreadyOver from None
+        node, nodes, address = found.rank, found.world_size, found.bootstrap_store_info.master_addr
+        store, timeout = within(found.store, PROTOCOL), timedelta(seconds=self._config.timeout_s)
+        member = {"host": socket.gethostname(), "ranks": self._ranks, "restarts": restarts}
+        store.set(f"member/{node}", pack(member))
+        if node == 0:
+            self._ranks_store = open_ranks_store()
+            keys = [f"member/{each}" for each in range(nodes)]
+            store.wait(keys, timeout)
+            members = [unpack(data) for data in store.multi_get(keys)]
+            *first_ranks, world_size = accumulate((each["ranks"] for each in members), initial=0)
+            restarts = max(each["restarts"] for each in members)
+            common = [world_size, restarts, address, self._ranks_store.port, uuid.uuid4().hex]
+            for each, first_rank in enumerate(first_ranks):
+                store.set(f"place/{each}", pack([each, nodes, first_rank, *common]))
+        store.wait([f"place/{node}"], timeout)
+        place = RendezvousResult(*unpack(store.get(f"place/{node}")))
+        return place, Board(store, node, nodes, self._config.lost_after_s)
+
+    def tick(self, board: Board) -> None:
+        if board.node == 0 and board.nodes < self._config.max_nodes and self._handler.num_nodes_waiting():
+            board.announce("regroup")
+
+    def end_job(self, board: Board) -> None:
+        if board.node == 0:
+            self._handler.shutdown()
+
+    def serve_others(self) -> None:
+        pass
