@@ -1,8 +1,6 @@
 """From flags, and else from the scheduler, to a checked `RendezvousConfig`."""
 
 import argparse
-import contextlib
-import ipaddress
 import uuid
 from collections.abc import Mapping
 from functools import partial
@@ -30,9 +28,7 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
         RendezvousConfig, settings=settings, local_addr=flags.local_addr, health_check=flags.health_check
     )
     if flags.standalone:
-        return config(
-            1, 1, "c10d", _loopback(flags.local_addr), None, str(uuid.uuid4()), 0, loopback_only=True
-        )
+        return config(1, 1, "c10d", None, None, str(uuid.uuid4()), 0, loopback_only=True)
 
     scheduled = Scheduled() if flags.nnodes and most == 1 else ask_scheduler(environ, bool(flags.nnodes))
     least, most = _node_range(flags.nnodes or scheduled.nodes or "1")
@@ -72,13 +68,6 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
     if least > 1 and port == 0:
         raise UsageError("Several nodes cannot meet on port 0. Give all of them the same fixed port.")
     return config(least, most, backend, host, port, run_id, node_rank, is_host=_is_host(settings))
-
-
-def _loopback(local_addr: str | None) -> str:
-    with contextlib.suppress(ValueError):
-        if local_addr and ipaddress.ip_address(local_addr).is_loopback:
-            return local_addr
-    return "127.0.0.1"
 
 
 def _is_host(settings: Mapping[str, str]) -> bool | None:

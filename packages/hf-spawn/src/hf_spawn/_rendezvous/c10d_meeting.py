@@ -94,7 +94,8 @@ class C10dMeeting:
         number = self._last_place[0] + 1
         close(self._store, number, Outcome())
         self._store.add("over", 1)
-        if self._hosts_store and self._store.add(f"lobby/{number}/tickets", 0):
+        tickets = sum(self._store.add(f"lobby/{each}/tickets", 0) for each in (number - 1, number))
+        if self._hosts_store and tickets > board.nodes:
             time.sleep(3 * TICK_S)  # for the spares to hear of it
 
     def serve_others(self) -> None:

@@ -1,5 +1,7 @@
 """A job on one node needs no rendezvous, only a fresh store for each attempt."""
 
+import contextlib
+import ipaddress
 import json
 import os
 import signal
@@ -29,7 +31,9 @@ class SingleNode:
         self._has_torch = has_torch
         self._port = rendezvous.port or 0
         self._host = rendezvous.host or rendezvous.local_addr or _own_name()
-        self._interface = self._host if rendezvous.loopback_only else ""
+        self._interface = ""
+        if rendezvous.loopback_only:
+            self._host, self._interface = _on_loopback(self._host)
         _listen(
             self._interface, self._port
         ).close()  # a port that is taken is refused before torch is imported
@@ -86,6 +90,15 @@ def _own_name() -> str:
     except OSError:
         return "127.0.0.1"
     return name
+
+
+def _on_loopback(name: str) -> tuple[str, str]:
+    """A name and its address. The name is kept if it stands for loopback alone."""
+    with contextlib.suppress(OSError, UnicodeError):
+        addresses = [str(found[4][0]) for found in sorted(socket.getaddrinfo(name, None))]
+        if all(ipaddress.ip_address(address).is_loopback for address in addresses):
+            return name, addresses[0]
+    return "127.0.0.1", "127.0.0.1"
 
 
 def _listen(interface: str, port: int) -> socket.socket:
