@@ -1,79 +1,92 @@
 """The launcher's stdout and stderr: whole lines from many sources, and no waiting for a reader."""
 
 import os
-import select
 import threading
 import time
-from collections import deque
+from collections.abc import Callable, Mapping
 
-_BACKLOG_BYTES = 64 << 20
-_CHUNK_BYTES = 16 << 10
+from hf_spawn._output.sink import Sink, unfinished
+
+_PATIENCE_S = 15.0  # at the end, for a reader that takes nothing
+_HURRIED_PATIENCE_S = 1.0
+_LOCK = threading.RLock()  # one for both consoles, since either's thread may write to the other
 
 
 class Console:
-    """One destination. A thread does the writing, so a slow or closed one holds up nothing else."""
+    """One destination. `other` is told when this one loses output."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.is_terminal = os.isatty(fd)
         self.drawing: object = None  # the source whose unfinished line is showing
-        self.progress_at = time.monotonic()
-        self._queue: deque[bytes] = deque()
-        self._queued_bytes = 0
-        self._dropped_bytes = 0
-        self._changed = threading.Condition()
-        threading.Thread(target=self._drain, name=f"console-{fd}", daemon=True).start()
+        self.other: Console | None = None
+        name = "stdout" if fd == 1 else "stderr"
+        self.sink = Sink(name, lambda: fd, os.path.isfile(fd), self._tell_other)
 
     def write(self, source: object, data: bytes) -> None:
-        if self.drawing not in (None, source):
-            data = b"\n" + data
-        self.drawing = None if data.endswith(b"\n") else source
-        with self._changed:
-            if self._queued_bytes > _BACKLOG_BYTES:
-                self._dropped_bytes += len(data)
-            else:
-                self._enqueue(data)
+        with _LOCK:
+            if self.drawing not in (None, source):
+                data = b"\n" + data
+            self.drawing = None if data.endswith(b"\n") else source
+            self.sink.write(data)
+
+    def say(self, text: str) -> None:
+        self.write(self, f"hf-spawn: {text}\n".encode(errors="backslashreplace"))
+
+    @property
+    def progress_at(self) -> float:
+        return self.sink.progress_at
 
     def wait_until_written(self, timeout_s: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._queued_bytes, timeout_s)
+        logs = [sink for sink in unfinished.copy() if sink.is_file]
+        return all(sink.wait_until_written(timeout_s) for sink in [self.sink, *logs])
 
-    def _enqueue(self, data: bytes) -> None:
-        if self._dropped_bytes:
-            notice = (
-                b"\nhf-spawn: dropped %d bytes of output that was not read in time\n" % self._dropped_bytes
-            )
-            data, self._dropped_bytes = notice + data, 0
-        if not self._queued_bytes:
-            self.progress_at = time.monotonic()
-        self._queue.append(data)
-        self._queued_bytes += len(data)
-        self._changed.notify_all()
-
-    def _drain(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._queue)
-                data = self._queue.popleft()
-            self._write_out(memoryview(data))
-            with self._changed:
-                self._queued_bytes -= len(data)
-                if self._dropped_bytes and not self._queued_bytes:
-                    self._enqueue(b"")
-                self._changed.notify_all()
-
-    def _write_out(self, data: memoryview) -> None:
-        while data:
-            try:
-                data = data[os.write(self.fd, data[:_CHUNK_BYTES]) :]
-                self.progress_at = time.monotonic()
-            except BlockingIOError:
-                select.select([], [self.fd], [])
-            except OSError:  # a closed pipe or a full disk is no reason to stop training
-                return
+    def _tell_other(self, text: str) -> None:
+        if self.other:
+            self.other.say(text)
 
 
 def open_consoles() -> dict[int, Console]:
     """By descriptor. Where stdout and stderr are one file they share a console, or their lines would mix."""
     out = Console(1)
-    return {1: out, 2: out if os.path.sameopenfile(1, 2) else Console(2)}
+    if os.path.sameopenfile(1, 2):
+        return {1: out, 2: out}
+    err = Console(2)
+    out.other, err.other = err, out
+    return {1: out, 2: err}
+
+
+def close_consoles(
+    consoles: Mapping[int, Console], is_interrupted: Callable[[], object], pump: Callable[[], object]
+) -> None:
+    """Write what is left, to the log files too, and say what was lost. `pump` lets signals in."""
+    out, err = consoles[1], consoles[2]
+
+    def say(text: str, about: Sink) -> None:
+        is_broken = about is err.sink or (err.sink.reason and about is not out.sink)
+        (out if is_broken else err).say(text)
+
+    def wait_for(sink: Sink) -> None:
+        has_said = False
+        while not sink.wait_until_written(0.1):
+            pump()
+            stalled_s = time.monotonic() - sink.progress_at
+            if stalled_s <= (_HURRIED_PATIENCE_S if is_interrupted() and not sink.is_file else _PATIENCE_S):
+                continue
+            if is_interrupted() or not sink.is_file:
+                return
+            if not has_said:
+                has_said = True
+                say(f"the job is over, and waits for the file system under {sink.name}", sink)
+
+    sinks = sorted(unfinished.copy(), key=lambda sink: sink.name)
+    for sink in sinks:
+        wait_for(sink)
+    losses = [(sink, sink.lost_bytes + sink.pending_bytes) for sink in sinks]
+    for sink, size in losses:
+        if size or sink.reason:
+            amount = f"{size} bytes" if size else "an unknown amount"
+            say(f"lost {amount} of output to {sink.name}: {sink.reason or 'it took no more'}", sink)
+    wait_for(out.sink)
+    wait_for(err.sink)
+    unfinished.difference_update(sinks)

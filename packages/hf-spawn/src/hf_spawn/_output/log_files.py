@@ -1,17 +1,42 @@
 """The log folder, laid out as torchrun's: RUN_ID_xxxx/attempt_N/LOCAL_RANK/{stdout,stderr}.log."""
 
-import contextlib
+import errno
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hf_spawn._errors import UsageError
+from hf_spawn._output.sink import Sink
 
 STREAM_NAMES = {1: "stdout", 2: "stderr"}  # the descriptor is also the stream's bit in --redirects and --tee
 FAILURE_FILE = "failure.json"
+_STALL_S = 2.0
+_stalled: list[threading.Thread] = []
+
+
+def unless_stalled(work: Callable[[], object]) -> None:
+    """Do file work in a thread. Raises its OSError, or TimeoutError if the file system does not answer."""
+    errors: list[OSError] = []
+
+    def run() -> None:
+        try:
+            work()
+        except OSError as error:
+            errors.append(error)
+
+    _stalled[:] = [thread for thread in _stalled if thread.is_alive()]
+    thread = threading.Thread(target=run, name="log-folder", daemon=True)
+    thread.start()
+    thread.join(0 if _stalled else _STALL_S)
+    if thread.is_alive():
+        _stalled.append(thread)
+        raise TimeoutError(errno.ETIMEDOUT, "the file system does not answer")
+    if errors:
+        raise errors[0]
 
 
 @dataclass(frozen=True)
@@ -31,8 +56,10 @@ class LogFolder:
         discard = options.folder == Path(os.devnull)
         named = None if discard else options.folder
         self.is_kept = not discard and bool(named or any(options.redirects + options.tee))
-        self.path = Path(tempfile.gettempdir(), f"hf-spawn_{os.urandom(8).hex()}")
+        self.path = self._temporary = Path(tempfile.gettempdir(), f"hf-spawn_{os.urandom(8).hex()}")
         self.root = named or self.path
+        self.named = self.root if self.is_kept else None
+        self._made: dict[Path, bool] = {}
         try:
             if named:
                 named.mkdir(parents=True, exist_ok=True)
@@ -47,47 +74,68 @@ class LogFolder:
                 f"Cannot write logs in {self.root}: {error.strerror}. Give another --log-dir."
             ) from None
 
+    def attempt_folder(self, attempt: int) -> Path | None:
+        """None where logs are not kept, or the folder cannot be made."""
+        folder = self.path / f"attempt_{attempt}"
+        return folder if self.is_kept and self._make(folder) else None
+
     def file(self, attempt: int, name: str) -> Path:
+        """If its folder cannot be made, whoever opens the file finds that out."""
         if not self.is_kept:
             return Path(os.devnull)
         path = self.path / f"attempt_{attempt}" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
+        self._make(path.parent)
         return path
 
     def error_file(self, attempt: int, local_rank: int) -> Path:
         """Where torch's @record may write."""
-        if self.is_kept:
-            return self.file(attempt, f"{local_rank}/error.json")
-        return Path(f"{self.path}_{attempt}_{local_rank}.json")
+        folder = self.path / f"attempt_{attempt}" / str(local_rank)
+        if self.is_kept and self._make(folder):
+            return folder / "error.json"
+        return Path(f"{self._temporary}_{attempt}_{local_rank}.json")
 
     def stop_mark(self, attempt: int, local_rank: int) -> Path:
         """Named after the error file, so that a rank finds it with no variable beyond torchrun's."""
         return self.error_file(attempt, local_rank).with_suffix(".stopped")
 
     def close(self) -> None:
-        if not self.is_kept:
-            for path in self.path.parent.glob(f"{self.path.name}_*"):
-                path.unlink(missing_ok=True)
+        for path in self._temporary.parent.glob(f"{self._temporary.name}_*"):
+            path.unlink(missing_ok=True)
+
+    def _make(self, folder: Path) -> bool:
+        """The first answer holds, so that a rank's error file and its stop mark stay side by side."""
+        if folder not in self._made:
+            try:
+                unless_stalled(lambda: folder.mkdir(parents=True, exist_ok=True))
+                self._made[folder] = True
+            except OSError:
+                self._made[folder] = False
+        return self._made[folder]
 
 
 class LogFile:
-    """Appends, and gives up with one warning if it cannot: a full disk must not end the job."""
+    """Appends, and never waits or raises: a full or stalled disk must not hold up or end the job."""
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        def open_fd() -> int:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+
         self._warn = warn
-        self._file = path.open("ab", buffering=0)
+        self._warnings: list[str] = []  # `warn` is not for the sink's thread to call
+        self._sink = Sink(str(path), open_fd, keeps_all=True, on_loss=self._warnings.append)
 
     def write(self, data: bytes) -> None:
-        try:
-            while data and not self._file.closed:
-                data = data[self._file.write(data) :]
-        except OSError as error:
-            self._warn(f"cannot write {self._file.name} any more: {error.strerror}")
-            self.close()
+        self._sink.write(data)
+        self._pass_on_warnings()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._file.close()
+        self._sink.close()
+        self._pass_on_warnings()
+
+    def _pass_on_warnings(self) -> None:
+        while self._warnings:
+            self._warn(self._warnings.pop())
 
 
 class LineFilter:
