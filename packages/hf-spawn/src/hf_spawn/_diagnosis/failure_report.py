@@ -18,7 +18,7 @@ _MOST_OTHER_FAILURES = 5
 
 def headline(rank_exit: RankExit) -> str:
     message = rank_exit.message.partition("\n")[0]
-    if rank_exit.kind == "exception":
+    if rank_exit.kind == "exception" and rank_exit.who:
         message = f"raised {message[:_LONGEST_SUMMARY]}"
     elif rank_exit.kind == "hang":
         message = f"hung: {message}"
@@ -29,6 +29,8 @@ def headline(rank_exit: RankExit) -> str:
 
 def to_text(verdict: Verdict, cause: RankExit) -> str:
     lines = [f"first cause: {headline(cause)}"]
+    if cause.who and cause.host:  # its whole node is to blame
+        lines.append(cause.message.rpartition("\n")[2])
     if verdict.snapshots:
         lines.append(format_groups({snapshot.who.rank: snapshot.stack for snapshot in verdict.snapshots}))
     if cause.traceback and cause.kind != "hang":
@@ -88,6 +90,7 @@ def to_json(verdict: Verdict, cause: RankExit, attempt: int) -> dict[str, Any]:
         "other_failures": [_exit_to_json(rank_exit) for rank_exit in failures],
         "echoes": [_exit_to_json(rank_exit) for rank_exit in echoes],
         "stopped_ranks": _ranks(stopped),
+        "suspects": verdict.suspects,
         "stacks": stacks,
     }
 

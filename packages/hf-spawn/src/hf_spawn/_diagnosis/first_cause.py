@@ -1,13 +1,16 @@
 """From what every node saw to one answer. Pure, so that all nodes of a job agree."""
 
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from hf_spawn._diagnosis.hang import is_waiting, odd_rank
+from hf_spawn._diagnosis.hang import Finding, examine, is_waiting
+from hf_spawn._diagnosis.peer_errors import complaint
+from hf_spawn._diagnosis.stacks import name_all
 from hf_spawn._protocol.results import SUSPENDED, NodeResult, RankExit, Snapshot
+
+_CLOCK_SKEW_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,7 @@ class Verdict:
     first_cause: RankExit | None = None
     others: list[RankExit] = field(default_factory=list)  # every other rank that ended badly
     snapshots: list[Snapshot] = field(default_factory=list)
-
-
-def is_timeout(rank_exit: RankExit) -> bool:
-    return rank_exit.echo and bool(re.search("timed out|timeout", rank_exit.message, re.IGNORECASE))
+    suspects: list[int] = field(default_factory=list)  # where no rank is blamed
 
 
 def judge(results: Sequence[NodeResult]) -> Verdict:
@@ -29,35 +29,102 @@ def judge(results: Sequence[NodeResult]) -> Verdict:
     causes = [rank_exit for rank_exit in bad if not rank_exit.echo and not rank_exit.after_stop]
     echoes = [rank_exit for rank_exit in bad if rank_exit.echo and not rank_exit.after_stop]
 
-    def failed(cause: RankExit) -> Verdict:
-        return Verdict("failed", cause, [e for e in bad if e.who and e.who != cause.who], snapshots)
+    def failed(cause: RankExit, suspects: Sequence[Snapshot] = ()) -> Verdict:
+        others = [e for e in bad if e.who and e.who != cause.who]
+        shown = [s for s in snapshots if s.stack.frames or not s.activity.victim]
+        is_stuck = cause.kind == "hang" or cause not in exits
+        return Verdict("failed", cause, others, shown if is_stuck else [], [s.who.rank for s in suspects])
 
     # An exit without a rank is timed when we noticed it, so a rank's own account comes before it.
     if cause := min(causes, key=lambda rank_exit: rank_exit.who is None, default=None):
         if cause.status == SUSPENDED:
             return Verdict("suspended", None, [e for e in bad if e.who and e.status != SUSPENDED])
         return failed(cause)
-    if snapshots and not (echoes and all(map(is_waiting, snapshots))):
-        return failed(_hang(snapshots, next(result.hang for result in results if result.hang), exits))
-    if any(result.regrouping for result in results):
+    reason = next((result.hang for result in results if result.hang), "")
+    if not (reason and snapshots) and any(result.regrouping for result in results):
         return Verdict("regrouping")
-    if echoes:
-        return failed(_early_leaver(exits, echoes[0]) or echoes[0])
-    return failed(bad[0]) if bad else Verdict("succeeded")
+    if not (reason and snapshots) and not echoes:
+        return failed(bad[0]) if bad else Verdict("succeeded")
 
-
-def _early_leaver(exits: Sequence[RankExit], echo: RankExit) -> RankExit | None:
-    for rank_exit in exits:
-        if rank_exit.status == 0 and not rank_exit.after_stop and not is_timeout(echo):
-            return replace(rank_exit, message="exited with status 0 while other ranks still needed it")
-    return None
-
-
-def _hang(snapshots: Sequence[Snapshot], reason: str, exits: Sequence[RankExit]) -> RankExit:
+    finding = examine(snapshots)
     finished = [rank_exit for rank_exit in exits if rank_exit.status == 0 and not rank_exit.after_stop]
-    if finished and all(is_waiting(s) and not s.stack.stopped for s in snapshots):
-        message = f"{reason}; it exited with status 0, and the others still wait in torch.distributed"
-        return replace(finished[0], kind="hang", message=message)
-    odd, evidence = odd_rank(snapshots)
-    stack = "".join(f"  {frame}\n" for frame in odd.stack.frames) if odd else ""
-    return RankExit("hang", odd.who if odd else None, f"{reason}; {evidence}", time.time(), traceback=stack)
+    timed_out = any(complaint(echo.message) == "timeout" for echo in echoes)
+    if echoes and not timed_out and not finding.mismatch:
+        if cause := _broken_connection(results, echoes, finished, snapshots):
+            return failed(cause)
+        first = echoes[0]
+        message = f"ranks lost contact with each other, and none is known to be at fault: {first.message}"
+        return failed(replace(first, who=None, message=message, echo=False), finding.suspects)
+    if timed_out:
+        reason = "a collective timed out"
+    elif echoes:
+        reason = "a collective failed"
+    if finished and not finding.mismatch and all(is_waiting(s) and not s.stack.stopped for s in snapshots):
+        if len(finished) == 1 and not finding.culprit:
+            message = f"{reason}; it exited with status 0, and the others still wait in torch.distributed"
+            return failed(replace(finished[0], kind="hang", message=message))
+        if not finding.culprit:
+            gone = name_all(rank_exit.who.rank for rank_exit in finished if rank_exit.who)
+            finding = Finding(None, f"{gone} exited with status 0, and the others still wait")
+    return failed(_hang(finding, reason, snapshots), finding.suspects)
+
+
+def _broken_connection(
+    results: Sequence[NodeResult],
+    echoes: Sequence[RankExit],
+    finished: Sequence[RankExit],
+    snapshots: Sequence[Snapshot],
+) -> RankExit | None:
+    """Who closed a connection, where no rank has failed of its own."""
+    if len(finished) == 1:
+        return replace(finished[0], message="exited with status 0 while other ranks still needed it")
+    if finished:
+        return echoes[0] if len(echoes) == 1 and len(snapshots) <= 1 else None  # it alone went on
+    if len(gone := [s for s in snapshots if s.activity.left and not s.activity.victim]) == 1:
+        return _hang(Finding(gone[0], "it has destroyed its process group"), "a collective failed", snapshots)
+    if gone:
+        return None
+    if len(results) > 1 and (cause := _cut_off_node(results, echoes)):
+        return cause
+    # Had the peer been at fault, it would have died or left.
+    return (
+        echoes[0]
+        if len(echoes) == 1 and not any(s.activity.victim for s in snapshots if s.who != echoes[0].who)
+        else None
+    )
+
+
+def _cut_off_node(results: Sequence[NodeResult], echoes: Sequence[RankExit]) -> RankExit | None:
+    """The one node whose ranks all lost their peers, where the others only found those ranks gone."""
+    found = []
+    for own in (result.exits for result in results if result.exits):
+        if not all(rank_exit.echo and not rank_exit.after_stop for rank_exit in own):
+            continue
+        ranks = {rank_exit.who.rank for rank_exit in own if rank_exit.who}
+        first = min(own, key=lambda rank_exit: rank_exit.time)
+        by_network = any(complaint(rank_exit.message) == "network" for rank_exit in own)
+        if all(
+            echo.time > first.time + _CLOCK_SKEW_S or (by_network and complaint(echo.message) == "gone")
+            for echo in echoes
+            if echo.who and echo.who.rank not in ranks
+        ):
+            message = f"{first.message}\nevery rank of this node ({name_all(ranks)}) lost its peers: check its network"
+            found.append(replace(first, message=message, host=first.who.host if first.who else None))
+    return found[0] if len(found) == 1 else None
+
+
+def _hang(finding: Finding, reason: str, snapshots: Sequence[Snapshot]) -> RankExit:
+    message = f"{reason}; {finding.evidence}"
+    if (odd := finding.culprit) and odd.activity.error:
+        message = f"{odd.activity.error}\nit had not finished cleaning up: {message}"
+        return RankExit("exception", odd.who, message, time.time(), traceback=odd.activity.traceback)
+    shown = [odd] if odd else finding.suspects[:1]
+    stack = "".join(f"  {frame}\n" for snapshot in shown for frame in snapshot.stack.frames)
+    hosts = {snapshot.who.host for snapshot in finding.suspects}
+    host = None
+    if len(hosts) == 1 and sum(s.who.host in hosts for s in snapshots) == len(finding.suspects) < len(
+        snapshots
+    ):
+        host = hosts.pop()
+        message += f", which is every rank of host {host}"
+    return RankExit("hang", odd.who if odd else None, message, time.time(), traceback=stack, host=host)

@@ -59,7 +59,7 @@ def read_stacks(
 
     def read(pid: int) -> Stack:
         others = [child for child in family(pid) if child not in listed]
-        stopped = _is_stopped(pid)
+        stopped = is_stopped(pid)
         threads = _read(pid, timeout_s, wake)
         while not threads and search_children and others and not channel.find(pid):
             threads = _read(others.pop(0), timeout_s, wake)  # a shell script around the Python program
@@ -73,7 +73,7 @@ def read_stacks(
         return dict(zip(pids, pool.map(read, pids), strict=True))
 
 
-def _is_stopped(pid: int) -> bool:
+def is_stopped(pid: int) -> bool:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     return False
@@ -82,7 +82,7 @@ def _is_stopped(pid: int) -> bool:
 def _read(pid: int, timeout_s: float, wake: bool, worker: bool = False) -> list[_RawFrames]:
     """Every thread, the main one last."""
     try:
-        stopped = _is_stopped(pid)
+        stopped = is_stopped(pid)
         answer = [] if stopped and not wake else _ask(pid, stopped, timeout_s, worker)
         return answer or _spy(pid, timeout_s)
     except OSError:

@@ -1,27 +1,31 @@
 """Watching the ranks of one attempt on one node, and stopping the rest when one fails."""
 
+import base64
 import contextlib
 import os
 import signal
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from hf_spawn._diagnosis.first_cause import is_timeout
-from hf_spawn._diagnosis.stacks import crash_stack, read_stacks
+from hf_spawn._diagnosis.peer_errors import abort_for_a_peer, complaint
+from hf_spawn._diagnosis.stacks import crash_stack, is_dying, is_stopped, read_stacks
 from hf_spawn._os import cgroup
 from hf_spawn._os.loop import Loop, Timer
 from hf_spawn._os.signals import signal_name
-from hf_spawn._protocol.channel import Channel
-from hf_spawn._protocol.events import Collectives, Exiting, NodeEvent, Raised, Warned
-from hf_spawn._protocol.results import SUSPENDED, Identity, NodeResult, RankExit, Snapshot
+from hf_spawn._protocol.channel import Channel, find
+from hf_spawn._protocol.events import Answered, Exiting, NodeEvent, Raised, Warned
+from hf_spawn._protocol.results import SUSPENDED, Activity, Identity, NodeResult, RankExit, Snapshot, Stack
 
 _ECHO_WAIT_S = 2.0  # how long the cause of an echo has to show itself
 _SAVE_WAIT_S = 600.0  # how long the others may go on saving after one rank has exited 75
 _STACK_WAIT_S = 5.0
+_ANSWER_WAIT_S = 3.0  # a rank that holds the GIL never answers
+DUMPS_FOLDER = "flight_recorder"
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,12 @@ class Rank:
     stderr_tail: Callable[[], str] = str  # the end of its standard error, where we relay that
     leads_group: bool = False  # signals go to its whole process group
     stop_mark: Path | None = None  # made before a SIGTERM that is our own doing, and not the cluster's
+    recent_stderr: Callable[[], str] | None = None  # more of it: a watchdog's last words are long
     rank_exit: RankExit | None = None  # can be known while it still runs its exit handlers
     exited: bool = False
-    collectives: list[dict[str, Any]] | None = None
+    died_unasked: bool = False  # it was on its way out when we stopped the ranks
+    activity: Activity | None = None
+    dump: str = ""
     signals_sent: set[int] = field(default_factory=set)
 
 
@@ -67,6 +74,7 @@ class Supervisor:
         self._warned = False
         self._timers: list[Timer] = []
         self._snapshots: list[Snapshot] = []
+        self._seen_at = 0.0
         self._hang = ""
 
     @property
@@ -116,6 +124,8 @@ class Supervisor:
         """End the attempt. `spare` has failed, and gets the long grace period for its exit handlers."""
         if self._state == "running":
             self._enter("stopping")
+            for rank in self.ranks:
+                rank.died_unasked = rank.exited or is_dying(rank.who.pid)
             with contextlib.suppress(OSError):
                 for mark in filter(None, (rank.stop_mark for rank in self.ranks)):
                     mark.touch()
@@ -133,42 +143,81 @@ class Supervisor:
         """Take every rank's stack, then end the attempt."""
         if self._state == "suspending":
             self.kill()
-        if self._state != "running":
+        if self._state != "running" or self._hang:
             return
-        self._snapshots = self._take_snapshots(wake=True)
         self._hang = reason
-        self.stop()
+        self._snapshots = self._take_snapshots(wake=True)
+        own = [s.activity for s in self._snapshots if not s.activity.victim]
+        if self.running and any(activity.error or activity.left for activity in own):
+            self._after(_ECHO_WAIT_S, self.stop)  # it may be about to say why
+        else:
+            self.stop()
 
     def snapshots(self) -> list[Snapshot]:
         """What each rank is doing. The job goes on as it was, and a stopped process stays stopped."""
         return self._take_snapshots(wake=False)
-
-    def _take_snapshots(self, wake: bool) -> list[Snapshot]:
-        live = [rank for rank in self.ranks if not rank.exited]
-        for rank in live:
-            rank.collectives = None
-            rank.channel.ask_for_collectives()
-        self._await_collectives(live)
-        stacks = read_stacks([rank.who.pid for rank in live], _STACK_WAIT_S, wake=wake)
-        # A rank that has only reported an echo is on its way out, and no suspect.
-        live = [rank for rank in live if not (rank.rank_exit and rank.rank_exit.echo)]
-        return [Snapshot(rank.who, stacks[rank.who.pid], rank.collectives) for rank in live]
 
     def finish(self) -> NodeResult:
         self._enter("stopping")
         for rank in self.ranks:
             self._loop.unwatch(rank.channel.bell.fileno())
             rank.channel.close()
-        return NodeResult(
-            [rank.rank_exit for rank in self.ranks if rank.rank_exit], self._snapshots, self._hang
-        )
+        exits = [rank.rank_exit for rank in self.ranks if rank.rank_exit]
+        if not self._hang:
+            return NodeResult(exits)
+        self._save_dumps()
+        snapshots = {snapshot.who: snapshot for snapshot in self._snapshots}
+        for rank in self.ranks:
+            told, seen = rank.rank_exit, snapshots.get(rank.who)
+            # One that was seen in its own code and failed later, on finding the others gone, is no victim.
+            if (
+                told
+                and told.echo
+                and (seen is None or (told.time < self._seen_at and not seen.stack.stopped))
+            ):
+                activity = replace(rank.activity or Activity(), victim=complaint(told.message) or "gone")
+                snapshots[rank.who] = Snapshot(rank.who, Stack(), activity)
+        return NodeResult(exits, list(snapshots.values()), self._hang)
 
-    def _await_collectives(self, ranks: list[Rank]) -> None:
-        # Before the stacks, whose signal can wake a rank. One that holds the GIL never answers.
+    def _take_snapshots(self, wake: bool) -> list[Snapshot]:
+        live = [rank for rank in self.ranks if not rank.exited]
+        self._ask(live, for_dump=wake)  # before the stacks, whose signal can wake a rank
+        activities = {rank: rank.activity or Activity() for rank in live}
+        stacks = read_stacks([rank.who.pid for rank in live], _STACK_WAIT_S, wake=wake)
+        if wake:
+            self._seen_at = time.time()
+        return [
+            Snapshot(rank.who, stacks[rank.who.pid], activities[rank])
+            for rank in live
+            if not is_dying(rank.who.pid) or (stacks[rank.who.pid].frames and not rank.rank_exit)
+        ]
+
+    def _ask(self, ranks: list[Rank], for_dump: bool) -> None:
         waiting = Loop()
+        asked = []
         for rank in ranks:
-            waiting.watch(rank.channel.bell.fileno(), partial(self._on_bell, rank, waiting))
-        waiting.run_until(lambda: all(rank.collectives is not None for rank in ranks), timeout_s=1.0)
+            self._read_events(rank)  # a late answer to an earlier question
+            if not (rank.activity and rank.activity.victim and rank.rank_exit):
+                rank.activity = None
+                if find(rank.who.pid) and not is_stopped(rank.who.pid):
+                    asked.append(rank)
+                    rank.channel.ask(for_dump)
+                    waiting.watch(rank.channel.bell.fileno(), partial(self._on_bell, rank, waiting))
+        deadline = time.monotonic() + _ANSWER_WAIT_S
+        while time.monotonic() < deadline:
+            if waiting.run_until(lambda: all(r.activity or is_dying(r.who.pid) for r in asked), 0.05):
+                return
+
+    def _save_dumps(self) -> None:
+        if self._dump_folder is None:
+            return
+        folder = self._dump_folder / DUMPS_FOLDER
+        try:
+            for rank in (rank for rank in self.ranks if rank.dump):
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / f"rank_{rank.who.rank}").write_bytes(zlib.decompress(base64.b64decode(rank.dump)))
+        except OSError as error:
+            self._warn(f"the flight recorder's dumps could not be saved: {error}")
 
     def _enter(self, state: Literal["interrupted", "suspending", "stopping"]) -> None:
         self._state = state
@@ -190,11 +239,12 @@ class Supervisor:
         self._read_events(rank)
 
     def _read_events(self, rank: Rank) -> None:
-        for event in rank.channel.new_events():
+        # An ending can set off the snapshots, which need the answer that came with it.
+        for event in sorted(rank.channel.new_events(), key=lambda event: not isinstance(event, Answered)):
             describe = partial(RankExit, who=rank.who, time=event.time)
             match event:
-                case Collectives(entries):
-                    rank.collectives = entries
+                case Answered(activity, dump):
+                    rank.activity, rank.dump = Activity.from_json(activity), dump or rank.dump
                 case Warned(message) if not self._warned:
                     self._warn(message)
                     self._warned = True
@@ -208,6 +258,11 @@ class Supervisor:
 
     def _describe_exit(self, rank: Rank, status: int) -> RankExit:
         describe = partial(RankExit, who=rank.who, time=time.time(), status=status)
+        if status in (-signal.SIGABRT, 128 + signal.SIGABRT) and (  # the second is a shell's
+            words := abort_for_a_peer((rank.recent_stderr or rank.stderr_tail)())
+        ):
+            message = f"was aborted while it waited for other ranks: {words}"
+            return describe("signal" if status < 0 else "exit", message=message, echo=True)
         if status >= 0:
             stderr_tail = rank.stderr_tail() if status else ""
             return describe("exit", message=f"exited with status {status}", traceback=stderr_tail)
@@ -224,22 +279,25 @@ class Supervisor:
 
     def _record(self, rank: Rank, rank_exit: RankExit) -> None:
         asked = self._state == "stopping" or (self._state != "running" and rank_exit.status != SUSPENDED)
-        rank.rank_exit = replace(rank_exit, after_stop=asked)
-        if rank_exit.status == 0 or asked or self._state == "suspending":
+        rank.rank_exit = replace(rank_exit, after_stop=asked and not rank.died_unasked)
+        if asked or self._state == "suspending":
             return
         if rank_exit.status == SUSPENDED:
             self._announce("suspended")
             self.suspend()
-        elif rank_exit.echo:
-            self._after(_ECHO_WAIT_S, partial(self._on_unexplained, rank_exit))
-        else:
+        elif rank_exit.status != 0 and not rank_exit.echo:
             self._announce("failed")
             self.stop(spare=rank)
+        elif rank_exit.status != 0 and complaint(rank_exit.message) == "timeout":
+            self._on_unexplained("a collective timed out")  # at once: the other watchdogs are about to fire
+        elif any(each.rank_exit and each.rank_exit.echo and each.rank_exit.status for each in self.ranks):
+            unexplained = partial(self._on_unexplained, "ranks lost contact with each other")
+            if all(each.rank_exit for each in self.ranks):  # no cause can show itself on this node
+                unexplained()
+            else:
+                self._after(_ECHO_WAIT_S, unexplained)
 
-    def _on_unexplained(self, echo: RankExit) -> None:
-        if is_timeout(echo):
+    def _on_unexplained(self, reason: str) -> None:
+        if not self._hang:
             self._announce("hung")
-            self.stop_hung("a collective timed out")
-        else:
-            self._announce("failed")
-            self.stop()
+            self.stop_hung(reason)

@@ -136,6 +136,9 @@ def _to_exception(verdict: Verdict) -> Exception:
     """The exception that torch would raise, with its wording first and our findings after."""
     classes = provider()
     cause, who = next((e, e.who) for e in (verdict.first_cause, *verdict.others) if e and e.who)
+    if verdict.first_cause and not verdict.first_cause.who:  # torch's exceptions must name some process
+        text = failure_report.to_text(verdict, verdict.first_cause)
+        return classes.ProcessRaisedException(text, who.rank, who.pid)  # type: ignore[no-any-return]
     index, pid, status = who.rank, who.pid, cause.status or 0
     if cause.kind == "exception":
         title = f"\n\n-- Process {index} terminated with the following error:"
@@ -167,6 +170,7 @@ def _run(
         torch.set_num_threads(len(placement.cpus))
     if forked:
         reseed()
+    client.serve_collectives()
     try:
         fn(index, *args)
     except SystemExit as request:

@@ -17,6 +17,7 @@ from hf_spawn._protocol.events import RankEvent
 _FILE_NAME = "hf-spawn-notes"  # `collect_stacks` finds the ranks of any release by it
 _WORKER_FILE_NAME = "hf-spawn-worker"
 STACK_SIGNAL = signal.SIGRTMIN + 11  # real-time, so that no scheduler or script means something else by it
+ASK_FOR_DUMP = b"d"
 
 _EVENT = re.compile(rb"\x1e(\{.*\})\n")
 
@@ -87,9 +88,9 @@ class Channel:
             self._offset += matches[-1].end()
         return [RankEvent.from_json(json.loads(match[1])) for match in matches]
 
-    def ask_for_collectives(self) -> None:
+    def ask(self, for_dump: bool) -> None:
         with contextlib.suppress(OSError):
-            self.bell.send(b"?")
+            self.bell.send(ASK_FOR_DUMP if for_dump else b"?")
 
     def crash_text(self) -> str:
         """What faulthandler wrote as the rank died."""

@@ -45,7 +45,8 @@ class Raised(RankEvent):
 
 
 @dataclass(frozen=True)
-class Collectives(RankEvent):
-    """The answer to a supervisor that asks what the flight recorder holds."""
+class Answered(RankEvent):
+    """What the rank is doing, for a supervisor that has asked. Also sent with a peer error."""
 
-    entries: list[dict[str, Any]]
+    activity: dict[str, Any]
+    dump: str  # the flight recorder's, compressed and in base64

@@ -51,19 +51,50 @@ class Stack:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """A send or receive that a rank waits for."""
+
+    operation: str  # "send" or "recv"
+    peer: int
+    novelty: int = 0  # 2: its first with that peer; 1: not where it came in earlier steps; 0: as usual
+
+
+@dataclass(frozen=True)
+class Activity:
+    """A rank's own account of what it is doing."""
+
+    collectives: list[dict[str, Any]] | None = None  # None where the rank did not answer
+    transfers: tuple[Transfer, ...] = ()
+    posted: dict[str, int] = field(default_factory=dict)  # sends and receives so far, as in {"send 3": 12}
+    victim: str | None = None  # the complaint of the peer error that it has had
+    error: str = ""  # an exception of its own, after which it is still cleaning up
+    traceback: str = ""
+    left: bool = False  # it has destroyed its process group
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Activity":
+        return cls(**{**data, "transfers": tuple(Transfer(**each) for each in data.get("transfers", ()))})
+
+
+@dataclass(frozen=True)
 class Snapshot:
-    """What a rank was doing when the job had hung."""
+    """What a rank was doing when the job had hung. One that had died of a peer error has no stack."""
 
     who: Identity
     stack: Stack
-    collectives: list[dict[str, Any]] | None  # None where the rank did not answer
+    activity: Activity = field(default_factory=Activity)
+
+    @property
+    def collectives(self) -> list[dict[str, Any]] | None:
+        return self.activity.collectives
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Snapshot":
-        return cls(**{**data, "who": Identity(**data["who"]), "stack": Stack.from_json(data["stack"])})
+        activity = Activity.from_json(data.get("activity") or {"collectives": data.get("collectives")})
+        return cls(Identity(**data["who"]), Stack.from_json(data["stack"]), activity)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,24 @@
 """The rank's side of failure reporting."""
 
 import _thread
+import base64
 import contextlib
 import faulthandler
 import logging
 import os
+import threading
 import traceback
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict
 
-from hf_spawn._diagnosis.flight_recorder import recent_collectives
-from hf_spawn._diagnosis.peer_errors import is_peer_error, summary
-from hf_spawn._protocol.channel import STACK_SIGNAL, open_worker_file, sign, write_event
-from hf_spawn._protocol.events import Collectives, Exiting, Raised, RankEvent, Warned
+from hf_spawn._diagnosis import flight_recorder
+from hf_spawn._diagnosis.activity import activity, main_thread_activity
+from hf_spawn._diagnosis.peer_errors import first_error, summary
+from hf_spawn._diagnosis.transfers import record_transfers
+from hf_spawn._protocol.channel import ASK_FOR_DUMP, STACK_SIGNAL, open_worker_file, sign, write_event
+from hf_spawn._protocol.events import Answered, Exiting, Raised, RankEvent, Warned
+from hf_spawn._protocol.results import Activity
 
 _log = logging.getLogger("hf_spawn")
 
@@ -28,6 +36,7 @@ class RankClient:
         self._fds: tuple[int, int] | None = (file_fd, bell_fd)
         self._rank = rank
         self._serving = False
+        self._last_answer: Answered | None = None  # made at a peer error, which is soon out of sight
         for fd in self._fds:
             os.set_inheritable(fd, False)
         faulthandler.enable(file_fd)
@@ -59,24 +68,42 @@ class RankClient:
 
     def exiting(self, request: SystemExit) -> None:
         text = "" if isinstance(request.code, int | None) else str(request.code)
-        cause = request.__context__
-        self.send(Exiting(exit_status(request), text, bool(cause and is_peer_error(cause))))
+        is_echo = not first_error(request)[1]
+        self._send_ending(Exiting(exit_status(request), text, is_echo), request if is_echo else None)
 
     def raised(self, error: BaseException) -> None:
-        self.send(Raised(summary(error), "".join(traceback.format_exception(error)), is_peer_error(error)))
-        if self.is_rank and isinstance(error, Exception) and not is_peer_error(error):
-            _call_exception_hooks(error)
+        first, is_own = first_error(error)
+        event = Raised(summary(first), "".join(traceback.format_exception(error)), not is_own)
+        self._send_ending(event, None if is_own else error)
+        if self.is_rank and is_own and isinstance(first, Exception):
+            _call_exception_hooks(first)
+
+    def _send_ending(self, event: RankEvent, peer_error: BaseException | None) -> None:
+        self.send(event)
+        if peer_error and self.is_rank:
+            self._last_answer = _answer(lambda: activity(None, peer_error), with_dump=True)
+            self.send(self._last_answer)
 
     def serve_collectives(self) -> None:
-        """Answer questions about torch's flight recorder, from a thread that `threading` does not list."""
+        """Say what the rank is doing when asked, from a thread that `threading` does not list."""
         if self._fds and not self._serving:
             self._serving = True
-            _thread.start_new_thread(self._answer_questions, (self._fds[1],))
+            record_transfers()
+            _thread.start_new_thread(self._answer_questions, (self._fds[1], threading.get_ident()))
 
-    def _answer_questions(self, bell_fd: int) -> None:
+    def _answer_questions(self, bell_fd: int, main_thread: int) -> None:
         with contextlib.suppress(OSError):
-            while os.read(bell_fd, 1):
-                self.send(Collectives(recent_collectives()))
+            while question := os.read(bell_fd, 1):
+                answer = _answer(lambda: main_thread_activity(main_thread), question == ASK_FOR_DUMP)
+                self.send(self._last_answer or answer)
+
+
+def _answer(look: Callable[[], Activity], with_dump: bool) -> Answered:
+    found, dump = Activity(), b""
+    with contextlib.suppress(Exception):  # torch's private records must not add to a rank's troubles
+        found = look()
+        dump = flight_recorder.dump() if with_dump else b""
+    return Answered(asdict(found), base64.b64encode(zlib.compress(dump, 1)).decode() if dump else "")
 
 
 def _call_exception_hooks(error: Exception) -> None:

@@ -26,4 +26,4 @@ def test_the_verdict_survives_json_and_ignores_order_and_clock_skew():
 
 
 def test_no_rank_is_blamed_when_all_hang_alike():
-    assert odd_rank([Snapshot(who(rank), Stack(("same",)), []) for rank in range(3)])[0] is None
+    assert odd_rank([Snapshot(who(rank), Stack(("same",))) for rank in range(3)])[0] is None
