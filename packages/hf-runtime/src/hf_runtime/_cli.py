@@ -181,7 +181,7 @@ def _parser() -> argparse.ArgumentParser:
         "--watchdog",
         type=_seconds,
         metavar="SECONDS",
-        help="fail after this long without output (default: 1800)",
+        help="fail after this long without output or a step (default: 1800)",
     )
     option("--max-restarts", type=_count, default=0, metavar="N", help="restarts after failures (default: 0)")
     option(

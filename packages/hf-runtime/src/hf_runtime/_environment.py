@@ -35,3 +35,8 @@ def seconds(name: str) -> float | None:
 
 def is_first_rank() -> bool:
     return text("RANK", "SLURM_PROCID", default="0") == "0"
+
+
+def leads_its_node() -> bool:
+    """Each node has a manager of its own, which this rank keeps informed."""
+    return text("LOCAL_RANK") == "0"

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import sysv_ipc
 
@@ -208,6 +209,16 @@ def test_the_state_survives_sigkill_and_the_next_manager_clears_up(tmp_path):
         assert run(managed(tmp_path, "print(get_whole_life_state())", "--grace", 0.2)).stdout == "7\n"
         assert not is_alive(pid)
     assert outcomes(tmp_path) == ["lost", "finished"]
+    assert_released(channel)
+
+
+def test_a_killed_manager_leaves_no_segments():
+    with started([*CLI, "run", "--", *python(SHOWS_ITS_CHANNEL)]) as manager:
+        channel = manager.stdout.readline()
+        for process in (manager, *psutil.Process(manager.pid).children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        until(lambda: not Path(channel.split()[0]).parent.exists())
     assert_released(channel)
 
 

@@ -9,10 +9,11 @@ import time
 from typing import Any, NoReturn
 
 from hf_runtime._api.requests import succeeds
+from hf_runtime._backends.activity import Task
 from hf_runtime._backends.base import SUSPENDED_STATUS
 from hf_runtime._checkpoint import wait_for_saves
 from hf_runtime._errors import as_seconds
-from hf_runtime._notice import signals
+from hf_runtime._notice import signals, watchers
 from hf_runtime._notice.agreement import agreement_of, widest_reached
 from hf_runtime._notice.listener import listener
 
@@ -28,12 +29,13 @@ def should_suspend(group: Any = None) -> bool:
     noticed = process.poll()
     now = time.monotonic()
     process.last_step_s, _last_call_at = now - (_last_call_at or now), now
+    watchers.polled()
     agreement = agreement_of(group)
-    if agreement is None:
-        return noticed
-    if agreement.vote(noticed):
+    is_due = noticed if agreement is None else agreement.vote(noticed)
+    if is_due:
         process.hear_from_peer()
-    return agreement.reached
+        process.backend.show_task(Task.SUSPEND, True)
+    return is_due
 
 
 def go_suspend(timeout: float = 500, raise_exception: bool = False) -> None:
@@ -42,11 +44,21 @@ def go_suspend(timeout: float = 500, raise_exception: bool = False) -> None:
     It returns only where nothing would resume the job: with no cluster, or in HAI's other kinds of task.
     """
     deadline = time.monotonic() + as_seconds(timeout, "`timeout`")
-    process = listener()
-    backend = process.backend
-    if not backend.can_suspend() or signals.in_loader_worker():
+    if not listener().backend.can_suspend() or signals.in_loader_worker():
         _log.warning("go_suspend did nothing: this process is not part of a training task on a cluster.")
         return
+    with watchers.phase("saving"):
+        status = _hand_over(deadline, raise_exception)
+        _flush()
+        while status is None:
+            time.sleep(3600)
+    _end(status)
+
+
+def _hand_over(deadline: float, raise_exception: bool) -> int | None:
+    """The status to exit with. None: the platform will stop us."""
+    process = listener()
+    backend = process.backend
 
     def remaining_s() -> float:
         return max(deadline - time.monotonic(), 0.1)
@@ -68,16 +80,17 @@ def go_suspend(timeout: float = 500, raise_exception: bool = False) -> None:
         peers.meet(remaining_s())  # a rank that left sooner could get the leader killed before it has spoken
     if backend.exit_status is None and not announced:
         time.sleep(remaining_s())  # the platform may still stop us, but must not be awaited for ever
-        _end(SUSPENDED_STATUS)
-    _end(backend.exit_status)
+        return SUSPENDED_STATUS
+    return backend.exit_status
 
 
-def _end(status: int | None) -> NoReturn:
+def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
-    while status is None:
-        time.sleep(3600)
+
+
+def _end(status: int) -> NoReturn:
     if threading.current_thread() is not threading.main_thread():
         os._exit(status)  # SystemExit would end this thread alone
     threading.Thread(target=_cut_short, args=(status,), name="hf-runtime-exit", daemon=True).start()

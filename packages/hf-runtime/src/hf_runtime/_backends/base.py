@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from hf_runtime import _environment
+from hf_runtime._backends.activity import Task
 from hf_runtime._errors import UnsupportedError
 
 SUSPENDED_STATUS = 75  # EX_TEMPFAIL
@@ -61,6 +62,12 @@ class Backend:
 
     def report(self, event: dict[str, Any]) -> None:
         """Tells of progress or a failure, for a status page. Never raises."""
+
+    def show_life(self) -> None:
+        """Tells a watchdog of a step. Never raises or waits."""
+
+    def show_task(self, task: Task, is_running: bool) -> None:
+        """Tells a watchdog of work that may be long and silent. Never raises or waits."""
 
     def time_left_s(self) -> float | None:
         return None

@@ -1,10 +1,12 @@
 """`hf-runtime run`: the HAI protocol over a private socket, with a few requests of our own."""
 
+import functools
 import logging
 import time
 from typing import Any
 
 from hf_runtime import _environment
+from hf_runtime._backends.activity import Activity, Task
 from hf_runtime._backends.base import SUSPENDED_STATUS, Identity, local_identity
 from hf_runtime._backends.hai import Hai
 from hf_runtime._errors import ClusterError
@@ -44,6 +46,16 @@ class Embedded(Hai):
             self.send(event, _REPORT_TIMEOUT_S)
         except ClusterError as error:
             _log.debug("The status will lack a %s event: %s", event["source"], error)
+
+    def show_life(self) -> None:
+        self._activity.touch()
+
+    def show_task(self, task: Task, is_running: bool) -> None:
+        self._activity.mark(task, is_running)
+
+    @functools.cached_property
+    def _activity(self) -> Activity:
+        return Activity(_environment.text("HF_RUNTIME_SOCKET"))
 
     def time_left_s(self) -> float | None:
         deadline = _environment.seconds("HF_RUNTIME_DEADLINE")

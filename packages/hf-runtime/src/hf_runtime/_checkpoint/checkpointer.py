@@ -15,6 +15,7 @@ from hf_runtime._checkpoint.storage.manifest import is_sound, manifest_or_damage
 from hf_runtime._checkpoint.storage.shared import SharedFolder
 from hf_runtime._errors import CheckpointError, as_integer
 from hf_runtime._files import NewerFormatError
+from hf_runtime._notice import watchers
 from hf_runtime._notice.listener import listener
 
 if TYPE_CHECKING:
@@ -54,6 +55,42 @@ class Checkpointer:
         """Returns when the checkpoint is on disk; with `background`, when `state` has been copied."""
         step = _as_step(step)
         _check_state(state, Mapping)
+        with watchers.phase("saving"):
+            self._save(step, state, background)
+
+    def wait(self) -> None:
+        """Waits for a background save, and raises its error. `save`, `restore` and `go_suspend` do too."""
+        wait_for_saves(self.directory)
+
+    def restore(
+        self, state: MutableMapping[str, Any], *, step: int | None = None, partial: bool = False
+    ) -> int | None:
+        """Loads `step`, or the newest sound checkpoint, into `state` and returns its step; None if there is none.
+
+        `partial` loads only the keys that `state` has, and leaves the global random state alone.
+        """
+        _check_state(state, MutableMapping)
+        step = None if step is None else _as_step(step)
+        self.wait()
+        with watchers.phase("restoring"):
+            ranks = self._join()
+            try:
+                restored = self._restore(ranks, state, step, partial)
+            except CheckpointError as error:
+                raise CheckpointError(f"Cannot resume from {self.directory}: {error}.") from error
+            progress.restored(restored, first_rank=ranks.rank == 0, is_resume=not partial)
+        return restored
+
+    def _join(self) -> "Ranks":
+        try:
+            from hf_runtime._checkpoint.collective.ranks import Ranks
+        except ModuleNotFoundError as error:
+            raise CheckpointError(f"Checkpointer needs torch 2.6 or later: {error}.") from error
+        if self._ranks is None or self._ranks.outdated:
+            self._ranks = Ranks()
+        return self._ranks
+
+    def _save(self, step: int, state: Mapping[str, Any], background: bool) -> None:
         began_at = time.time()
         self.wait()
         ranks = self._join()
@@ -79,37 +116,6 @@ class Checkpointer:
             start_save(self.directory, write)
         else:
             write()
-
-    def wait(self) -> None:
-        """Waits for a background save, and raises its error. `save`, `restore` and `go_suspend` do too."""
-        wait_for_saves(self.directory)
-
-    def restore(
-        self, state: MutableMapping[str, Any], *, step: int | None = None, partial: bool = False
-    ) -> int | None:
-        """Loads `step`, or the newest sound checkpoint, into `state` and returns its step; None if there is none.
-
-        `partial` loads only the keys that `state` has, and leaves the global random state alone.
-        """
-        _check_state(state, MutableMapping)
-        step = None if step is None else _as_step(step)
-        self.wait()
-        ranks = self._join()
-        try:
-            restored = self._restore(ranks, state, step, partial)
-        except CheckpointError as error:
-            raise CheckpointError(f"Cannot resume from {self.directory}: {error}.") from error
-        progress.restored(restored, first_rank=ranks.rank == 0)
-        return restored
-
-    def _join(self) -> "Ranks":
-        try:
-            from hf_runtime._checkpoint.collective.ranks import Ranks
-        except ModuleNotFoundError as error:
-            raise CheckpointError(f"Checkpointer needs torch 2.6 or later: {error}.") from error
-        if self._ranks is None or self._ranks.outdated:
-            self._ranks = Ranks()
-        return self._ranks
 
     def _write(self, ranks: "Ranks", step: int, save: "Save", began_at: float) -> Path:
         from hf_runtime._checkpoint.collective.ranks import DiskFullError

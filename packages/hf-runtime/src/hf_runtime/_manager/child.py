@@ -3,58 +3,71 @@
 import contextlib
 import fcntl
 import os
+import re
 import resource
-import select
 import subprocess
+import termios
 import threading
-import time
+import tty
 from collections.abc import Mapping, Sequence
 
 from hf_runtime._errors import ClusterError
-from hf_runtime._manager import processes, stacks
+from hf_runtime._manager import processes, stacks, wills
+from hf_runtime._manager.output import Outlet
+
+_DEBUGGER_PROMPT = re.compile(rb"\(Pdb\+*\) |ipdb> ")
 
 
 class Child:
     def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], file_limits: tuple[int, int]
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        file_limits: tuple[int, int],
+        outlets: list[Outlet],
     ) -> None:
         def prepare() -> None:
             processes.terminate_with_parent()  # a notice, so the job saves if the manager is killed
             resource.setrlimit(resource.RLIMIT_NOFILE, file_limits)
 
+        self._outlets, self._wills = outlets, contextlib.ExitStack()
+        read_ends, write_ends = zip(*map(self._channel, outlets), strict=True)
         # After `sidecar & exec hf-runtime run`, the manager has children that are not the job's.
         self._foreign_processes = set(processes.descendants())
-        read_ends, write_ends = zip(_roomy_pipe(), _roomy_pipe(), strict=True)
         try:
             self._process = subprocess.Popen(
                 command,
                 env=environment,
                 stdout=write_ends[0],
-                stderr=write_ends[1],
+                stderr=write_ends[-1],
                 pass_fds=read_ends,  # else a print would end the job unsaved, once the manager is killed
                 start_new_session=True,  # Ctrl-C reaches only the manager, which makes it a suspend
                 preexec_fn=prepare,
             )
         except OSError as error:
+            self._wills.close()
             fix = "Put `python` before it." if command[0].endswith(".py") else "Check its path and mode."
             raise ClusterError(f"Cannot run {command[0]!r}: {error.strerror}. {fix}") from None
         finally:
             for descriptor in write_ends:
                 os.close(descriptor)
-        self._heard_at = time.monotonic()
-        self._blocked: set[int] = set()
+        self.bytes_heard = 0
+        self._has_prompted = False
+        self._blocked: set[Outlet] = set()
         self._signalled = False
         self._relays = [
             threading.Thread(target=self._relay, args=pair, daemon=True)
-            for pair in zip(read_ends, (1, 2), strict=True)
+            for pair in zip(read_ends, outlets, strict=True)
         ]
         for relay in self._relays:
             relay.start()
 
     @property
-    def silent_s(self) -> float:
-        """A job is not silent while its output waits for a slow reader."""
-        return 0.0 if self._blocked else time.monotonic() - self._heard_at
+    def waits_for_reader(self) -> bool:
+        return bool(self._blocked)
+
+    def is_at_debugger_prompt(self) -> bool:
+        return self._has_prompted and any(map(processes.may_wait_for_stdin, self._pids()))
 
     def poll(self) -> int | None:
         """The command's return code once it has ended. Reaps every orphan too, as PID 1 must."""
@@ -92,30 +105,43 @@ class Child:
         self.kill()
         self.poll()
         for relay in self._relays:
-            while relay.is_alive() and self.silent_s < 1:
-                relay.join(0.1)
-            relay.join(1)
+            heard = None
+            # A process that is not ours to kill may hold the pipe open.
+            while relay.is_alive() and (self._blocked or heard != self.bytes_heard):
+                heard = self.bytes_heard
+                relay.join(1)
+        self._wills.close()
 
-    def _relay(self, source: int, target: int) -> None:
-        with open(source, "rb", buffering=0) as pipe:
-            while data := pipe.read(1 << 16):
-                self._blocked.add(target)
-                with contextlib.suppress(OSError):  # the job outlives a reader that has gone
-                    _write_all(target, data)
-                self._heard_at = time.monotonic()
-                self._blocked.discard(target)
+    def _channel(self, outlet: Outlet) -> tuple[int, int]:
+        """A terminal for a terminal: behind a pipe, a launcher holds back a debugger's unfinished line."""
+        if outlet.is_terminal:
+            with contextlib.suppress(OSError):
+                read_end, write_end = os.openpty()
+                tty.setraw(write_end)  # the real terminal translates line ends
+                _copy_size(outlet.descriptor, read_end)
+                # A terminal holds only a few lines, so the job could not save with nobody to read them.
+                self._wills.enter_context(wills.if_killed("cat <&2 2>&-", {}, outlet.descriptor, read_end))
+                return read_end, write_end
+        read_end, write_end = os.pipe()
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, 1 << 20)
+        return read_end, write_end
+
+    def _relay(self, source: int, outlet: Outlet) -> None:
+        with (
+            open(source, "rb", buffering=0) as channel,
+            contextlib.suppress(OSError),
+        ):  # a terminal ends in EIO
+            while data := channel.read(1 << 16):
+                self._blocked.add(outlet)
+                self.bytes_heard += len(data)
+                self._has_prompted = self._has_prompted or bool(_DEBUGGER_PROMPT.search(data[-4096:]))
+                if outlet.is_terminal:
+                    _copy_size(outlet.descriptor, source)
+                outlet.relay(data)
+                self._blocked.discard(outlet)
 
 
-def _roomy_pipe() -> tuple[int, int]:
-    read_end, write_end = os.pipe()
+def _copy_size(terminal: int, to: int) -> None:
     with contextlib.suppress(OSError):
-        fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, 1 << 20)
-    return read_end, write_end
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(descriptor, data) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
+        fcntl.ioctl(to, termios.TIOCSWINSZ, fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8)))

@@ -1,16 +1,25 @@
-"""One job's private socket path and segments."""
+"""One job's private folder and segments."""
 
 import contextlib
 import mmap
 import os
+import shutil
+import sys
 import tempfile
+from collections.abc import Iterator
+from dataclasses import astuple
+from pathlib import Path
 
 import sysv_ipc
 
+from hf_runtime._backends import activity
 from hf_runtime._errors import ClusterError
 from hf_runtime._hai.segments import LOWERED, RAISED
+from hf_runtime._manager import wills
 from hf_runtime._manager.state_file import Resources
 
+_PREFIX = "hf-runtime-"
+_RELEASE = "from hf_runtime._manager.ipc_resources import *; release(Resources({!r}, {}, {}, {}))"
 _MAX_SOCKET_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 
 
@@ -20,10 +29,12 @@ class IpcResources:
         with contextlib.ExitStack() as undo:
             try:
                 folder = tempfile.mkdtemp(
-                    prefix="hf-runtime-",
+                    prefix=_PREFIX,
                     dir=parent if len(os.fsencode(parent)) < _MAX_SOCKET_FOLDER else "/tmp",
                 )
-                undo.callback(os.rmdir, folder)
+                undo.callback(shutil.rmtree, folder)
+                socket = os.path.join(folder, "socket")
+                Path(activity.path_beside(socket)).touch(0o600)
                 # With no key given, sysv_ipc draws one that is free.
                 self._flag = sysv_ipc.SharedMemory(None, sysv_ipc.IPC_CREX, mode=0o600, size=1)
                 undo.callback(self._flag.remove)
@@ -33,9 +44,9 @@ class IpcResources:
             except (OSError, sysv_ipc.Error) as error:
                 raise ClusterError(f"Cannot make the job's socket and shared memory: {error}") from error
             undo.pop_all()
-        self.resources = Resources(
-            os.path.join(folder, "socket"), self._flag.key, self._watchdog.key, os.getpid()
-        )
+        self.folder = Path(folder)
+        self.activity = activity.Activity(socket)
+        self.resources = Resources(socket, self._flag.key, self._watchdog.key, os.getpid())
 
     def reset(self, watchdog_s: float) -> None:
         self._flag.write(LOWERED)
@@ -55,6 +66,18 @@ class IpcResources:
         return int(written) if written.isdigit() and int(written) > 0 else self._default_watchdog_s
 
 
+@contextlib.contextmanager
+def held() -> Iterator[IpcResources]:
+    """Released at the end, even if that is a SIGKILL."""
+    ipc = IpcResources()
+    values = {"PYTHON": sys.executable, "CODE": _RELEASE.format(*astuple(ipc.resources))}
+    with wills.if_killed('"$PYTHON" -c "$CODE"', values):
+        try:
+            yield ipc
+        finally:
+            release(ipc.resources)
+
+
 def release(resources: Resources) -> None:
     for key in (resources.suspend_key, resources.watchdog_key):
         with contextlib.suppress(sysv_ipc.Error):
@@ -62,7 +85,9 @@ def release(resources: Resources) -> None:
             if segment.creator_pid == resources.pid:  # after a reboot the key may be someone else's
                 segment.remove()
             segment.detach()
-    with contextlib.suppress(OSError):
-        os.unlink(resources.socket)
-    with contextlib.suppress(OSError):
-        os.rmdir(os.path.dirname(resources.socket))
+    folder = Path(resources.socket).parent
+    if folder.name.startswith(_PREFIX):  # the path may come from a state file
+        with contextlib.suppress(OSError):
+            for path in folder.iterdir():
+                path.unlink()
+            folder.rmdir()

@@ -30,6 +30,10 @@ class Requests:
         self._noticed_at: float | None = None
         self._checkpointed = False
 
+    @property
+    def is_suspending(self) -> bool:
+        return self.asked is not None or self._noticed_at is not None
+
     def handle(self, request: Mapping[Any, Any]) -> None:
         match request.get("source"):
             case "set_whole_life_state":

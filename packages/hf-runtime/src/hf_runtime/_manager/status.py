@@ -9,7 +9,7 @@ from typing import Any
 
 from hf_runtime._errors import ClusterError
 from hf_runtime._hai import client
-from hf_runtime._manager import state_file
+from hf_runtime._manager import launcher_history, state_file
 
 
 def request_suspend(folder: Path) -> None:
@@ -28,6 +28,10 @@ def summarize(folder: Path) -> dict[str, Any]:
     end = time.time() if running or not attempts else attempts[-1].ended_at or history.updated_at
     wall_s = end - attempts[0].started_at if attempts else 0.0
     kept_s = sum(attempt.kept_s for attempt in attempts)
+    report = _launchers_report(folder, history, running)
+    if report.get("steps"):
+        wall_s, kept_s = report["wall_s"], report["time_s"]["training"]
+    failures = sum(attempt.outcome in ("failed", "watchdog", "lost") for attempt in attempts[:-1])
     last = history.checkpoints[-1] if history.checkpoints else None
     return {
         "command": history.command,
@@ -40,7 +44,19 @@ def summarize(folder: Path) -> dict[str, Any]:
         "wall_s": wall_s,
         "kept_s": kept_s,
         "kept_share": max(0.0, min(1.0, kept_s / wall_s)) if wall_s > 0 else 0.0,
+        "restarts": report.get("restarts", failures),
+        "incidents": report.get("incidents", []),
     }
+
+
+def _launchers_report(folder: Path, history: state_file.Record, running: bool) -> dict[str, Any]:
+    """Empty unless the job runs under hf-spawn, which sees every node and the restarts inside an attempt."""
+    report = launcher_history.report(folder)
+    if not report or not report["attempts"] or not history.attempts:
+        return {}
+    ended_at = report["attempts"][-1]["end"]
+    # Else the folder has since been used for a command without it.
+    return report if running or ended_at is None or ended_at >= history.attempts[-1].started_at else {}
 
 
 def render(summary: dict[str, Any]) -> str:
@@ -52,16 +68,34 @@ def render(summary: dict[str, Any]) -> str:
         f"life state       {summary['life_state']}",
         f"last checkpoint  {checkpoint}",
         f"kept steps       {summary['kept_share']:.0%} of {_duration(summary['wall_s'])} wall time",
+        f"restarts         {summary['restarts']}",
         "",
         f"{'attempt':9}{'started':21}{'lasted':10}{'from step':11}ended",
     ]
     for attempt in summary["attempts"]:
-        started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt["started_at"]))
+        started = _date(attempt["started_at"])
         lasted = _duration((attempt["ended_at"] or time.time()) - attempt["started_at"])
         step = "-" if attempt["restored_step"] is None else attempt["restored_step"]
-        ended = ": ".join(filter(None, [attempt["outcome"], " ".join(attempt["reason"].split())]))
+        ended = ": ".join(filter(None, [attempt["outcome"], _one_line(attempt["reason"])]))
         lines.append(f"{attempt['number']:<9}{started:21}{lasted:9} {step:<10} {ended}")
+    if summary["incidents"]:
+        lines += ["", f"{'incident':9}{'at':21}{'lost':10}{'rank':11}cause"]
+    for number, incident in enumerate(summary["incidents"], 1):
+        rank = "-" if incident["rank"] is None else incident["rank"]
+        cause = _one_line(f"{incident['kind']}: {incident['message']}")[:200]
+        lines.append(
+            f"{number:<9}{_date(incident['time']):21}{_duration(incident['lost_s']):9} {rank:<10} {cause}"
+        )
     return "\n".join(lines)
+
+
+def _one_line(text: str) -> str:
+    """A job's text, whose escape codes must not reach the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in " ".join(text.split()))
+
+
+def _date(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
 
 
 def _duration(seconds: float) -> str:

@@ -7,6 +7,7 @@ import os
 import random
 import resource
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ from hf_runtime._api.requests import succeeds
 from hf_runtime._backends.base import SUSPENDED_STATUS
 from hf_runtime._backends.hai import Hai
 from hf_runtime._backends.slurm import Slurm
-from hf_runtime._manager import ipc_resources, processes, state_file
+from hf_runtime._manager import ipc_resources, launcher_history, output, processes, state_file
 from hf_runtime._manager.child import Child
 from hf_runtime._manager.requests import RefusedError, Requests
 from hf_runtime._manager.server import Server
+from hf_runtime._manager.watchdog import AwakeClock, Watchdog
 
 _log = logging.getLogger("hf_runtime")
 WATCHDOG_STATUS = 124  # as timeout(1)
@@ -44,23 +46,31 @@ class Options:
 
 def run(options: Options) -> int:
     """Returns the job's final exit status."""
-    if Hai.detected() and Hai().can_suspend():
-        _log.warning(
-            "Under `hf-runtime run`, the job does not hear the HAI platform's requests to suspend. "
-            "Start it without, since the platform is its manager."
-        )
-    processes.adopt_orphans()
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(_signal_pipe())
+        stopping = threading.Event()
+
+        def patience_s() -> float:
+            with contextlib.suppress(BlockingIOError):
+                if set(os.read(signals, 4096)) & set(_STOP_SIGNALS):
+                    stopping.set()
+            return output.STALL_S if stopping.is_set() else options.grace_s
+
+        outlets = stack.enter_context(output.outlets(patience_s))
+        if Hai.detected() and Hai().can_suspend():
+            _log.warning(
+                "Under `hf-runtime run`, the job does not hear the HAI platform's requests to suspend. "
+                "Start it without, since the platform is its manager."
+            )
         history = None
         if options.state_dir is not None:
             stack.enter_context(state_file.locked(options.state_dir))
             history = state_file.load(options.state_dir)
         history = _take_over(history or state_file.Record(random.randrange(1, 2**31)), options)
-        ipc = ipc_resources.IpcResources()
-        stack.callback(ipc_resources.release, ipc.resources)
+        ipc = stack.enter_context(ipc_resources.held())
+        processes.adopt_orphans()  # only now, so that what releases them is not one of our descendants
         server = stack.enter_context(contextlib.closing(Server(ipc.resources.socket, signals)))
-        return _Supervisor(options, history, ipc, server, signals).run()
+        return _Supervisor(options, history, ipc, server, signals, outlets, stopping).run()
 
 
 @contextlib.contextmanager
@@ -112,12 +122,19 @@ class _Supervisor:
         ipc: ipc_resources.IpcResources,
         server: Server,
         signals: int,
+        outlets: list[output.Outlet],
+        stopping: threading.Event,
     ) -> None:
         self._options = options
         self._history = history
         self._ipc = ipc
         self._server = server
         self._signals = signals
+        self._history_dir = options.state_dir or ipc.folder
+        self._outlets = outlets
+        self._stopping = stopping
+        self._clock = AwakeClock()
+        self._is_stored = True
         self._stop_signal: int | None = None
         self._kill_at = math.inf
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -172,9 +189,11 @@ class _Supervisor:
         suspend_at = time.monotonic() + (options.suspend_after_s or math.inf)
         self._kill_at = math.inf
         self._ipc.reset(options.watchdog_s)
+        self._hurry(False)
         self._save()  # before the job exists, so that a later manager can always find it
         started_at = time.time()
-        child = Child(options.command, self._environment(suspend_at), self._file_limits)
+        child = Child(options.command, self._environment(suspend_at), self._file_limits, self._outlets)
+        watchdog = Watchdog(child, self._ipc, self._history_dir, self._clock, options.grace_s)
         requests = Requests(self._history, state_file.Attempt(len(self._history.attempts) + 1, started_at))
         self._history.attempts.append(requests.attempt)
         silence = None
@@ -182,19 +201,24 @@ class _Supervisor:
             self._save()
             while (code := child.poll()) is None:
                 self._serve(requests, child)
-                now = time.monotonic()
-                if now >= suspend_at:
+                now = self._clock()
+                if time.monotonic() >= suspend_at:
                     requests.asked = requests.asked or f"--suspend-after {options.suspend_after_s:g}"
                 if requests.asked:
                     self._ipc.raise_flag()
+                if requests.is_suspending:
+                    self._hurry(True)
                 if requests.said_saved:
                     self._kill_at = min(self._kill_at, now + options.grace_s)
                 if now >= self._kill_at:
                     _log.warning("The job has not ended by itself, so it is killed.")
                     child.kill()
-                elif not silence and child.silent_s > (limit_s := self._ipc.watchdog_s):
-                    silence = f"no output for {limit_s:g} s"
-                    _log.warning("Watchdog: %s. The stacks of the job's Python processes follow.", silence)
+                elif not silence and (
+                    silence := watchdog.verdict(requests.is_suspending and self._ipc.has_listener)
+                ):
+                    _log.warning(
+                        "Watchdog: %s, and no step. The stacks of the job's Python processes follow.", silence
+                    )
                     child.show_stacks()
                     child.kill()
             self._let_ranks_finish(requests, child)
@@ -207,7 +231,7 @@ class _Supervisor:
         """A signal kills a wrapping shell at once, while the ranks below it are still saving."""
         self._serve(requests, child, wait_s=0)
         while self._stop_signal and (self._ipc.has_listener or child.is_handling_signal):
-            if time.monotonic() >= self._kill_at:
+            if self._clock() >= self._kill_at:
                 return
             self._ipc.raise_flag()
             self._serve(requests, child)
@@ -228,13 +252,16 @@ class _Supervisor:
                 verdicts.append((True, "ok"))
             except RefusedError as refusal:
                 verdicts.append((False, str(refusal)))
-        # One write covers the whole batch, and comes first: what a client is told is stored, is stored.
+        # One write covers the whole batch, and comes first: a client that is answered may exit at once.
         changed = any(success for success, _ in verdicts)
-        stored = self._save() if changed or time.time() - self._history.updated_at > _HEARTBEAT_S else True
-        for (connection, request), (success, message) in zip(received, verdicts, strict=True):
-            if not stored and request.get("source") == "set_whole_life_state":
-                success, message = False, f"cannot write to {self._options.state_dir}"
+        if changed or time.time() - self._history.updated_at > (_HEARTBEAT_S if self._is_stored else 1):
+            self._save()
+        for (connection, _), (success, message) in zip(received, verdicts, strict=True):
             self._server.reply(connection, success, message)
+
+    def _hurry(self, is_hurried: bool) -> None:
+        for outlet in self._outlets:
+            outlet.is_hurried = is_hurried
 
     def _on_signal(self, number: int, requests: Requests, child: Child | None) -> None:
         name = signal.Signals(number).name
@@ -242,10 +269,13 @@ class _Supervisor:
             self._kill_at = 0
             return
         requests.asked = name
+        self._hurry(True)
+        self._ipc.raise_flag()  # before any write to the state folder, which may be slow
         # Under Slurm, SIGUSR2 says that the allocation is ending, so another attempt in it is pointless.
         if number in _STOP_SIGNALS or Slurm.detected():
             self._stop_signal = number
-            self._kill_at = min(self._kill_at, time.monotonic() + self._options.grace_s)
+            self._stopping.set()
+            self._kill_at = min(self._kill_at, self._clock() + self._options.grace_s)
             _log.info(
                 "%s: suspending.%s", name, " Ctrl-C again kills the job." if number == signal.SIGINT else ""
             )
@@ -260,6 +290,7 @@ class _Supervisor:
             "HF_RUNTIME_JOB_NAME": os.path.basename(self._options.command[0]),
             **inherited,
             "PYTHONFAULTHANDLER": "1",
+            launcher_history.VARIABLE: str(self._history_dir),
             "HF_RUNTIME_SOCKET": resources.socket,
             "HF_RUNTIME_SUSPEND_KEY": str(resources.suspend_key),
             "HF_RUNTIME_WATCHDOG_KEY": str(resources.watchdog_key),
@@ -268,14 +299,20 @@ class _Supervisor:
             "HF_RUNTIME_DEADLINE": repr(suspend_at) if math.isfinite(suspend_at) else "",
         }
 
-    def _save(self) -> bool:
+    def _save(self) -> None:
         try:
             if self._options.state_dir is not None:
                 state_file.save(self._options.state_dir, self._history)
         except OSError as error:  # a full disk is no reason to end a healthy job
-            _log.warning("Cannot write to %s: %s.", self._options.state_dir, error.strerror)
-            return False
-        return True
+            if self._is_stored:
+                _log.warning(
+                    "Cannot write to %s: %s. Until that works, only this manager knows the history and the life state.",
+                    self._options.state_dir,
+                    error.strerror,
+                )
+            self._is_stored = False
+        else:
+            self._is_stored = True
 
 
 def _judge(

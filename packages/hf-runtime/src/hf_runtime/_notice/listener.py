@@ -86,7 +86,7 @@ class Listener:
         threading.Thread(target=self._watch, name="hf-runtime-listener", daemon=True).start()
 
     def _watch(self) -> None:
-        if _environment.is_first_rank():
+        if _environment.is_first_rank() or _environment.leads_its_node():
             self.backend.report({"source": "listening", "at": time.time()})
         while not self.noticed:
             time.sleep(_POLL_S)

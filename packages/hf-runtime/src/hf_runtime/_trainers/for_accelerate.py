@@ -10,6 +10,7 @@ import torch
 
 from hf_runtime._api.suspend import go_suspend, should_suspend
 from hf_runtime._checkpoint import progress
+from hf_runtime._notice import watchers
 from hf_runtime._notice.listener import start
 from hf_runtime._trainers import draws, notes, resume
 from hf_runtime._trainers.accelerate_checkpoints import AUTOMATIC, SUSPENDED, is_searched, newest_whole
@@ -81,6 +82,8 @@ class _Loop:
         around(accelerator, "accumulate", self._accumulate)
         around(accelerator, "save_state", self._save)
         around(accelerator, "load_state", self._load)
+        around(accelerator, "save_state", functools.partial(watchers.during, "saving"))
+        around(accelerator, "load_state", functools.partial(watchers.during, "restoring"))
         accelerator.register_load_state_pre_hook(lambda _, folder: setattr(self, "_loading", Path(folder)))
         for optimizer in accelerator._optimizers:
             around(optimizer, "step", functools.partial(self._optimizer_step, id(optimizer)))
@@ -105,6 +108,7 @@ class _Loop:
             _log.warning("Training began without `accelerator.load_state(%r)`.", self.unloaded)
             self.unloaded = None
         self._step += 1
+        watchers.reached(self._step)
         self._round.append(optimizer)
         for followed in self._loaders:
             followed.trains = followed.position.taken > 0 and not followed.is_returning
@@ -180,10 +184,16 @@ class _Loop:
             )
             draws.restore(earlier)
         accelerator = self._accelerator
-        folder = Path(accelerator.save_state(str(Path(accelerator.project_dir, f"suspended-{self._step}"))))
-        accelerator.wait_for_everyone()
-        if accelerator.is_main_process and not accelerator.project_configuration.automatic_checkpoint_naming:
-            resume.prune(folder, SUSPENDED)
+        with watchers.phase("saving"):
+            folder = Path(
+                accelerator.save_state(str(Path(accelerator.project_dir, f"suspended-{self._step}")))
+            )
+            accelerator.wait_for_everyone()
+            if (
+                accelerator.is_main_process
+                and not accelerator.project_configuration.automatic_checkpoint_naming
+            ):
+                resume.prune(folder, SUSPENDED)
         go_suspend()
 
     def _save(self, original: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """The callback for Lightning, under either of its package names."""
 
+import functools
 import importlib
 import logging
 import signal
@@ -10,9 +11,11 @@ from typing import Any
 from hf_runtime._api.suspend import go_suspend, should_suspend
 from hf_runtime._checkpoint import progress
 from hf_runtime._files import sync
+from hf_runtime._notice import watchers
 from hf_runtime._notice.listener import listener
 from hf_runtime._peers.tree import distributed
 from hf_runtime._trainers import notes, resume
+from hf_runtime._trainers.hooks import around
 from hf_runtime._trainers.lightning_checkpoints import KEY, SUSPENDED, newest_whole, root_of
 from hf_runtime._trainers.lightning_loops import Loops
 
@@ -54,6 +57,7 @@ class _SuspendHooks:
     _loops: Loops | None = None
     _is_fitting = False
     _sanity_steps = 0
+    _told_step = 0
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         self._is_fitting = stage == "fit"
@@ -61,18 +65,26 @@ class _SuspendHooks:
             listener().start()
             self._handler = signal.getsignal(signal.SIGTERM)
             self._began_at = time.time()
-            self._loops = self._loops or Loops(trainer, lambda: self._poll(trainer))
+            if self._loops is None:
+                self._loops = Loops(trainer, lambda: self._poll(trainer))
+                _show_phases(trainer)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if listener().backend.takes_signals:
             # Lightning has added a handler since, which would end each rank at once and unsaved.
             signal.signal(signal.SIGTERM, self._handler)
+        self._told_step = trainer.global_step
         progress.restored(trainer.global_step or None, first_rank=trainer.is_global_zero)
         if any(saver.state_key not in self.known for saver in trainer.checkpoint_callbacks):
             _log.warning(
                 "A `ModelCheckpoint` was added after `attach`, which may not find its files after a crash. "
                 "Give it to the Trainer instead."
             )
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        if trainer.global_step != self._told_step:  # it stands still while gradients accumulate
+            self._told_step = trainer.global_step
+            watchers.reached(trainer.global_step)
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         if self._sanity_steps:
@@ -132,7 +144,8 @@ class _SuspendHooks:
     def _poll(self, trainer: Any) -> None:
         # The tuner takes the callbacks away for its trial steps, whose weights it will discard.
         if self in trainer.callbacks and should_suspend():
-            _save(trainer)
+            with watchers.phase("saving"):
+                _save(trainer)
             go_suspend()
 
     def _continue_savers(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
@@ -154,6 +167,18 @@ class _SuspendHooks:
             if any(Path(path).resolve() == Path(trainer.ckpt_path).resolve() for path in made):
                 saver._last_global_step_saved = checkpoint["global_step"]  # it notes this only after a save
                 saver._defer_save_until_validation = False
+
+
+def _show_phases(trainer: Any) -> None:
+    def save(original: Any, *args: Any, **kwargs: Any) -> None:
+        with watchers.phase("saving"):
+            original(*args, **kwargs)
+            if not kwargs.get("weights_only", any(args[1:2])):
+                watchers.saved(trainer.global_step)
+
+    around(trainer, "save_checkpoint", save)
+    for name in ("_restore_modules_and_callbacks", "restore_training_state"):
+        around(trainer._checkpoint_connector, name, functools.partial(watchers.during, "restoring"))
 
 
 def _is_beside(earlier: Path, now: Path) -> bool:

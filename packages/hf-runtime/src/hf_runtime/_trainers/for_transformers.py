@@ -1,5 +1,6 @@
 """Suspending and resuming the `transformers` Trainer, which writes its own checkpoints."""
 
+import functools
 import json
 import logging
 import time
@@ -12,6 +13,7 @@ from transformers.trainer_utils import has_length
 
 from hf_runtime._api.suspend import go_suspend, should_suspend
 from hf_runtime._checkpoint import progress
+from hf_runtime._notice import watchers
 from hf_runtime._notice.listener import start
 from hf_runtime._trainers import draws, notes
 from hf_runtime._trainers.hooks import around
@@ -20,6 +22,12 @@ from hf_runtime._trainers.transformers_checkpoints import STATE_FILE, newest_who
 from hf_runtime._trainers.transformers_weights import load_renamed
 
 _log = logging.getLogger("hf_runtime")
+_PHASES = {
+    "_save_checkpoint": "saving",
+    "save_model": "saving",
+    "_load_from_checkpoint": "restoring",
+    "_load_optimizer_and_scheduler": "restoring",
+}
 _INEXACT_SETTINGS = {
     "save_only_model": "the Trainer's periodic checkpoints lack the optimiser and the schedule, and a resume "
     "from one of them starts both again",
@@ -52,6 +60,9 @@ class SuspendCallback(TrainerCallback):
         self._loading: str | None = None
         around(trainer, "_load_from_checkpoint", self._load_weights)
         around(trainer, "_issue_warnings_after_load", self._check_weights)
+        for name, phase in _PHASES.items():
+            if hasattr(trainer, name):
+                around(trainer, name, functools.partial(watchers.during, phase))
         if hasattr(trainer, "_init_training_state"):
             around(trainer, "_init_training_state", self._find_place)
             around(trainer, "_load_rng_state", self._load_draws)
@@ -94,6 +105,9 @@ class SuspendCallback(TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._poll()  # for a subclass whose loop fetches batches in its own way
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        watchers.reached(state.global_step)
+
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._epoch, self._position = self._epoch + 1, Position()
 
@@ -114,8 +128,9 @@ class SuspendCallback(TrainerCallback):
     def _poll(self) -> None:
         step, self._polled_step = self._polled_step, self._trainer.state.global_step
         if step != self._polled_step and should_suspend():
-            self._save_to_suspend()
-            self._trainer.accelerator.wait_for_everyone()
+            with watchers.phase("saving"):
+                self._save_to_suspend()
+                self._trainer.accelerator.wait_for_everyone()
             go_suspend()
 
     def _save_to_suspend(self) -> None:
@@ -212,7 +227,8 @@ class SuspendCallback(TrainerCallback):
             for part in (loader, getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)):
                 if part is not None and hasattr(part, "set_epoch"):
                     part.set_epoch(self._epoch)
-            batches = self._position.return_to(loader, lambda skipped: iter(original(loader, skipped)))
+            with watchers.phase("restoring"):
+                batches = self._position.return_to(loader, lambda skipped: iter(original(loader, skipped)))
             self._trainer._load_rng_state(self._resumed_from)
             return batches
 

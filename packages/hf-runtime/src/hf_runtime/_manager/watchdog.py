@@ -1,0 +1,76 @@
+"""Decides whether an attempt hangs, by the rules that hf-spawn has too."""
+
+import logging
+import time
+from pathlib import Path
+
+from hf_runtime._backends.activity import Task
+from hf_runtime._manager import launcher_history
+from hf_runtime._manager.child import Child
+from hf_runtime._manager.ipc_resources import IpcResources
+
+_log = logging.getLogger("hf_runtime")
+_LONGEST_TICK_S = 0.5
+_LONGEST_CHECKPOINT_S = 3600.0  # a dead file system must not hold the job for ever
+_LAUNCHER_LAG_S = 2.0  # it writes about once a second, and hears from other nodes as often
+_LAUNCHER_JITTER_S = 0.5  # it works that time out afresh for each write
+
+
+class AwakeClock:
+    """Seconds that leave out a pause of the whole job, as by `scontrol suspend`. Read it often."""
+
+    def __init__(self) -> None:
+        self._read_at, self._awake_s = time.monotonic(), 0.0
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        self._awake_s += min(now - self._read_at, _LONGEST_TICK_S)
+        self._read_at = now
+        return self._awake_s
+
+
+class Watchdog:
+    def __init__(
+        self, child: Child, ipc: IpcResources, history_dir: Path, clock: AwakeClock, grace_s: float
+    ) -> None:
+        self._child, self._ipc, self._clock, self._grace_s = child, ipc, clock, grace_s
+        self._history_dir = history_dir
+        self._touched_before = ipc.activity.touched_ns()
+        self._has_warned = False
+        self._signs: object = None
+        self._alive_at = clock()
+        self._launcher_alive_at = 0.0
+
+    def verdict(self, is_suspending: bool) -> str | None:
+        """Why the attempt counts as hung, if it does."""
+        activity, now = self._ipc.activity, self._clock()
+        told = launcher_history.alive_at(self._history_dir)
+        if told and told > self._launcher_alive_at + _LAUNCHER_JITTER_S:
+            self._launcher_alive_at = told
+        signs = (self._child.bytes_heard, activity.touched_ns(), self._launcher_alive_at)
+        if signs != self._signs or self._child.waits_for_reader:
+            self._signs, self._alive_at = signs, now
+        limit_s = self._ipc.watchdog_s
+        if is_suspending or activity.is_running(Task.SUSPEND):
+            limit_s = max(limit_s, self._grace_s)
+        if activity.is_running(Task.CHECKPOINT):
+            limit_s = max(limit_s, _LONGEST_CHECKPOINT_S)
+        if now - self._alive_at <= limit_s + (_LAUNCHER_LAG_S if told else 0):
+            return None
+        if self._child.is_at_debugger_prompt() or self._is_blind():
+            self._alive_at = now
+            return None
+        return f"no output for {limit_s:g} s"
+
+    def _is_blind(self) -> bool:
+        """Whether the job's steps could reach us only through a full disk."""
+        is_blind = self._ipc.activity.touched_ns() == self._touched_before and launcher_history.is_cut_off(
+            self._history_dir
+        )
+        if is_blind and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "The watchdog waits until %s can be written: hf-spawn tells of steps there.",
+                self._history_dir,
+            )
+        return is_blind

@@ -1,0 +1,87 @@
+"""Tells those who watch the job, hf-spawn and the manager's watchdog, of its steps, saves and restores.
+
+All but `saved_in_background` are for the training thread.
+"""
+
+import collections
+import contextlib
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hf_runtime._backends import current
+from hf_runtime._backends.activity import Task
+
+_phases: list[str] = []
+_untold_saves: collections.deque[int] = collections.deque()
+os.register_at_fork(after_in_child=_untold_saves.clear)
+
+
+@functools.cache
+def _launcher() -> Any:
+    """hf_spawn, if it may have started this process and is of a release that watches."""
+    if "hf_spawn" in sys.modules or "TORCHELASTIC_RUN_ID" in os.environ:  # the second, for --no-python
+        with contextlib.suppress(ImportError):
+            module = importlib.import_module("hf_spawn")
+            if hasattr(module, "progress") and hasattr(module, "phase"):
+                return module
+    return None
+
+
+def polled() -> None:
+    """hf-spawn tells sources of steps apart by the calling code, so this one has a function of its own."""
+    current().show_life()
+    tell_of_background_saves()
+    if launcher := _launcher():
+        launcher.progress()
+
+
+def reached(step: int) -> None:
+    """A trainer has finished `step`."""
+    if launcher := _launcher():
+        launcher.progress(step)
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    """For "saving" and "restoring". Inside a phase of the same name it adds nothing."""
+    with contextlib.ExitStack() as stack:
+        if not _phases:
+            current().show_task(Task.CHECKPOINT, True)
+            stack.callback(current().show_task, Task.CHECKPOINT, False)
+        if _phases[-1:] != [name] and (launcher := _launcher()):
+            stack.enter_context(launcher.phase(name))
+        _phases.append(name)
+        stack.callback(_phases.pop)
+        yield
+
+
+def during(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with phase(name):
+        return function(*args, **kwargs)
+
+
+def saved(step: int) -> None:
+    _tell("saving", step)
+
+
+def restored(step: int | None) -> None:
+    _tell("restoring", step or 0)
+
+
+def saved_in_background(step: int) -> None:
+    _untold_saves.append(step)
+
+
+def tell_of_background_saves() -> None:
+    while _untold_saves:
+        saved(_untold_saves.popleft())
+
+
+def _tell(name: str, step: int) -> None:
+    if launcher := _launcher():
+        with phase(name):
+            launcher.progress(step)
