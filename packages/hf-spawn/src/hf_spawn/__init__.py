@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 from hf_spawn import _errors
 from hf_spawn._diagnosis.peer_errors import is_peer_error
 from hf_spawn._diagnosis.stacks import collect_stacks
+from hf_spawn._history.report import read_report
 from hf_spawn._multiprocessing.api import ProcessContext, fork, spawn, start_processes
+from hf_spawn._rank.progress import phase, progress
 
 __version__ = "0.2.0"
 
@@ -17,6 +19,9 @@ __all__ = [
     "collect_stacks",
     "fork",
     "is_peer_error",
+    "phase",
+    "progress",
+    "read_report",
     "spawn",
     "start_processes",
 ]

@@ -53,7 +53,10 @@ def test_a_signal_lets_all_ranks_save_and_the_job_exits_75(jobs, number, to):
 def test_after_one_rank_exits_75_the_others_outlast_the_grace_period(jobs):
     source = "meet()\nif rank: time.sleep(1.5); print('saved')\nsys.exit(75 if rank < 2 else 1)"
     job = jobs.run(source, "--shutdown-timeout", 0.2, "--max-restarts", 1, ranks=3).wait(75)
-    assert job.lines == ["saved", "saved"]
+    assert job.lines[:2] == ["saved", "saved"]
+    assert job.lines[2:] == [
+        "hf-spawn: rank 2 did not exit 75 as the job was suspended, and may not have saved"
+    ]
 
 
 def test_sigusr2_is_only_a_warning(jobs):
@@ -133,7 +136,7 @@ def test_background_jobs_of_the_shell_that_execd_us_are_left_alone(jobs):
     stranger.kill()
 
 
-def test_an_idle_launcher_and_fork_server_never_wake(jobs):
+def test_an_idle_launcher_and_fork_server_sleep_for_seconds(jobs):
     job = jobs.run("print('ready', os.getppid()); time.sleep(999)")
     ours = [psutil.Process(job.process.pid), psutil.Process(int(job.expect("ready", 2)[0].split()[1]))]
 

@@ -10,7 +10,7 @@ from hf_spawn._errors import UsageError
 _EXAMPLES = """\
 examples:
   hf-spawn --nproc-per-node 8 train.py --lr 3e-4
-  hf-spawn --nproc-per-node gpu --hang-timeout 600 --max-restarts 3 --log-dir logs -m my.trainer
+  hf-spawn --nproc-per-node gpu --step-timeout auto --max-restarts 3 --log-dir logs -m my.trainer
   hf-spawn --nnodes 4 --nproc-per-node 8 --rdzv-backend c10d --rdzv-endpoint node0:29400 train.py
   srun --nodes 4 --ntasks-per-node 1 hf-spawn --nproc-per-node 8 train.py
 
@@ -44,11 +44,15 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
     ],
     "failures and signals": [
         ("--max-restarts", "N", "how often to start all ranks again after a failure (default 0)"),
+        ("--max-restarts-without-progress", "N", "give up after N restarts in a row that reach no new step"),
+        ("--no-restart-exit-codes", "A,B", "do not restart after a rank has failed with one of these"),
         ("--health-check", "COMMAND", "run on each node before each attempt; a node that fails it leaves"),
+        ("--step-timeout", "SECONDS|auto", "this long without a step is a hang; auto learns it from the job"),
+        ("--startup-timeout", "SECONDS", "the same until an attempt's first step"),
         (
             "--hang-timeout",
             "SECONDS",
-            "after this long without output, report the stacks and stop or restart",
+            "the same for a job that neither steps nor prints",
         ),
         (
             "--shutdown-timeout",
@@ -58,7 +62,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("--signals-to-handle", "NAMES", "more signals to pass on, beside TERM, INT, HUP, QUIT and USR2"),
     ],
     "output": [
-        ("--log-dir", "DIR", "folder for the ranks' logs and failure.json"),
+        ("--log-dir", "DIR", "folder for the ranks' logs, failure.json, and the history that hf-watch reads"),
         ("--redirects", "STREAMS", "to files only: 1 stdout, 2 stderr, 3 both, or by local rank as 0:1,1:3"),
         ("--tee", "STREAMS", "to files and the console, in the same form"),
         (
@@ -84,6 +88,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
     ],
 }
 _SHORT = {"--module": "-m", "--redirects": "-r", "--tee": "-t"}
+_NEWER_FLAGS = {"--max-restarts-without-progress", "--no-restart-exit-codes", "--startup-timeout"}
 _TAKES_VALUE = {flag: value is not None for section in _FLAGS.values() for flag, value, _ in section}
 
 
@@ -127,6 +132,12 @@ def _switch(variable: str, environ: Mapping[str, str]) -> bool:
     return value in ("1", "true")
 
 
+def _as_released(name: str) -> str:
+    """An abbreviation that named one flag in an earlier release, as --max-r did, still names it."""
+    older = [flag for flag in _TAKES_VALUE if flag.startswith(name) and flag not in _NEWER_FLAGS]
+    return older[0] if len(older) == 1 else name
+
+
 def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     """Our flags, and the command. argparse must not see the script's own: it would take --n for ours."""
     ours: list[str] = []
@@ -138,8 +149,10 @@ def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
         name, equals, value = word.partition("=")
         if name.startswith("--"):
             name = name.replace("_", "-")
+        name = _as_released(name)
         ours.append(name + equals + value)
         matches = [flag for flag in _TAKES_VALUE if flag.startswith(name) or _SHORT.get(flag) == name]
+        matches = [name] if name in matches else matches  # one flag's name may begin another's
         if rest and not equals and len(matches) == 1 and _TAKES_VALUE[matches[0]]:
             ours[-1] = f"{matches[0]}={rest.pop(0)}"
     return ours, rest

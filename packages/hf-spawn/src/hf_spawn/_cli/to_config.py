@@ -12,8 +12,10 @@ import hf_numa
 from hf_spawn._cli import values
 from hf_spawn._cli.to_rendezvous import rendezvous_config
 from hf_spawn._errors import UsageError
-from hf_spawn._launcher.config import ENDING_SIGNALS, LaunchConfig, has_torch
+from hf_spawn._launcher.config import ENDING_SIGNALS, HISTORY_VARIABLE, LaunchConfig, has_torch
+from hf_spawn._launcher.policy import RestartLimits
 from hf_spawn._monitor.supervisor import Grace
+from hf_spawn._monitor.watchdog import Limits
 from hf_spawn._output.log_files import LogOptions
 from hf_spawn._protocol.script import Script
 
@@ -32,7 +34,6 @@ def launch_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Laun
     rendezvous = rendezvous_config(flags, environ)
     if not has_torch() and (rendezvous.max_nodes > 1 or rendezvous.backend not in ("static", "c10d")):
         raise UsageError("Nodes meet through torch's rendezvous, and torch is not installed. Install it.")
-    hang_timeout_s = values.seconds("--hang-timeout", flags.hang_timeout or "0")
     extra_signals = values.signals("--signals-to-handle", flags.signals_to_handle)
     return LaunchConfig(
         command=_command(flags, environ),
@@ -40,8 +41,9 @@ def launch_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Laun
         rendezvous=rendezvous,
         logs=_log_options(flags, environ, ranks),
         role=flags.role or "default",
-        max_restarts=values.integer("--max-restarts", flags.max_restarts or "0"),
-        hang_timeout_s=hang_timeout_s or None,
+        restarts=_restart_limits(flags),
+        limits=_limits(flags),
+        history_folder=Path(environ[HISTORY_VARIABLE]).absolute() if environ.get(HISTORY_VARIABLE) else None,
         grace=_grace(flags, environ),
         signals=ENDING_SIGNALS | {signal.SIGUSR2} | extra_signals,
         signals_flag=flags.signals_to_handle or "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
@@ -117,6 +119,25 @@ def _modules(text: str | None) -> tuple[str, ...]:
         if not all(part.isidentifier() for part in module.split(".")):
             raise UsageError(f"--preload takes module names such as transformers,datasets, not {module!r}.")
     return modules
+
+
+def _restart_limits(flags: argparse.Namespace) -> RestartLimits:
+    idle = flags.max_restarts_without_progress
+    codes = values.items(flags.no_restart_exit_codes)
+    return RestartLimits(
+        values.integer("--max-restarts", flags.max_restarts or "0"),
+        values.integer("--max-restarts-without-progress", idle) if idle else None,
+        frozenset(values.integer("Each of --no-restart-exit-codes", code, 1, 255) for code in codes),
+    )
+
+
+def _limits(flags: argparse.Namespace) -> Limits:
+    step = (flags.step_timeout or "0").strip().lower()
+    return Limits(
+        values.seconds("--hang-timeout", flags.hang_timeout or "0") or None,
+        "auto" if step == "auto" else values.seconds("--step-timeout, if not auto,", step) or None,
+        values.seconds("--startup-timeout", flags.startup_timeout or "0") or None,
+    )
 
 
 def _grace(flags: argparse.Namespace, environ: Mapping[str, str]) -> Grace:

@@ -7,11 +7,35 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 # NVML and npu-smi open the control nodes only; these are opened by a device runtime.
 _RUNTIME_FILES = re.compile(r"/dev/(nvidia-uvm|davinci\d+)$")
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
+# What a rank gets only after the fork.
+_RANK_VARIABLES = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_RESTART_COUNT"
+)
+
+
+@contextlib.contextmanager
+def rank_variables_read() -> Iterator[list[str]]:
+    """Lists those that the block looks up. `get`, `in` and `os.getenv` all go through `__getitem__`."""
+    read: list[str] = []
+    original = type(os.environ)
+
+    def look_up(environ: Any, name: str) -> str:
+        if isinstance(name, str) and _RANK_VARIABLES.fullmatch(name):
+            read.append(name)
+        return original.__getitem__(environ, name)
+
+    os.environ.__class__ = type(original.__name__, (original,), {"__getitem__": look_up})
+    try:
+        yield read
+    finally:
+        os.environ.__class__ = original
 
 
 def initialised_device() -> str | None:

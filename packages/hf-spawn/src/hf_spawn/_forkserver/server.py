@@ -23,6 +23,7 @@ from hf_spawn._os.prctl import adopt_orphans, die_with, outlive_parent
 from hf_spawn._os.process_tree import descendants, kill_all, reap_children
 from hf_spawn._os.signals import SignalPipe
 from hf_spawn._output.log_files import LogFolder
+from hf_spawn._protocol.progress_page import open_page
 from hf_spawn._protocol.script import Script
 from hf_spawn._rank import binding
 from hf_spawn._rank.client import RankClient
@@ -52,13 +53,12 @@ class Ready:
 
 @dataclass(frozen=True)
 class StartRank:
-    """Comes with the descriptors for stdout, stderr, the events file and its doorbell."""
+    """Comes with the descriptors for stdout, stderr, the events file, its doorbell and the progress page."""
 
     command: Script | tuple[str, ...]
     environment: Mapping[str, str]
     placement: hf_numa.Placement | None
     fresh_interpreter: bool
-    serves_collectives: bool
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,10 @@ def _preload(setup: Setup) -> Ready:
             if setup.script and module.partition(".")[0] != "torch" and setup.script.folder not in sys.path:
                 sys.path.insert(0, setup.script.folder)
             try:
-                importlib.import_module(module)
+                with fork_safety.rank_variables_read() as read:
+                    importlib.import_module(module)
+                if read and module.partition(".")[0] != "torch":
+                    return Ready(False, f"importing {module} reads {read[0]}, which differs between ranks")
             except Exception as error:  # noqa: BLE001
                 return Ready(False, f"importing {module} failed ({type(error).__name__}: {error})", module)
     finally:
@@ -139,7 +142,7 @@ def _fork(launcher: Connection, signals: SignalPipe) -> Callable[[], None] | Non
     request: StartRank | StartHelper = launcher.recv()
     with socket.socket(fileno=os.dup(launcher.fileno())) as raw:
         raw.setblocking(True)
-        _, fds, _, _ = socket.recv_fds(raw, 1, 4)
+        _, fds, _, _ = socket.recv_fds(raw, 1, 5)
     if not fds:
         raise EOFError
     server = os.getpid()
@@ -171,7 +174,7 @@ def _be_helper(request: StartHelper, fd: int) -> NoReturn:
 
 
 def _be_rank(request: StartRank, fds: Sequence[int]) -> None:
-    stdout, stderr, file_fd, bell_fd = fds
+    stdout, stderr, file_fd, bell_fd, page_fd = fds
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)
@@ -179,18 +182,18 @@ def _be_rank(request: StartRank, fds: Sequence[int]) -> None:
     client = RankClient(file_fd, bell_fd, int(os.environ["RANK"]))
     client.warn(binding.apply(request.placement))
     command = request.command
+    os.set_inheritable(page_fd, False)
+    open_page(page_fd).rank_pid = os.getpid()
     if not isinstance(command, Script):
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
             signal.signal(number, signal.SIG_DFL)
         _exec(command)
     if request.fresh_interpreter:
-        for fd in (file_fd, bell_fd):
+        for fd in (file_fd, bell_fd, page_fd):
             os.set_inheritable(fd, True)
-        _exec(exec_command(command, file_fd, bell_fd, request.serves_collectives))
+        _exec(exec_command(command, file_fd, bell_fd, page_fd))
     reseed()
-    if request.serves_collectives:
-        client.serve_collectives()
-    run_script(command, client)
+    run_script(command, client, page_fd)
 
 
 def _exec(command: Sequence[str]) -> NoReturn:

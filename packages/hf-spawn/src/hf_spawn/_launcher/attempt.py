@@ -13,8 +13,11 @@ import hf_numa
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.server import StartRank
 from hf_spawn._launcher.config import LaunchConfig
+from hf_spawn._launcher.history import AttemptHistory
+from hf_spawn._launcher.watch import Watch
+from hf_spawn._monitor.pages import RankPage
 from hf_spawn._monitor.supervisor import Rank, Supervisor
-from hf_spawn._monitor.watchdog import Watchdog
+from hf_spawn._monitor.watchdog import Pace
 from hf_spawn._os.loop import Loop
 from hf_spawn._output.console import Console
 from hf_spawn._output.log_files import STREAM_NAMES, LineFilter, LogFile, LogFolder
@@ -24,7 +27,6 @@ from hf_spawn._protocol.events import NodeEvent
 from hf_spawn._protocol.results import Identity, NodeResult, RankExit
 from hf_spawn._protocol.script import Script
 from hf_spawn._rendezvous.base import Nodes, RendezvousResult
-from hf_spawn._rendezvous.store_process import TICK_S
 
 _LAST_OUTPUT_WAIT_S = 1.0  # for a `tee` or the like that is still passing on a finished rank's output
 
@@ -60,7 +62,7 @@ def rank_environment(
         "MASTER_ADDR": joined.master_addr,
         "MASTER_PORT": joined.master_port,
         "TORCHELASTIC_RESTART_COUNT": joined.restarts,
-        "TORCHELASTIC_MAX_RESTARTS": config.max_restarts,
+        "TORCHELASTIC_MAX_RESTARTS": config.restarts.most,
         "TORCHELASTIC_RUN_ID": config.rendezvous.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": joined.hosts_store,
         "TORCHELASTIC_ERROR_FILE": logs.error_file(joined.restarts, local_rank),
@@ -79,16 +81,25 @@ def _for_rank(command: Script | tuple[str, ...], local_rank: int) -> Script | tu
 
 
 class Attempt:
-    def __init__(self, node: NodeContext, joined: RendezvousResult, logs: LogFolder) -> None:
-        self.supervisor = Supervisor(node.loop, node.config.grace, node.say, node.nodes.announce)
+    def __init__(
+        self,
+        node: NodeContext,
+        joined: RendezvousResult,
+        logs: LogFolder,
+        history: AttemptHistory,
+        pace: Pace,
+    ) -> None:
+        config, dumps = node.config, logs.attempt_folder(joined.restarts)
+        self.supervisor = Supervisor(node.loop, config.grace, node.say, node.nodes.announce, dumps)
+        self.watch = Watch(
+            node.loop, node.nodes, joined, self.supervisor, history, config.limits, pace, self._on_hang
+        )
         self._node = node
         self._joined = joined
         self._logs = logs
         self._open = contextlib.ExitStack()
         self._relays: list[Relay] = []
         self._regrouping = False
-        self._announced_at = 0.0
-        self._watchdog = Watchdog(node.loop, node.config.hang_timeout_s, self._on_silence)
 
     def run(self, server: ForkServer, fresh_interpreter: bool, sweep: Callable[[], None]) -> NodeResult:
         node, supervisor = self._node, self.supervisor
@@ -96,11 +107,11 @@ class Attempt:
             with contextlib.suppress(ForkServerLost):
                 for local_rank in range(node.config.ranks):
                     self._start(server, local_rank, fresh_interpreter)
-            self._watchdog.start(3 * TICK_S if self._joined.nodes > 1 else 0)  # often only rank 0 prints
+            self.watch.start()
             node.nodes.listen(self._on_node_event)
             node.loop.run_until(lambda: supervisor.done or server.lost)
             node.nodes.listen(None)
-            self._watchdog.stop()
+            self.watch.stop()
             if supervisor.running and not server.lost:
                 node.loop.run_until(lambda: all(relay.ended for relay in self._relays), _LAST_OUTPUT_WAIT_S)
             unfinished = not supervisor.done or len(supervisor.ranks) < node.config.ranks
@@ -111,15 +122,15 @@ class Attempt:
     def _start(self, server: ForkServer, local_rank: int, fresh_interpreter: bool) -> None:
         node, config = self._node, self._node.config
         stdout, stderr = (self._open_relay(local_rank, stream) for stream in STREAM_NAMES)
-        channel = Channel()
+        channel, page = Channel(), RankPage()
+        self._open.callback(page.close)
         request = StartRank(
             _for_rank(config.command, local_rank),
             rank_environment(config, self._joined, local_rank, self._logs),
             node.placements[local_rank],
             fresh_interpreter,
-            serves_collectives=config.hang_timeout_s is not None,
         )
-        fds = [stdout.rank_fd, stderr.rank_fd, channel.file_fd, channel.rank_bell.fileno()]
+        fds = [stdout.rank_fd, stderr.rank_fd, channel.file_fd, channel.rank_bell.fileno(), page.fd]
         try:
             pid = server.start(request, fds, partial(self._on_exit, local_rank))
         except ForkServerLost:
@@ -136,6 +147,7 @@ class Attempt:
         if "SLURM_JOB_ID" in os.environ:  # only there can a rank that misreads our SIGTERM requeue the job
             stop_mark = self._logs.stop_mark(self._joined.restarts, local_rank)
             self._open.callback(stop_mark.unlink, missing_ok=True)
+        self.watch.pages.append(page)
         self.supervisor.add(Rank(who, channel, stderr.stderr_tail, leads_group, stop_mark))
 
     def _on_exit(self, local_rank: int, status: int) -> None:
@@ -159,7 +171,9 @@ class Attempt:
         if tee and shown and options.filters[stream]:
             file = self._open_log(f"filtered_{STREAM_NAMES[stream]}.log")
             copies.append(LineFilter(file, prefix, options.filters[stream]).write)
-        relay = Relay(node.loop, node.consoles[stream] if shown else None, prefix, copies, self._on_output)
+        relay = Relay(
+            node.loop, node.consoles[stream] if shown else None, prefix, copies, self.watch.saw_output
+        )
         self._relays.append(relay)
         self._open.callback(relay.close)
         return relay
@@ -169,25 +183,17 @@ class Attempt:
         self._open.callback(file.close)
         return file
 
-    def _on_output(self) -> None:
-        self._watchdog.saw_output()
-        if self._node.config.hang_timeout_s and time.monotonic() - self._announced_at > TICK_S:
-            self._announced_at = time.monotonic()
-            self._node.nodes.announce("output")
-
-    def _on_silence(self) -> None:
+    def _on_hang(self, reason: str) -> None:
         self._node.nodes.announce("hung")
-        self._on_node_event("hung")
+        self.supervisor.stop_hung(reason)
 
     def _on_node_event(self, event: NodeEvent) -> None:
-        if event == "output":
-            self._watchdog.saw_output()
-        elif event == "failed":
+        if event == "failed":
             self.supervisor.stop()
         elif event == "suspended":
             self.supervisor.suspend()
         elif event == "hung":
-            self.supervisor.stop_hung(self._watchdog.complaint() or "a collective timed out")
+            self.supervisor.stop_hung("a collective timed out")
         elif self.supervisor.running and not self.supervisor.done:
             self._regrouping = True
             self.supervisor.stop(self._node.config.grace.after_signal_s)

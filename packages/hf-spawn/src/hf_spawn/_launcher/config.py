@@ -4,12 +4,16 @@ import importlib.util
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
+from hf_spawn._launcher.policy import RestartLimits
 from hf_spawn._monitor.supervisor import Grace
+from hf_spawn._monitor.watchdog import Limits
 from hf_spawn._output.log_files import LogOptions
 from hf_spawn._protocol.script import Script
 from hf_spawn._rendezvous.base import RendezvousConfig
 
+HISTORY_VARIABLE = "HF_SPAWN_HISTORY_DIR"
 ENDING_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 
 
@@ -20,8 +24,9 @@ class LaunchConfig:
     rendezvous: RendezvousConfig
     logs: LogOptions
     role: str
-    max_restarts: int
-    hang_timeout_s: float | None
+    restarts: RestartLimits
+    limits: Limits
+    history_folder: Path | None  # a manager's, beside the log folder
     grace: Grace
     signals: frozenset[int]
     signals_flag: str
@@ -29,6 +34,11 @@ class LaunchConfig:
     exclusive_cores: bool
     preload: tuple[str, ...] | None  # None: do not fork
     own_devices: tuple[Mapping[str, str], ...] | None  # for each rank, variables that hide other devices
+
+    @property
+    def program(self) -> str:
+        """Without its arguments, which may hold secrets."""
+        return self.command.target if isinstance(self.command, Script) else self.command[0]
 
 
 def has_torch() -> bool:

@@ -1,39 +1,44 @@
 """The `hf-spawn` process: attempts, one after another, until the job is over."""
 
 import importlib.util
-import math
 import os
 import resource
 import signal
 import socket
 import time
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import psutil
 
 from hf_spawn._diagnosis import failure_report
-from hf_spawn._diagnosis.first_cause import Verdict, judge
+from hf_spawn._diagnosis.first_cause import judge
 from hf_spawn._errors import UsageError
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.preload import Preload, plan_preload
 from hf_spawn._forkserver.server import Setup
+from hf_spawn._history.events import Account, Started
+from hf_spawn._history.writer import HistoryWriter
+from hf_spawn._launcher import policy
 from hf_spawn._launcher.attempt import Attempt, NodeContext, fork_server_lost
-from hf_spawn._launcher.config import ENDING_SIGNALS, LaunchConfig, has_torch
+from hf_spawn._launcher.config import ENDING_SIGNALS, HISTORY_VARIABLE, LaunchConfig, has_torch
+from hf_spawn._launcher.decision import Decision, decide
+from hf_spawn._launcher.history import AttemptHistory
+from hf_spawn._monitor.watchdog import Pace
 from hf_spawn._os.loop import Loop
 from hf_spawn._os.prctl import adopt_orphans
 from hf_spawn._os.process_tree import descendants, kill_all, reap_children
 from hf_spawn._os.signals import SignalPipe, signal_name
-from hf_spawn._output.console import open_consoles
-from hf_spawn._output.log_files import FAILURE_FILE, LogFolder
+from hf_spawn._output.console import close_consoles, open_consoles
+from hf_spawn._output.log_files import FAILURE_FILE, LogFolder, unless_stalled
 from hf_spawn._protocol.results import SUSPENDED, NodeResult, RankExit
 from hf_spawn._protocol.script import Script
 from hf_spawn._rank import binding
-from hf_spawn._rendezvous.base import JobAlreadyOver, Nodes, RendezvousFailed, RendezvousResult
+from hf_spawn._rendezvous.base import JobAlreadyOver, Nodes, NodeUnhealthy, RendezvousFailed, RendezvousResult
 from hf_spawn._rendezvous.multi_node import MultiNode
 from hf_spawn._rendezvous.single_node import SingleNode
 
-_READER_PATIENCE_S = 15.0  # at the end, for a reader of our output that takes nothing
-_REMINDER_S = 15.0
 _SAME_SIGNAL_S = 1.0  # Slurm signals both the launcher and the fork server
 
 
@@ -53,6 +58,10 @@ class Launcher:
         self._skip_result_exchange = False
         self._restarts = 0
         self._exchanging = False
+        self._began_at = time.monotonic()
+        self._pace = Pace()
+        self._furthest_step: int | None = None
+        self._idle_restarts = 0
 
     def run(self) -> int:
         """Returns the exit status."""
@@ -60,9 +69,9 @@ class Launcher:
         alone = rendezvous.max_nodes == 1 and rendezvous.backend in ("static", "c10d")
         nodes: Nodes
         nodes = (
-            SingleNode(rendezvous, config.ranks, has_torch())
+            SingleNode(rendezvous, config.ranks, has_torch(), self._loop)
             if alone
-            else MultiNode(self._loop, rendezvous, config.ranks)
+            else MultiNode(self._loop, rendezvous, config.ranks, self._say)
         )
         unbound = [None] * config.ranks
         placements = (
@@ -74,55 +83,61 @@ class Launcher:
         if logs.is_kept and config.logs.folder is None:
             self._say(f"logs are in {logs.path}")
         adopt_orphans()
+        writer = HistoryWriter(list(filter(None, (logs.named, config.history_folder))), self._say_once)
         try:
-            status = self._run_attempts(node, logs)
+            status = self._run_attempts(node, logs, writer)
             nodes.leave(job_is_over=self._interrupt is None or status == SUSPENDED)
             return status
         except JobAlreadyOver:
             self._say("the job finished without needing this node")
             return 0
+        except NodeUnhealthy as error:
+            self._say(str(error))
+            return 1
         except RendezvousFailed as error:
             self._say(f"the nodes did not meet at {rendezvous.endpoint}: {error}")
             return 1
         finally:
             self._end_fork_server()
+            writer.close()
             logs.close()
-            self._flush()
+            close_consoles(self._consoles, lambda: self._interrupt, lambda: self._loop.run_until(bool, 0))
 
-    def _run_attempts(self, node: NodeContext, logs: LogFolder) -> int:
+    def _run_attempts(self, node: NodeContext, logs: LogFolder, writer: HistoryWriter) -> int:
         while True:
-            verdict = self._run_attempt(node, logs)
-            if verdict is None:  # stopped before the ranks started, so there is nothing to save
+            decision = self._run_attempt(node, logs, writer)
+            self._began_at = time.monotonic()
+            if decision is None:  # stopped before the ranks started, so there is nothing to save
                 number = self._interrupt or 0
                 return SUSPENDED if number == signal.SIGUSR2 else 128 + number
-            if verdict.state == "succeeded":
-                return 0
-            if verdict.state == "suspended":
-                return SUSPENDED
-            cause = verdict.first_cause
-            if cause and not (self._interrupt and cause.status == -self._interrupt):
-                self._report(verdict, cause, logs)
+            if decision.text and not (self._interrupt and decision.status == -self._interrupt):
+                self._report(decision, logs)
+            outcome = decision.ended.outcome
+            if outcome in ("succeeded", "suspended"):
+                return 0 if outcome == "succeeded" else SUSPENDED
             if self._interrupt:
                 return 128 + self._interrupt
-            if verdict.state == "regrouping":
+            if outcome == "regrouping":
                 self._say("restarting to let another node in")
-            elif self._restarts >= self._config.max_restarts:
+            elif not self._use_restart(decision):
                 return 1
-            else:
-                self._restarts += 1
-                self._say(f"restart {self._restarts} of {self._config.max_restarts}")
 
-    def _join(self, nodes: Nodes, server: ForkServer) -> RendezvousResult | None:
-        rendezvous = self._config.rendezvous
-        text = f"still waiting for {rendezvous.min_nodes} nodes to meet at {rendezvous.endpoint}"
-        delay_s = _REMINDER_S if rendezvous.min_nodes > 1 else math.inf
-        reminder = self._loop.call_later(delay_s, lambda: self._say(text))
-        try:
-            return nodes.join(server, self._restarts, lambda: self._interrupt)
-        finally:
-            self._loop.cancel(reminder)
+    def _use_restart(self, decision: Decision) -> bool:
+        limits, ended = self._config.restarts, decision.ended
+        if self._restarts >= limits.most:
+            return False
+        if objection := policy.objection(limits, decision.status, decision.idle_restarts):
+            self._say(f"no restart: {objection}")
+            return False
+        self._idle_restarts = decision.idle_restarts or 0
+        self._furthest_step = policy.furthest(ended.account, self._furthest_step)
+        if self._idle_restarts and ended.incident and ended.incident.kind == "hang":
+            self._pace = self._pace.doubled()  # it may be something slow that the job always does here
+        self._restarts += 1
+        self._say(f"restart {self._restarts} of {limits.most}")
+        return True
 
-    def _run_attempt(self, node: NodeContext, logs: LogFolder) -> Verdict | None:
+    def _run_attempt(self, node: NodeContext, logs: LogFolder, writer: HistoryWriter) -> Decision | None:
         if self._server is None or self._server.lost:
             self._end_fork_server()
             self._server = self._start_fork_server(node, logs)
@@ -131,15 +146,22 @@ class Launcher:
         self._loop.run_until(lambda: server.ready or server.lost or self._interrupt)
         try:
             fresh_interpreter = self._must_exec(server)
-            joined = None if self._interrupt else self._join(node.nodes, server)
+            meeting_at = time.monotonic()
+            joined = (
+                None if self._interrupt else node.nodes.join(server, self._restarts, lambda: self._interrupt)
+            )
         except ForkServerLost:
-            return judge([NodeResult([fork_server_lost()])])
+            return self._decide([NodeResult([fork_server_lost()])], None)
         if joined is None:
             return None
 
         self._restarts = joined.restarts
-        self._attempt = Attempt(node, joined, logs)
+        history = self._begin_history(node, joined, logs, writer)
+        if joined.nodes > 1:
+            history.ledger.saw("meeting", meeting_at, time.monotonic())
+        self._attempt = Attempt(node, joined, logs, history, self._pace)
         result = self._attempt.run(server, fresh_interpreter, lambda: self._sweep(server, node.nodes))
+        self._pace = self._attempt.watch.pace
         self._attempt, self._exchanging = None, True
         statuses = {rank_exit.status for rank_exit in result.exits}
         if self._interrupt and statuses != {0} and SUSPENDED not in statuses:
@@ -148,11 +170,48 @@ class Launcher:
             message = f"hf-spawn on host {host} was ended by {signal_name(self._interrupt)}"
             rank_exit = RankExit("signal", None, message, time.time(), -self._interrupt, host=host)
             result = replace(result, exits=[*result.exits, rank_exit])
-        return judge(node.nodes.exchange(result, lambda: self._skip_result_exchange))
+        own: list[Decision] = []
+
+        def decide_for_all(results: list[NodeResult]) -> dict[str, Any]:
+            own.append(self._decide(results, history))
+            return own[-1].to_json()
+
+        shared = node.nodes.decide(result, decide_for_all, lambda: self._skip_result_exchange)
+        decision = Decision.from_json(shared)
+        if has_decided := bool(own) and own[-1].ended == decision.ended:
+            decision = own[-1]  # whose report is not cut
+        history.end(decision.ended, has_decided)
+        return decision
+
+    def _begin_history(
+        self, node: NodeContext, joined: RendezvousResult, logs: LogFolder, writer: HistoryWriter
+    ) -> AttemptHistory:
+        at = time.time() - (time.monotonic() - self._began_at)
+        device = node.devices[0].partition(":")[0]
+        started = Started(
+            at,
+            joined.round_id,
+            joined.restarts,
+            joined.nodes,
+            joined.world_size,
+            self._config.program,
+            device,
+        )
+        log_dir = str(logs.named) if logs.named else None
+        return AttemptHistory(writer, started, self._began_at, joined.node_rank, log_dir, self._say)
+
+    def _decide(self, results: list[NodeResult], history: AttemptHistory | None) -> Decision:
+        verdict = judge(results)
+        account = history.account(verdict.state) if history else Account()
+        idle_restarts = None
+        if not policy.got_further(account, self._furthest_step):
+            idle_restarts = self._idle_restarts + 1 if self._restarts else 0
+        return decide(verdict, history.attempt if history else "", self._restarts, account, idle_restarts)
 
     def _start_fork_server(self, node: NodeContext, logs: LogFolder) -> ForkServer:
         config = self._config
-        environment = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ}
+        environment = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **_flight_recorder_on(node), **os.environ}
+        environment.pop(HISTORY_VARIABLE, None)  # a launcher inside a rank has a history of its own
         environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = config.signals_flag
         if threads := binding.thread_count(node.placements):
             environment.setdefault("OMP_NUM_THREADS", str(threads))
@@ -160,7 +219,7 @@ class Launcher:
         script = config.command if preload and isinstance(config.command, Script) else None
         setup = Setup(os.getpid(), config.signals, preload.modules if preload else (), script, logs)
         server = ForkServer(self._loop, setup, environment, lambda number: self._on_signal(number, False))
-        # We hold four descriptors for each rank. The ranks keep the limit that the user set.
+        # We hold six descriptors for each rank. The ranks keep the limit that the user set.
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         return server
@@ -228,6 +287,8 @@ class Launcher:
                 self._interrupt = self._interrupt or number
                 self._skip_result_exchange = True
         elif number not in ENDING_SIGNALS:
+            if self._attempt and number == signal.SIGUSR2:
+                self._attempt.watch.watchdog.noticed()
             supervisor.send(number)
         elif number == signal.SIGINT and self._interrupt:
             supervisor.kill()
@@ -237,30 +298,33 @@ class Launcher:
             self._interrupt = self._interrupt or number
             supervisor.interrupt(number)
 
-    def _report(self, verdict: Verdict, cause: RankExit, logs: LogFolder) -> None:
-        text = f"the job failed, {failure_report.to_text(verdict, cause)}"
-        if logs.is_kept:
-            document = failure_report.to_json(verdict, cause, self._restarts)
+    def _report(self, decision: Decision, logs: LogFolder) -> None:
+        text = decision.text
+        if logs.is_kept and decision.report:
             try:
                 for path in (logs.file(self._restarts, FAILURE_FILE), logs.root / FAILURE_FILE):
-                    failure_report.save(document, path)
+                    unless_stalled(partial(failure_report.save, decision.report, path))
                 text += f"\nthis report is in {logs.root / FAILURE_FILE}"
             except OSError as error:
                 text += f"\nthis report could not be saved: {error}"
         self._say(text)
 
     def _say(self, text: str) -> None:
-        self._consoles[2].write(self, f"hf-spawn: {text}\n".encode(errors="backslashreplace"))
+        self._consoles[2].say(text)
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
             self._say(text)
 
-    def _flush(self) -> None:
-        for console in self._consoles.values():
-            while not console.wait_until_written(0.1):
-                patience_s = 1.0 if self._interrupt else _READER_PATIENCE_S
-                if time.monotonic() - console.progress_at > patience_s:
-                    break
-                self._loop.run_until(lambda: False, 0)
+
+def _flight_recorder_on(node: NodeContext) -> dict[str, str]:
+    """Blame needs torch's record of collectives, which is off by default under HCCL and before torch 2.7."""
+    if node.devices[0].startswith("npu"):
+        return {"TORCH_HCCL_TRACE_BUFFER_SIZE": "2000"}
+    if node.devices[0].startswith("cuda") and has_torch():
+        from importlib.metadata import distributions  # slow
+
+        if any(each.version.startswith("2.6.") for each in distributions(name="torch")):
+            return {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
+    return {}

@@ -1,42 +1,154 @@
-"""Takes a job for hung when no rank of any node has printed for too long."""
+"""Decides when a job has stalled or hung, from the status of all its ranks. Pure: the caller tells the time."""
 
-import time
-from collections.abc import Callable
-from functools import partial
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from hf_spawn._os.loop import Loop, Timer
+from hf_spawn._protocol.progress_page import CHECKPOINT_PHASES
+from hf_spawn._protocol.status import RankStatus
+
+_LONGEST_CHORE_S = 3600.0  # a save that takes longer is stuck
+_CHORES = (*CHECKPOINT_PHASES, "compiling", "evaluating")
+_FROZEN = ("paused", "debugging")  # no clock runs
+_SAVE_AFTER_NOTICE_S = 600.0
+_STEPS_AFTER_NOTICE = 5  # a job that goes on for longer took the signal for something else
+_FIRST_STEP_STALL_S = 900.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Seconds, or None for no limit."""
+
+    silence_s: float | None = None
+    step_s: float | Literal["auto"] | None = None
+    startup_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What the job's own steps say about how long one may take."""
+
+    usual_s: float | None = None
+    longest_s: float = 0.0
+
+    @property
+    def hang_s(self) -> float:
+        if self.usual_s is None:  # one step is done, and the time of a step is not known yet
+            return _FIRST_STEP_STALL_S / 3
+        return max(30.0, 10 * self.usual_s, 3 * self.longest_s)
+
+    @property
+    def stall_s(self) -> float:
+        return self.hang_s / 2
+
+    def doubled(self) -> "Pace":
+        return Pace(self.usual_s, 2 * self.hang_s / 3)
+
+
+@dataclass(frozen=True)
+class Finding:
+    is_hang: bool  # else a stall, which is only reported
+    reason: str
 
 
 class Watchdog:
-    def __init__(self, loop: Loop, timeout_s: float | None, on_hang: Callable[[], None]) -> None:
-        """Without a timeout it never fires."""
-        self._loop = loop
-        self._timeout_s = timeout_s
-        self._on_hang = on_hang
-        self._output_at = time.monotonic()
-        self._timer: Timer | None = None
+    def __init__(self, limits: Limits, slack_s: float = 0.0) -> None:
+        """`slack_s` is how late word from another node may come."""
+        self.excuse = ""  # why no step is due just now
+        self.idle_s = 0.0  # since the last sign of life
+        self._limits = limits
+        self._slack_s = slack_s
+        self._stepless_s = 0.0  # like `idle_s`, but a model that runs without stepping does not reset it
+        self._silent_s = 0.0
+        self._chores_s = 0.0
+        self._phases_s: dict[tuple[int, float], float] = {}
+        self._calls = 0
+        self._waits: dict[int, int] = {}
+        self._notice: tuple[int, float] | None = None
+        self._has_reported = False
 
-    def start(self, delay_s: float) -> None:
-        """`delay_s` is how late word of another node's output may come."""
-        self.saw_output()
-        self._check(delay_s)
+    def noticed(self) -> None:
+        """The ranks were told to save, which a script may do in code that we do not recognise."""
+        self._notice = (_STEPS_AFTER_NOTICE, _SAVE_AFTER_NOTICE_S)
 
-    def stop(self) -> None:
-        self._loop.cancel(self._timer)
-
-    def saw_output(self) -> None:
-        self._output_at = time.monotonic()
-
-    def complaint(self) -> str | None:
-        if self._timeout_s and time.monotonic() - self._output_at >= self._timeout_s:
-            return f"no output for {self._timeout_s:g} s"
+    def observe(
+        self, ranks: Sequence[RankStatus], elapsed_s: float, printed: bool, pace: Pace
+    ) -> Finding | None:
+        calls = sum(rank.calls for rank in ranks)
+        steps, self._calls = (calls - self._calls) / len(ranks), calls
+        self.excuse = self._excuse(ranks, steps, elapsed_s)
+        self._waits = {rank.rank: rank.waits for rank in ranks}
+        self.idle_s += elapsed_s
+        self._stepless_s += elapsed_s
+        self._silent_s = 0.0 if printed else self._silent_s + elapsed_s
+        if steps or self.excuse:
+            self.idle_s, self._has_reported = 0.0, self._has_reported and not steps
+        if steps or self.excuse not in ("", "evaluating"):
+            self._stepless_s = self._silent_s = 0.0
+        if reason := self._overrun(ranks, elapsed_s) or self._hang(pace):
+            return Finding(True, reason)
+        if not self._has_reported and self.idle_s > (pace.stall_s if calls else _FIRST_STEP_STALL_S):
+            self._has_reported = True
+            if calls:
+                return Finding(False, f"no step for {self.idle_s:.0f} s")
+            if self._limits.step_s or self._silent_s >= self.idle_s:
+                return Finding(False, f"no first step after {self.idle_s:.0f} s")
         return None
 
-    def _check(self, delay_s: float) -> None:
-        if self._timeout_s is None:
-            return
-        left_s = self._output_at + self._timeout_s + delay_s - time.monotonic()
-        if left_s > 0:
-            self._timer = self._loop.call_later(left_s, partial(self._check, delay_s))
-        else:
-            self._on_hang()
+    def _excuse(self, ranks: Sequence[RankStatus], steps: float, elapsed_s: float) -> str:
+        if self._notice:
+            self._notice = (self._notice[0] - math.floor(steps + 0.5), self._notice[1] - elapsed_s)
+            self._notice = self._notice if min(self._notice) > 0 else None
+        excuse = excuse_of(ranks, self._waits) or ("saving" if self._notice and not steps else "")
+        self._chores_s = 0.0 if steps else self._chores_s + elapsed_s * (excuse in _CHORES)
+        has_own_limit = any(rank.phase_limit for rank in ranks)
+        return "" if excuse in _CHORES and self._chores_s > _LONGEST_CHORE_S and not has_own_limit else excuse
+
+    def _overrun(self, ranks: Sequence[RankStatus], elapsed_s: float) -> str | None:
+        earlier, self._phases_s = self._phases_s, {}
+        for rank in ranks:
+            if rank.phase_limit:
+                name, began_at, limit_s = rank.phase_limit
+                key = (rank.rank, began_at)
+                spent_s = earlier[key] + elapsed_s * (self.excuse not in _FROZEN) if key in earlier else 0.0
+                if spent_s > limit_s + self._slack_s:
+                    return f"the phase {name!r} took more than {limit_s:g} s"
+                self._phases_s[key] = spent_s
+        return None
+
+    def _hang(self, pace: Pace) -> str | None:
+        limits, slack_s = self._limits, self._slack_s
+        if limits.silence_s and self._silent_s > limits.silence_s + slack_s:
+            return f"no output{' or step' if self._calls else ''} for {limits.silence_s:g} s"
+        if not self._calls:
+            if limits.startup_s and self._stepless_s > limits.startup_s + slack_s:
+                return f"no first step after {limits.startup_s:g} s"
+        elif limits.step_s == "auto":
+            if self.idle_s > pace.hang_s + slack_s:
+                return f"no step for {pace.hang_s:.0f} s"
+        elif limits.step_s and self._stepless_s > limits.step_s + slack_s:
+            return f"no step for {limits.step_s:g} s"
+        return None
+
+
+def excuse_of(ranks: Sequence[RankStatus], earlier_waits: dict[int, int]) -> str:
+    """What the job is rightly doing in place of a step, if anything."""
+    activities = {rank.activity for rank in ranks}
+    if "debugging" in activities:
+        return "debugging"
+    if activities == {"stopped"} and len(ranks) > 1:
+        return "paused"
+    live = [rank for rank in ranks if rank.activity != "exited"]
+    moved = {rank.rank for rank in live if rank.waits > earlier_waits.get(rank.rank, 0) > 0}
+    busy = [
+        rank
+        for rank in live
+        if rank.activity != "stopped" and (rank.phase or rank.activity not in ("", "evaluating"))
+    ]
+    for rank in busy:
+        # A save that only waits for a rank which never joins it is that rank's hang.
+        if not rank.is_waiting or rank.rank in moved or len(busy) == len(ranks):
+            is_own = rank.phase and rank.phase not in CHECKPOINT_PHASES
+            return f"in {rank.phase}" if is_own else rank.phase or rank.activity
+    return "evaluating" if moved or "evaluating" in activities else ""

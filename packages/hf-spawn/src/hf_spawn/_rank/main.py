@@ -10,7 +10,9 @@ import sys
 import types
 
 from hf_spawn._diagnosis.peer_errors import is_peer_error
+from hf_spawn._protocol.progress_page import open_page
 from hf_spawn._protocol.script import Script, python_command
+from hf_spawn._rank import progress
 from hf_spawn._rank.client import RankClient
 
 
@@ -22,11 +24,14 @@ def reseed() -> None:
         torch.default_generator.seed()
 
 
-def run_script(script: Script, client: RankClient) -> None:
+def run_script(script: Script, client: RankClient, page_fd: int) -> None:
     """Returning from here ends the interpreter in the usual way: threads are joined and atexit runs."""
     # A fork has its fork server's command line, so this is how top and pgrep tell the ranks.
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write(f"hf-rank-{os.environ['RANK']}")
+    client.serve_collectives()
+    progress.attach(open_page(page_fd))
+    os.close(page_fd)
     try:
         _run_as_main(script)
     except SystemExit as request:
@@ -77,15 +82,13 @@ def _run_as_main(script: Script) -> None:
     exec(code or "", vars(main))
 
 
-def exec_command(script: Script, file_fd: int, bell_fd: int, serves_collectives: bool) -> list[str]:
-    numbers = (file_fd, bell_fd, int(serves_collectives), int(script.is_module))
+def exec_command(script: Script, file_fd: int, bell_fd: int, page_fd: int) -> list[str]:
+    numbers = (file_fd, bell_fd, page_fd, int(script.is_module))
     return python_command(__name__, *map(str, numbers), script.target, *script.args)
 
 
 def main() -> None:
     """The start of a rank that was exec'd and not forked."""
-    file_fd, bell_fd, serves_collectives, is_module = map(int, sys.argv[1:5])
+    file_fd, bell_fd, page_fd, is_module = map(int, sys.argv[1:5])
     client = RankClient(file_fd, bell_fd, int(os.environ["RANK"]))
-    if serves_collectives:
-        client.serve_collectives()
-    run_script(Script(sys.argv[5], tuple(sys.argv[6:]), bool(is_module)), client)
+    run_script(Script(sys.argv[5], tuple(sys.argv[6:]), bool(is_module)), client, page_fd)

@@ -36,7 +36,7 @@ def test_everything_after_the_script_belongs_to_it():
 def test_pet_variables_are_defaults_that_flags_override():
     environ = {"PET_NPROC_PER_NODE": "5", "PET_MAX_RESTARTS": "2", "PET_MODULE": "1"}
     job = job_from("--max-restarts", "7", "pkg.main", **environ)
-    assert (job.ranks, job.max_restarts, job.command.is_module) == (5, 7, True)
+    assert (job.ranks, job.restarts.most, job.command.is_module) == (5, 7, True)
 
 
 def test_device_words_count_devices(monkeypatch):

@@ -1,0 +1,176 @@
+"""The lines of events.jsonl, and the contents of live.json. Both are stored formats."""
+
+import dataclasses
+import types
+import typing
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+FORMAT_VERSION = 1
+CAUSES = ("training", "starting", "saving", "restoring", "stalled", "redone", "waiting")
+Outcome = Literal["succeeded", "suspended", "regrouping", "failed", "killed"]
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A stretch of an attempt. Each begins where the one before ends."""
+
+    time_s: dict[str, float]
+    steps: int = 0
+    steps_s: float = 0.0  # the part of `time_s["training"]` that is steps, and not evaluations
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: int
+    host: str
+    slowdown: float  # its own time in a step, over a typical rank's
+    lost_share: float  # of each step
+    step: int  # when it was named
+    is_current: bool = True
+
+
+@dataclass(frozen=True)
+class Account:
+    """An attempt so far."""
+
+    slices: list[Slice] = field(default_factory=list)
+    resumed_after: int | None = None  # None where the script's steps have no known numbers
+    step: int | None = None
+    step_time_s: float | None = None
+    checkpoints: dict[str, int] = field(default_factory=dict)  # how often it was saving, restoring and so on
+    stragglers: list[Straggler] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return sum(each.steps for each in self.slices)
+
+
+@dataclass(frozen=True)
+class Incident:
+    time: float
+    kind: str
+    message: str
+    rank: int | None = None
+    host: str | None = None
+    stack: str = ""
+
+
+@dataclass(frozen=True)
+class Event:
+    """A line's `kind` is the name of its class, in lower case."""
+
+    time: float
+    attempt: str  # the same on all nodes
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    """`time` is when the launcher began to prepare the attempt."""
+
+    restarts: int
+    nodes: int
+    ranks: int
+    program: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Progressed(Event):
+    account: Account
+
+
+@dataclass(frozen=True)
+class Checkpointed(Event):
+    phase: str
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Stalled(Event):
+    incident: Incident
+
+
+@dataclass(frozen=True)
+class Straggled(Event):
+    straggler: Straggler
+
+
+@dataclass(frozen=True)
+class Ended(Event):
+    outcome: str
+    account: Account
+    incident: Incident | None = None
+
+
+@dataclass(frozen=True)
+class LiveRank:
+    rank: int
+    host: str
+    pid: int
+    step: int | None
+    state: str
+
+
+@dataclass(frozen=True)
+class Live:
+    """The newest attempt as of `updated_at`. It stands in for the `Ended` event until there is one."""
+
+    attempt: str
+    running: bool
+    updated_at: float
+    alive_at: float
+    node: int
+    nodes: int
+    host: str
+    pid: int
+    program: str
+    log_dir: str | None
+    restarts: int
+    step: int | None
+    state: str
+    account: Account
+    ranks: list[LiveRank]
+
+
+_KINDS = {kind.__name__.lower(): kind for kind in Event.__subclasses__()}
+
+
+def event_to_json(event: Event) -> dict[str, Any]:
+    return {"version": FORMAT_VERSION, "kind": type(event).__name__.lower(), **dataclasses.asdict(event)}
+
+
+def event_from_json(data: dict[str, Any]) -> Event | None:
+    """None for a kind that a later release has added."""
+    kind = _KINDS.get(data["kind"])
+    return from_json(kind, data) if kind else None
+
+
+def from_json(kind: type[_T], data: Any) -> _T:
+    """Ignores unknown keys. Raises TypeError where a value is missing or of another type."""
+    value: _T = _convert(kind, data)
+    return value
+
+
+_field_types = cache(typing.get_type_hints)
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _convert(arguments[0], value)
+    is_record = dataclasses.is_dataclass(kind)
+    is_right_type = isinstance(value, dict if is_record else (int, float) if kind is float else origin)
+    if not is_right_type:
+        raise TypeError(f"{value!r} is no {origin.__name__}")
+    if is_record:
+        return kind(
+            **{key: _convert(each, value[key]) for key, each in _field_types(kind).items() if key in value}
+        )
+    if origin is list:
+        return [_convert(arguments[0], each) for each in value]
+    if origin is dict:
+        return {key: _convert(arguments[1], each) for key, each in value.items()}
+    return value

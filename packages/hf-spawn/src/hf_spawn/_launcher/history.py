@@ -1,0 +1,145 @@
+"""Keeps one attempt's history on this node: its events, and its live status."""
+
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from hf_spawn._history import words
+from hf_spawn._history.events import (
+    Account,
+    Checkpointed,
+    Ended,
+    Event,
+    Live,
+    LiveRank,
+    Progressed,
+    Stalled,
+    Started,
+    Straggled,
+    Straggler,
+)
+from hf_spawn._history.ledger import Ledger, Mark, merged
+from hf_spawn._history.writer import HistoryWriter
+from hf_spawn._monitor.pages import RankPage
+from hf_spawn._protocol.progress_page import CHECKPOINT_PHASES
+from hf_spawn._protocol.status import RankStatus
+
+_LIVE_S = 0.9
+_FIRST_SUMMARY_S = 30.0  # and then at twice the age each time
+_ALL_UP_TO = 16  # of events that can recur without end; later only the 32nd, 64th and so on
+
+
+class AttemptHistory:
+    def __init__(
+        self,
+        writer: HistoryWriter,
+        started: Started,
+        began_at: float,
+        node: int,
+        log_dir: str | None,
+        say: Callable[[str], None],
+    ) -> None:
+        """`began_at` is `started.time` on the monotonic clock."""
+        self.writer = writer
+        self.attempt = started.attempt
+        self.ledger = Ledger(began_at)
+        self.ranks: list[RankStatus] = []
+        self.stragglers: list[Straggler] = []
+        self._started = started
+        self._began_at = began_at
+        self._node = node
+        self._log_dir = log_dir
+        self._say = say
+        self._page: RankPage | None = None
+        self._new: list[Event] = [started]
+        self._reported: set[tuple[type, float]] = set()
+        self._counts: Counter[str] = Counter()
+        self._checkpoints: dict[str, int] = {}
+        self._written_at = -_LIVE_S
+        self._summary_due_s = _FIRST_SUMMARY_S
+
+    def read_steps(self, page: RankPage) -> None:
+        """This node's first rank stands for all, since they take their steps together."""
+        self._page = page
+        self.ledger.stepped(page.new_steps())
+        for index, phase in enumerate(CHECKPOINT_PHASES):
+            if (done := page.page.phases_done[index]) > self._checkpoints.get(phase, 0):
+                self._checkpoints[phase] = done
+                step = page.page.phase_steps[index]
+                if self._is_kept(phase):
+                    self._new.append(
+                        Checkpointed(time.time(), self.attempt, phase, step if step >= 0 else None)
+                    )
+
+    def report(self, event: Event) -> None:
+        """A detector's finding, which node 0 repeats for a while."""
+        if (key := (type(event), event.time)) not in self._reported:
+            self._reported.add(key)
+            if isinstance(event, Stalled) and self._is_kept("stall"):
+                self._say(f"{words.stall(event.incident)}\n{event.incident.stack}\nthe job is left running")
+                self._new.append(event)
+            elif isinstance(event, Straggled) and self._is_kept("straggler"):
+                self._say(words.straggler(event.straggler))
+                self._new.append(event)
+
+    def update(self, excuse: str, idle_s: float, stall_s: float) -> None:
+        now = time.monotonic()
+        if not self._new and now - self._written_at < _LIVE_S:
+            return
+        account = self.account()
+        if now - self._began_at > self._summary_due_s:
+            self._summary_due_s = 2 * (now - self._began_at)
+            brief = replace(account, slices=[merged(account.slices)])
+            self._new.append(Progressed(time.time(), self.attempt, brief))
+        usual = "starting" if not account.steps else "stalled" if idle_s > stall_s else "training"
+        state = usual if excuse == "evaluating" and account.steps < 2 else excuse or usual
+        self._write(account, state, idle_s, is_running=True)
+
+    def account(self, outcome: str = "running") -> Account:
+        now = time.monotonic()
+        if self._page is None:
+            return Account(self.ledger.slices(Mark(now), outcome))
+        page = self._page.page
+        return Account(
+            self.ledger.slices(self._page.mark(now), outcome),
+            page.resumed_after if page.is_numbered else None,
+            page.step if page.calls or page.is_numbered else None,
+            self.ledger.step_time_s,
+            dict(self._checkpoints),
+            self.stragglers,
+        )
+
+    def end(self, ended: Ended, has_decided: bool) -> None:
+        self._new.append(ended)
+        self._write(ended.account, ended.outcome, 0.0, is_running=False, even_if_shared=has_decided)
+
+    def _is_kept(self, kind: str) -> bool:
+        self._counts[kind] += 1
+        return self._counts[kind] <= _ALL_UP_TO or self._counts[kind].bit_count() == 1
+
+    def _write(
+        self, account: Account, state: str, idle_s: float, is_running: bool, even_if_shared: bool = False
+    ) -> None:
+        now, started = time.time(), self._started
+        live = Live(
+            attempt=self.attempt,
+            running=is_running,
+            updated_at=now,
+            alive_at=now - idle_s,
+            node=self._node,
+            nodes=started.nodes,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            program=started.program,
+            log_dir=self._log_dir,
+            restarts=started.restarts,
+            step=account.step,
+            state=state,
+            account=account,
+            ranks=[LiveRank(rank.rank, rank.host, rank.pid, rank.step, rank.state) for rank in self.ranks],
+        )
+        self.writer.write(live, self._new, even_if_shared)
+        self._new, self._written_at = [], time.monotonic()

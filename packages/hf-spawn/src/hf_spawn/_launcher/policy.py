@@ -1,0 +1,34 @@
+"""Whether a failed job is started again."""
+
+from dataclasses import dataclass
+
+from hf_spawn._history.events import Account
+
+
+@dataclass(frozen=True)
+class RestartLimits:
+    most: int = 0
+    most_without_progress: int | None = None
+    fatal_statuses: frozenset[int] = frozenset()
+
+
+def furthest(account: Account, earlier: int | None) -> int | None:
+    """The highest step that the job has taken, where their numbers are known."""
+    step = account.step if account.steps and account.resumed_after is not None else None
+    return max((each for each in (step, earlier) if each is not None), default=None)
+
+
+def got_further(account: Account, earlier: int | None) -> bool:
+    """Where steps have no known numbers, any step counts."""
+    return bool(account.steps) and (account.resumed_after is None or furthest(account, earlier) != earlier)
+
+
+def objection(limits: RestartLimits, status: int | None, idle_restarts: int | None) -> str | None:
+    """Why not to use a restart that is left."""
+    code = 128 - status if status and status < 0 else status
+    if code in limits.fatal_statuses:
+        return f"exit status {code} is in --no-restart-exit-codes"
+    most = limits.most_without_progress
+    if most is not None and idle_restarts is not None and idle_restarts >= most:
+        return f"the job made no progress in {idle_restarts + (not most)} attempts in a row (--max-restarts-without-progress)"
+    return None

@@ -1,0 +1,99 @@
+"""The memory that a rank shares with its launcher, so that a step costs no message."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+from typing import Any
+
+import psutil
+
+_FILE_NAME = "hf-spawn-progress-1"  # the number changes with the layout
+_LIBC = ctypes.CDLL(None, use_errno=True)
+RING = 256
+# The phases that the history knows by name. Time in any other phase counts as training.
+CHECKPOINT_PHASES = ("saving", "restoring", "snapshotting")
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        ("at", ctypes.c_double),  # time.monotonic()
+        ("steps", ctypes.c_int64),
+        ("own_s", ctypes.c_double),  # the step's time, without phases and waits for other ranks
+        ("phases_s", ctypes.c_double * 4),  # `Page.phases_s` at that moment
+    )
+
+
+class Page(ctypes.Structure):
+    """Only the rank writes. It stores `calls` last, so the launcher never reads half a step."""
+
+    _fields_ = (
+        ("semaphore", ctypes.c_int64 * 8),
+        ("rank_pid", ctypes.c_int64),
+        ("writer_pid", ctypes.c_int64),  # the rank, or the Python program that a rank's shell script started
+        ("calls", ctypes.c_int64),  # entries ever written to `ring`; one call can report several steps
+        ("steps", ctypes.c_int64),  # of this attempt
+        ("step", ctypes.c_int64),
+        ("is_numbered", ctypes.c_bool),  # whether `step` counts from the job's start, or only the attempt's
+        ("resumed_after", ctypes.c_int64),
+        ("waits", ctypes.c_int64),
+        ("phases_s", ctypes.c_double * 4),  # so far, in CHECKPOINT_PHASES and then in all others
+        ("phases_done", ctypes.c_int64 * 4),
+        ("phase_steps", ctypes.c_int64 * 4),  # the step last saved or restored, or -1
+        ("phase", ctypes.c_char * 64),  # the innermost open one
+        ("phase_at", ctypes.c_double),
+        ("limited_phase", ctypes.c_char * 64),  # the open one whose limit ends first
+        ("limited_phase_at", ctypes.c_double),
+        ("phase_limit_s", ctypes.c_double),
+        ("activity", ctypes.c_char * 16),  # what its main thread did when last asked
+        ("is_waiting", ctypes.c_bool),
+        ("ring", Step * RING),
+    )
+
+    def ask(self) -> None:
+        """Have the rank refresh `activity` and `is_waiting`."""
+        _LIBC.sem_post(ctypes.byref(self))
+
+    def await_question(self) -> None:
+        _LIBC.sem_wait(ctypes.byref(self))
+
+
+def phase_index(name: str) -> int:
+    return CHECKPOINT_PHASES.index(name) if name in CHECKPOINT_PHASES else len(CHECKPOINT_PHASES)
+
+
+def create() -> tuple[int, Page]:
+    fd = os.memfd_create(_FILE_NAME)
+    os.ftruncate(fd, ctypes.sizeof(Page))
+    page = open_page(fd)
+    _LIBC.sem_init(ctypes.byref(page), 1, 0)
+    page.phase_steps[:] = [-1] * len(page.phase_steps)
+    return fd, page
+
+
+def open_page(fd: int) -> Page:
+    memory: Any = mmap.mmap(fd, ctypes.sizeof(Page))
+    return Page.from_buffer(memory)
+
+
+def find() -> Page | None:
+    """The page of the rank that this process descends from, for a program behind --no-python."""
+    with contextlib.suppress(psutil.Error):
+        lineage = [os.getpid(), *(parent.pid for parent in psutil.Process().parents())]
+        for pid in lineage:
+            for path in memory_files(pid, _FILE_NAME):
+                with contextlib.suppress(OSError), open(path, "r+b") as file:
+                    if (page := open_page(file.fileno())).rank_pid in lineage:
+                        return page
+    return None
+
+
+def memory_files(pid: int, name: str) -> list[str]:
+    """Paths to the memfds of that name which a process holds, if we may look."""
+    paths = []
+    with contextlib.suppress(OSError):
+        for entry in list(os.scandir(f"/proc/{pid}/fd")):
+            with contextlib.suppress(OSError):
+                if os.readlink(entry.path).startswith(f"/memfd:{name} "):
+                    paths.append(entry.path)
+    return paths

@@ -1,0 +1,28 @@
+"""What each launcher tells node 0 about its ranks, a few times a second."""
+
+from typing import NamedTuple
+
+
+class RankStatus(NamedTuple):
+    """A tuple, since node 0 builds one for every rank of the job from JSON lists."""
+
+    rank: int
+    host: str
+    pid: int
+    calls: int = 0  # how often it has reported a step
+    step: int | None = None
+    own_s: list[float] | tuple[()] = ()  # its own time in each of its latest steps, up to `calls`
+    phase: str = ""
+    phase_limit: tuple[str, float, float] | None = None  # name, start on its own clock, seconds
+    # These are known only while a step is late.
+    activity: str = ""  # "exited", "stopped", or one of `_rank/sampler.py`
+    is_waiting: bool = False
+    waits: int = 0  # collectives that it has finished
+
+    @property
+    def state(self) -> str:
+        if self.activity in ("exited", "stopped", "debugging"):
+            return self.activity
+        usual = "training" if self.calls else "starting"
+        activity = "" if self.activity == "evaluating" and self.calls < 2 else self.activity
+        return self.phase or activity or ("waiting" if self.is_waiting else usual)

@@ -1,0 +1,139 @@
+"""Writes a rank's steps and phases to its progress page."""
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hf_spawn._protocol.progress_page import RING, Page, phase_index
+
+# Who may count steps. Once one has spoken, those below it are ignored.
+OPTIMIZER, UNNUMBERED, NUMBERED = range(3)
+
+
+@dataclass(eq=False)
+class _Phase:
+    name: str
+    limit_s: float
+    began_at: float
+    step: int | None = None
+
+
+class Recorder:
+    def __init__(self, page: Page) -> None:
+        self.page = page
+        self.phases: list[_Phase] = []
+        self.waited_s = 0.0  # for other ranks, in this step
+        self._ring = page.ring
+        self._phases_s = page.phases_s
+        self._authority = OPTIMIZER
+        self._sources: set[object] = set()
+        self._step_began_at = time.monotonic()
+        self._phases_lock = threading.RLock()
+        page.writer_pid = os.getpid()
+
+    def count(self, authority: int, source: object, number: int | None = None) -> None:
+        """A step is over when a source speaks again: a loop may have two optimizers, or call us twice."""
+        if self.phases:
+            if number is not None:
+                self.phases[-1].step = number
+            return
+        page, sources = self.page, self._sources
+        if authority < self._authority:
+            return
+        was_numbered, self._authority = self._authority == NUMBERED, authority
+        if sources and source not in sources:
+            sources.add(source)
+            if number is not None and not was_numbered:
+                self._renumber(number)
+            return
+        steps = 1
+        if number is not None:
+            if not was_numbered:
+                self._renumber(number - 1)
+            elif number == page.step:
+                return
+            elif number > page.step:
+                steps = number - page.step
+            else:  # it starts again in each epoch, so it says nothing about the job's place
+                page.is_numbered = False
+        self._sources = {source}
+        now = time.monotonic()
+        entry = self._ring[page.calls % RING]
+        entry.at = now
+        entry.steps = page.steps = page.steps + steps
+        entry.own_s = now - self._step_began_at - self.waited_s
+        entry.phases_s = self._phases_s
+        page.step = page.step + 1 if number is None else number
+        page.calls += 1
+        self._step_began_at, self.waited_s = now, 0.0
+
+    def resume_after(self, step: int) -> None:
+        if self._authority != NUMBERED:
+            self._renumber(step)
+
+    def _renumber(self, step: int) -> None:
+        page = self.page
+        page.step, page.resumed_after, page.is_numbered = step, step - page.steps, True
+
+    @contextlib.contextmanager
+    def phase(self, name: str, limit_s: float = math.inf) -> Iterator[None]:
+        with self._phases_lock:
+            phase = _Phase(name, limit_s, self._settle())
+            self.phases.append(phase)
+            self._show_phase()
+        try:
+            yield
+            self._finish(phase)
+        finally:
+            with self._phases_lock:
+                self._settle()
+                self.phases.remove(phase)
+                self._show_phase()
+
+    def _finish(self, phase: _Phase) -> None:
+        index = phase_index(phase.name)
+        if phase.step is not None:
+            self.page.phase_steps[index] = phase.step
+            if phase.name == "restoring":
+                self.resume_after(phase.step)
+        if not any(outer.name == phase.name for outer in self.phases[:-1]):
+            self.page.phases_done[index] += 1
+
+    def _settle(self) -> float:
+        """Book the time since the last change to the innermost phase."""
+        now = time.monotonic()
+        if self.phases:
+            spent_s = now - self.page.phase_at
+            self._phases_s[phase_index(self.phases[-1].name)] += spent_s
+            self._step_began_at += spent_s
+        self.page.phase_at = now
+        return now
+
+    def _show_phase(self) -> None:
+        page = self.page
+        page.is_waiting = False
+        page.phase = _fit(self.phases[-1].name) if self.phases else b""
+        first = min(self.phases, key=lambda phase: phase.began_at + phase.limit_s, default=None)
+        page.phase_limit_s = 0.0
+        if first and first.limit_s < math.inf:
+            page.limited_phase, page.limited_phase_at = _fit(first.name), first.began_at
+            page.phase_limit_s = first.limit_s
+
+
+def _fit(name: str) -> bytes:
+    return name.encode(errors="replace")[:63]
+
+
+recorder: Recorder | None = None  # None outside a rank
+
+
+def _disown() -> None:
+    global recorder
+    recorder = None  # a data-loader worker's steps are not the rank's
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,72 @@
+"""How long a rank waits for the others in each step. A straggler is the rank that waits least."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from hf_spawn._diagnosis.transfers import record_transfers
+from hf_spawn._rank import recording
+
+
+def time_calls(owner: object, name: str) -> None:
+    """Count the main thread's time in this method as waiting."""
+    if (wait := getattr(owner, name, None)) is None:
+        return
+    main_thread = threading.main_thread().ident
+
+    @functools.wraps(wait)
+    def timed_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_traced():
+            return wait(work, *args, **kwargs)
+        began_at = time.monotonic()
+        result = wait(work, *args, **kwargs)
+        if threading.get_ident() == main_thread:
+            _add(time.monotonic() - began_at)
+        return result
+
+    setattr(owner, name, timed_wait)
+
+
+def _add(waited_s: float) -> None:
+    if recorder := recording.recorder:
+        recorder.page.waits += 1
+        if not recorder.phases:
+            recorder.waited_s += waited_s
+
+
+_is_traced: Callable[[], bool] = bool
+
+
+def watch_torch(torch: Any) -> None:
+    global _is_traced
+    _is_traced = torch.compiler.is_dynamo_compiling
+    if not torch.distributed.is_available():
+        return
+    time_calls(torch.distributed.Work, "wait")
+    record_transfers()
+    queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+    # DDP waits in C++, in a callback at the end of the backward pass. Ours are queued before and after it.
+    def before_reduction() -> None:
+        began_at = time.monotonic()
+        queue_callback(lambda: _add(time.monotonic() - began_at))
+
+    def on_gradient(parameter: object) -> None:
+        if not _is_traced():
+            queue_callback(before_reduction)
+
+    def on_submodule(parent: object, name: str, module: Any) -> None:
+        if name == "module" and isinstance(parent, torch.nn.parallel.DistributedDataParallel):
+            first: Any = next((each for each in module.parameters() if each.requires_grad), None)
+            if type(first).__name__ == "Parameter" and first.device.type == "cpu":  # else the device waits
+                first.register_post_accumulate_grad_hook(on_gradient)
+
+    torch.nn.modules.module.register_module_module_registration_hook(on_submodule)
+
+
+def watch_functional_collectives(module: Any) -> None:
+    """DTensor's redistributions."""
+    for name in ("trigger_wait", "wait"):
+        time_calls(getattr(module, "AsyncCollectiveTensor", None), name)
