@@ -10,6 +10,10 @@ from hf_spawn._diagnosis.peer_errors import complaint
 from hf_spawn._diagnosis.stacks import name_all
 from hf_spawn._protocol.results import SUSPENDED, NodeResult, RankExit, Snapshot
 
+# Why snapshots are taken after a peer error. A node that only hears of it gives the first.
+TIMED_OUT = "a collective timed out"
+LOST_CONTACT = "ranks lost contact with each other"
+
 _CLOCK_SKEW_S = 1.0
 
 
@@ -40,7 +44,11 @@ def judge(results: Sequence[NodeResult]) -> Verdict:
         if cause.status == SUSPENDED:
             return Verdict("suspended", None, [e for e in bad if e.who and e.status != SUSPENDED])
         return failed(cause)
-    reason = next((result.hang for result in results if result.hang), "")
+    reasons = [result.hang for result in results if result.hang]
+    stall = next((reason for reason in reasons if reason not in (TIMED_OUT, LOST_CONTACT)), "")
+    reason = stall or next(iter(reasons), "")
+    if stall:  # the node that saw it first has stopped its ranks, and that is what the others' ranks met
+        echoes = []
     if not (reason and snapshots) and any(result.regrouping for result in results):
         return Verdict("regrouping")
     if not (reason and snapshots) and not echoes:
@@ -53,10 +61,10 @@ def judge(results: Sequence[NodeResult]) -> Verdict:
         if cause := _broken_connection(results, echoes, finished, snapshots):
             return failed(cause)
         first = echoes[0]
-        message = f"ranks lost contact with each other, and none is known to be at fault: {first.message}"
+        message = f"{LOST_CONTACT}, and none is known to be at fault: {first.message}"
         return failed(replace(first, who=None, message=message, echo=False), finding.suspects)
     if timed_out:
-        reason = "a collective timed out"
+        reason = TIMED_OUT
     elif echoes:
         reason = "a collective failed"
     if finished and not finding.mismatch and all(is_waiting(s) and not s.stack.stopped for s in snapshots):

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from hf_spawn._diagnosis.first_cause import LOST_CONTACT, TIMED_OUT
 from hf_spawn._diagnosis.peer_errors import abort_for_a_peer, complaint
 from hf_spawn._diagnosis.stacks import crash_stack, is_dying, is_stopped, read_stacks
 from hf_spawn._os import cgroup
@@ -289,9 +290,9 @@ class Supervisor:
             self._announce("failed")
             self.stop(spare=rank)
         elif rank_exit.status != 0 and complaint(rank_exit.message) == "timeout":
-            self._on_unexplained("a collective timed out")  # at once: the other watchdogs are about to fire
+            self._on_unexplained(TIMED_OUT)  # at once: the other watchdogs are about to fire
         elif any(each.rank_exit and each.rank_exit.echo and each.rank_exit.status for each in self.ranks):
-            unexplained = partial(self._on_unexplained, "ranks lost contact with each other")
+            unexplained = partial(self._on_unexplained, LOST_CONTACT)
             if all(each.rank_exit for each in self.ranks):  # no cause can show itself on this node
                 unexplained()
             else:
