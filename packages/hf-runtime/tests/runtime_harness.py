@@ -9,6 +9,7 @@ import tempfile
 import textwrap
 import time
 import traceback
+import types
 
 import pytest
 
@@ -81,6 +82,21 @@ def unshare(*flags):
     if subprocess.run([*prefix, "true"], capture_output=True).returncode != 0:
         pytest.skip("user namespaces are not available")
     return prefix
+
+
+def recording_launcher():
+    """A module in hf_spawn's place, and what it is told: each step, with the phase round it."""
+    inside, told = [None], []
+
+    @contextlib.contextmanager
+    def phase(name):
+        inside.append(name)
+        yield
+        inside.pop()
+
+    return types.SimpleNamespace(
+        phase=phase, progress=lambda step=None: told.append((inside[-1], step))
+    ), told
 
 
 def torch_context():

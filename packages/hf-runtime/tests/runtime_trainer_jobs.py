@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import signal
+import sys
 from pathlib import Path
 
 import numpy
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import hf_runtime
+from runtime_harness import recording_launcher
 
 
 def world():
@@ -323,3 +325,10 @@ def with_accelerate(
         journal.write("epoch ends", epoch)
         evaluate()
     return {"weights": weights_of(model), "steps": counter.steps}
+
+
+def watched(folder, trainer, **options):
+    sys.modules["hf_spawn"], told = recording_launcher()
+    with contextlib.suppress(SystemExit):
+        globals()[trainer](folder, **options)
+    return list(dict.fromkeys(each for each in told if each[1] is not None))

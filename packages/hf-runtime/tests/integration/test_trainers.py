@@ -121,6 +121,14 @@ def test_two_ranks_resume_exactly_when_one_has_the_notice(attempt, tmp_path, nam
     check_suspends(attempt, tmp_path, *SETUPS[name], 2, (2, 4))
 
 
+@pytest.mark.parametrize("trainer", [TRANSFORMERS, LIGHTNING, ACCELERATE])
+def test_the_launcher_hears_of_steps_saves_and_restores(attempt, tmp_path, trainer):
+    (first,) = attempt(0, "watched", tmp_path, trainer=trainer, notice_at=2).results
+    assert first == [("restoring", 0), (None, 1), (None, 2), ("saving", 2)]
+    (second,) = attempt(0, "watched", tmp_path, trainer=trainer).results
+    assert second[:2] == [("restoring", 2), (None, 3)]
+
+
 @pytest.mark.stress
 @pytest.mark.parametrize(("name", "ranks"), list(itertools.product(SETUPS, (1, 2))))
 def test_a_notice_may_fall_on_any_step(attempt, tmp_path, name, ranks):

@@ -1,0 +1,85 @@
+"""What hf-runtime and hf-spawn tell each other."""
+
+import json
+import sys
+import types
+
+import pytest
+
+import hf_runtime
+from hf_runtime._notice import watchers
+from runtime_harness import CLI, recording_launcher, run, unshare
+
+hf_spawn = pytest.importorskip("hf_spawn")
+LAUNCHER = [sys.executable, "-m", "hf_spawn", "--standalone", "--no-preload"]
+QUIET = """
+import os, sys, time, hf_runtime, hf_spawn
+os.system(sys.argv[1])
+hf_spawn.progress(); hf_runtime.set_watchdog_time(1)
+for _ in range(45):
+    time.sleep(0.1); hf_spawn.progress()
+print("stepped")
+"""
+
+
+@pytest.fixture
+def launcher(monkeypatch):
+    """Puts a module in hf_spawn's place."""
+
+    def install(module):
+        monkeypatch.setitem(sys.modules, "hf_spawn", module)
+        watchers._launcher.cache_clear()
+
+    yield install
+    watchers._launcher.cache_clear()
+
+
+def test_a_release_that_does_not_watch_is_left_alone(launcher):
+    launcher(types.SimpleNamespace())
+    assert hf_runtime.should_suspend() is False
+
+
+def test_steps_saves_and_restores_are_told_in_their_phases(launcher, tmp_path):
+    pytest.importorskip("torch")
+    module, told = recording_launcher()
+    launcher(module)
+    checkpointer = hf_runtime.Checkpointer(tmp_path)
+    checkpointer.restore({})
+    hf_runtime.should_suspend()
+    checkpointer.save(1, {})
+    checkpointer.save(2, {}, background=True)
+    assert told == [("restoring", 0), (None, None), ("saving", 1)]
+    checkpointer.restore({})
+    assert told[3:] == [("saving", 2), ("restoring", 2)]
+
+
+def test_steps_that_only_hf_spawn_sees_are_life_until_they_stop(tmp_path):
+    (tmp_path / "job.py").write_text(QUIET + "time.sleep(600)")
+    assert run([*CLI, "run", "--", *LAUNCHER, tmp_path / "job.py", "true"], status=124).stdout == "stepped\n"
+
+
+def test_a_full_state_folder_does_not_make_those_steps_a_hang(tmp_path):
+    (tmp_path / "job.py").write_text(QUIET)
+    (state := tmp_path / "state").mkdir()
+    mounted = [*unshare("--mount"), "sh", "-c", 'mount -t tmpfs -o size=64k none "$0" && exec "$@"', state]
+    fill = f"cat /dev/zero > {state}/filler 2>/dev/null"
+    done = run([*mounted, *CLI, "run", "--state-dir", state, "--", *LAUNCHER, tmp_path / "job.py", fill])
+    assert "stepped" in done.stdout
+
+
+def test_status_agrees_with_the_report_and_shows_a_restart_inside_an_attempt(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import os, time, hf_runtime
+for _ in range(5):
+    time.sleep(0.05); hf_runtime.should_suspend()
+assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1", "\\x1b[2Jthe cause"
+""")
+    state = tmp_path / "state"
+    run([*CLI, "run", "--state-dir", state, "--", *LAUNCHER, "--max-restarts", 1, tmp_path / "job.py"])
+    status = json.loads(run([*CLI, "status", "--state-dir", state, "--json"]).stdout)
+    report = hf_spawn.read_report(state)
+    assert (len(status["attempts"]), status["restarts"], report["steps"]) == (1, 1, 10)
+    assert (status["kept_share"], status["wall_s"]) == (pytest.approx(report["goodput"]), report["wall_s"])
+    shown = run([*CLI, "status", "--state-dir", state]).stdout
+    assert "the cause" in shown
+    assert "\x1b" not in shown
