@@ -14,9 +14,11 @@ hf_spawn = pytest.importorskip("hf_spawn")
 LAUNCHER = [sys.executable, "-m", "hf_spawn", "--standalone", "--no-preload"]
 QUIET = """
 import os, sys, time, hf_runtime, hf_spawn
-os.system(sys.argv[1])
+while not os.path.exists(sys.argv[1] + "/live.json"):
+    time.sleep(0.01)
+os.system(sys.argv[2])
 hf_spawn.progress(); hf_runtime.set_watchdog_time(1)
-for _ in range(45):
+for _ in range(80):
     time.sleep(0.1); hf_spawn.progress()
 print("stepped")
 """
@@ -55,7 +57,8 @@ def test_steps_saves_and_restores_are_told_in_their_phases(launcher, tmp_path):
 
 def test_steps_that_only_hf_spawn_sees_are_life_until_they_stop(tmp_path):
     (tmp_path / "job.py").write_text(QUIET + "time.sleep(600)")
-    assert run([*CLI, "run", "--", *LAUNCHER, tmp_path / "job.py", "true"], status=124).stdout == "stepped\n"
+    command = [*CLI, "run", "--state-dir", tmp_path, "--", *LAUNCHER, tmp_path / "job.py", tmp_path, "true"]
+    assert run(command, status=124).stdout == "stepped\n"
 
 
 def test_a_full_state_folder_does_not_make_those_steps_a_hang(tmp_path):
@@ -63,7 +66,9 @@ def test_a_full_state_folder_does_not_make_those_steps_a_hang(tmp_path):
     (state := tmp_path / "state").mkdir()
     mounted = [*unshare("--mount"), "sh", "-c", 'mount -t tmpfs -o size=64k none "$0" && exec "$@"', state]
     fill = f"cat /dev/zero > {state}/filler 2>/dev/null"
-    done = run([*mounted, *CLI, "run", "--state-dir", state, "--", *LAUNCHER, tmp_path / "job.py", fill])
+    done = run(
+        [*mounted, *CLI, "run", "--state-dir", state, "--", *LAUNCHER, tmp_path / "job.py", state, fill]
+    )
     assert "stepped" in done.stdout
 
 

@@ -98,7 +98,7 @@ def test_a_breakpoint_works_on_a_terminal_and_only_its_prompt_is_spared(tmp_path
         press,
     ):
         expect(b"(Pdb) ")
-        time.sleep(4 if launcher else 2)
+        time.sleep(7 if launcher else 2)
         press(b"p answer + 1\n")
         assert b"Watchdog" not in expect(b"42\r\n")
         press(b"c\n")

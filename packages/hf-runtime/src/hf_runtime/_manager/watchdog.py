@@ -12,7 +12,7 @@ from hf_runtime._manager.ipc_resources import IpcResources
 _log = logging.getLogger("hf_runtime")
 _LONGEST_TICK_S = 0.5
 _LONGEST_CHECKPOINT_S = 3600.0  # a dead file system must not hold the job for ever
-_LAUNCHER_LAG_S = 2.0  # it writes about once a second, and hears from other nodes as often
+_LAUNCHER_LAG_S = 5.0  # it hears from other nodes and writes about once a second, and later on a busy node
 _LAUNCHER_JITTER_S = 0.5  # it works that time out afresh for each write
 
 
