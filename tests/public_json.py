@@ -11,6 +11,21 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLES = ROOT / "tests" / "samples"
 LLAMA = ["--model", "llama-3.1-70b", "--device", "h100-sxm-80gb", "--global-batch", 512, "--seq-len", 8192]
+PROMISED_BY_WATCH = [
+    *("running", "step", "step_time_s", "ranks"),
+    *(
+        "version",
+        "wall_s",
+        "goodput",
+        "steps",
+        "time_s",
+        "incidents",
+        "stragglers",
+        "restarts",
+        "suspends",
+        "notes",
+    ),
+]
 SCRIPT = """\
 torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 24 --hidden-size 2048 --num-attention-heads 16 \\
   --seq-length 2048 --max-position-embeddings 2048 --vocab-size 51200 --bf16 \\
@@ -31,6 +46,11 @@ def run(package, *words, folder=None, statuses=(0,), **variables):
 
 def ask(package, *words, **options):
     return json.loads(run(package, *words, "--json", **options))
+
+
+def watch(*words):
+    command = [Path(sys.executable).with_name("hf-watch"), *words, "--json"]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def paths(value, prefix=""):
@@ -60,6 +80,10 @@ def spawn(folder):
     flags = ["--nproc-per-node", 2, "--no-preload", "--hang-timeout", 5, "--log-dir", folder]
     run("hf-spawn", *flags, "hang.py", folder=folder, statuses=(1,))
     yield "failure.json", json.loads((folder / "failure.json").read_text())
+    for command in ("status", "report"):
+        document = watch(command, SAMPLES / "history-1")
+        # The rest serves the page, and may change with it.
+        yield f"hf-watch {command}", {key: document[key] for key in PROMISED_BY_WATCH if key in document}
 
 
 def runtime(folder):

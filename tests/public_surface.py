@@ -84,17 +84,16 @@ class Caught(BaseException):
     pass
 
 
-def parser_of(package):
+def parser_of(script):
     def catch(parser, *args, **kwargs):
         raise Caught(parser)
 
-    (script,) = importlib.metadata.distribution(package).entry_points.select(group="console_scripts")
     with mock.patch.multiple(argparse.ArgumentParser, parse_args=catch, parse_known_args=catch):
         try:
             script.load()(["--help"])
         except Caught as caught:
             return caught.args[0]
-    raise AssertionError(f"{package} parsed no arguments")
+    raise AssertionError(f"{script.name} parsed no arguments")
 
 
 def flags(command, parser):
@@ -124,7 +123,9 @@ def packaging(package):
 
 
 def surface(package, folder):
-    code = [*names(package), *flags(package, parser_of(package)), *packaging(package)]
+    scripts = importlib.metadata.distribution(package).entry_points.select(group="console_scripts")
+    commands = [line for script in scripts for line in flags(script.name, parser_of(script))]
+    code = [*names(package), *commands, *packaging(package)]
     return {*code, *public_json.keys(package, folder)}
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from public_json import ROOT, SAMPLES, ask, paths, run
+from public_json import ROOT, SAMPLES, ask, paths, run, watch
 
 JOB = ["--model", ROOT / "examples/config.json", "--devices", 2, "--global-batch", 16, "--seq-len", 64]
 RESTORE = """
@@ -129,3 +129,15 @@ def test_a_device_file_is_planned_for(samples):
 def test_a_version_from_the_future_is_refused(samples, file, command):
     (samples / file).write_text(json.dumps(json.loads((samples / file).read_text()) | {"version": 99}))
     run(*command, statuses=(2,))
+
+
+def test_a_history_is_reported_and_carries_on(samples):
+    before = watch("report", "history-1")
+    assert [(each["kind"], each["rank"]) for each in before["incidents"]] == [
+        ("exception", 1),
+        ("suspend", None),
+    ]
+    assert (before["steps"], [each["rank"] for each in before["stragglers"]]) == (60, [0])
+    (samples / "more.py").write_text("import hf_spawn; hf_spawn.progress(61)")
+    run("hf-spawn", "--no-preload", "--log-dir", "history-1", "more.py")
+    assert watch("report", "history-1")["steps"] == 61

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hf_spawn._history.events import Slice
 
 _MOST_SLICES = 100
-_FIRST_WIDTH_S = 1.0
+_FIRST_WIDTH_S = 0.25
 _STEPS_TO_LEARN = 8  # the first steps are booked only once the usual step time is known
 _SHORTEST_STALL_S = 1.0
 _STALL_FACTOR = 3

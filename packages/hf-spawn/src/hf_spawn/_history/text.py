@@ -23,10 +23,10 @@ def status(document: dict[str, Any], most_rows: int | None = None) -> str:
 def _job(job: dict[str, Any], most_rows: int | None) -> str:
     facts = [job["state"], "no step yet" if job["step"] is None else f"step {job['step']:,}"]
     facts += [f"{duration(job['step_time_s'])} a step"] if job["step_time_s"] else []
-    facts += [f"{job['restarts']} restarts"] if job["restarts"] else []
+    facts += [f"restart {job['restarts']}"] if job["restarts"] else []
     facts += [f"as of {duration(job['age_s'])} ago"] if job["age_s"] > _OLD_S else []
     lines = [f"{job['program']}: {', '.join(facts)}"]
-    lines += [words.straggler(Straggler(**each)) for each in job["stragglers"]]
+    lines += [words.straggler(Straggler(**each)) for each in job["stragglers"] if job["running"]]
     # Where not all fit, show those that differ from the rest.
     slow = {each["rank"] for each in job["stragglers"]}
     sharers = Counter(rank["state"] for rank in job["ranks"])

@@ -28,7 +28,7 @@ from hf_spawn._launcher.history import AttemptHistory
 from hf_spawn._monitor.watchdog import Pace
 from hf_spawn._os.loop import Loop
 from hf_spawn._os.prctl import adopt_orphans
-from hf_spawn._os.process_tree import descendants, kill_all, reap_children
+from hf_spawn._os.process_tree import descendants, kill_all, own_age_s, reap_children
 from hf_spawn._os.signals import SignalPipe, signal_name
 from hf_spawn._output.console import close_consoles, open_consoles
 from hf_spawn._output.log_files import FAILURE_FILE, LogFolder, unless_stalled
@@ -39,6 +39,7 @@ from hf_spawn._rendezvous.base import JobAlreadyOver, Nodes, NodeUnhealthy, Rend
 from hf_spawn._rendezvous.multi_node import MultiNode
 from hf_spawn._rendezvous.single_node import SingleNode
 
+_LONGEST_IMPORT_S = 3.0
 _SAME_SIGNAL_S = 1.0  # Slurm signals both the launcher and the fork server
 
 
@@ -58,7 +59,8 @@ class Launcher:
         self._skip_result_exchange = False
         self._restarts = 0
         self._exchanging = False
-        self._began_at = time.monotonic()
+        # Python's own start counts too, but not what a shell did before it exec'd us.
+        self._began_at = time.monotonic() - min(max(own_age_s(), 0.0), _LONGEST_IMPORT_S)
         self._pace = Pace()
         self._furthest_step: int | None = None
         self._idle_restarts = 0

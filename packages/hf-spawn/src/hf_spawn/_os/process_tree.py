@@ -104,3 +104,10 @@ def _write_on_exit(pid: int, fd: int) -> None:
             pipe.write(b"x")
         except BrokenPipeError:
             return
+
+
+def own_age_s() -> float:
+    """Since this process began. psutil's `create_time` can be a second off."""
+    with open("/proc/self/stat", "rb") as file:
+        ticks = int(file.read().rpartition(b")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")

@@ -100,7 +100,11 @@ class Recorder:
             self.page.phase_steps[index] = phase.step
             if phase.name == "restoring":
                 self.resume_after(phase.step)
-        if not any(outer.name == phase.name for outer in self.phases[:-1]):
+        # Where saves name their step, a phase without one has only waited for an earlier save.
+        is_whole = self.page.phase_steps[index] < 0 and not any(
+            p.name == phase.name for p in self.phases[:-1]
+        )
+        if phase.step is not None or is_whole:
             self.page.phases_done[index] += 1
 
     def _settle(self) -> float:
