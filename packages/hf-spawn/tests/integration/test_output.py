@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 
 import pytest
@@ -92,3 +93,44 @@ def test_the_prefix_of_teed_lines_follows_a_template(jobs):
     flags = ["--tee", 1, "--log-dir", "logs", "--log-line-prefix-template", "${hostname}:${rank}: "]
     lines = jobs.run("print('hello')", *flags, ranks=2).wait().lines
     assert sorted(lines) == [f"{os.uname().nodename}:{rank}: hello" for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("full", ["stdout", "stderr"])
+def test_output_that_a_full_disk_loses_is_counted_on_the_other_stream(jobs, full):
+    with open("/dev/full", "wb") as disk, (jobs.folder / "other").open("wb") as other:
+        jobs.run(f"print('loss', file=sys.{full})", **{"stdout": other, "stderr": other, full: disk}).wait(0)
+    assert f"lost 10 bytes of output to {full}: No space left" in (jobs.folder / "other").read_text()
+
+
+def test_a_restart_goes_on_where_the_log_folder_can_no_longer_be_written(jobs):
+    source = """
+        if attempt == 0:
+            (Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2] / "attempt_1").touch()
+            sys.exit(3)
+        Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text("{}")
+        print("second")
+    """
+    job = jobs.run(source, "--max-restarts", 1, "--tee", 1, ranks=1).wait(0)
+    assert "[default0]:second" in job.lines
+    assert "attempt_1/0/stdout.log: Not a directory" in job.starting("hf-spawn: lost 7 bytes")[0]
+
+
+def test_a_stalled_log_file_delays_no_save_and_loses_nothing(jobs):
+    source = """
+        if attempt == 0:
+            folder = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2] / "attempt_1/0"
+            folder.mkdir(parents=True)
+            os.mkfifo(folder / "stdout.log")
+            sys.exit(3)
+        signal.signal(signal.SIGUSR2, lambda *_: (Path("saved").touch(), sys.exit(75)))
+        print("x" * 999_999)
+        print("ready", file=sys.stderr)
+        time.sleep(999)
+    """
+    job = jobs.run(source, "--max-restarts", 1, "--redirects", 1, ranks=1)
+    job.expect("ready")
+    job.process.send_signal(signal.SIGUSR2)
+    assert wait_until((jobs.folder / "saved").exists)
+    (log,) = jobs.folder.glob("logs/*/attempt_1/0/stdout.log")
+    assert len(log.read_bytes()) == 1_000_000
+    job.wait(75)
