@@ -33,14 +33,6 @@ class Console:
     def say(self, text: str) -> None:
         self.write(self, f"hf-spawn: {text}\n".encode(errors="backslashreplace"))
 
-    @property
-    def progress_at(self) -> float:
-        return self.sink.progress_at
-
-    def wait_until_written(self, timeout_s: float) -> bool:
-        logs = [sink for sink in unfinished.copy() if sink.is_file]
-        return all(sink.wait_until_written(timeout_s) for sink in [self.sink, *logs])
-
     def _tell_other(self, text: str) -> None:
         if self.other:
             self.other.say(text)

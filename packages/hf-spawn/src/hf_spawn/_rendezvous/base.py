@@ -103,9 +103,6 @@ class Nodes(Protocol):
 
     def announce(self, event: NodeEvent) -> None: ...
 
-    def exchange(self, result: NodeResult, cancelled: Callable[[], object]) -> list[NodeResult]:
-        """Wait until every node has ended the attempt or is lost. All get the same list."""
-
     def share(self, summary: Json) -> None:
         """Tell node 0 how this node is doing. The latest wins, and the call never waits."""
 

@@ -43,21 +43,17 @@ class Board:
 
     def announce(self, event: NodeEvent) -> None:
         """Each kind of news is kept once, however many nodes tell it."""
-        if event == "output":
-            self._store.add("outputs", 1)
-            return
         if not self._store.check([f"news/{event}"]):
             self._store.set(f"news/{event}", str(self._store.add("order", 1)))
         self._store.add("news", 1)
 
     def news(self) -> list[NodeEvent]:
         """What has not been returned before, oldest first."""
-        output: list[NodeEvent] = ["output"] if self._has_grown("outputs") else []
         if not self._has_grown("news"):
-            return output
+            return []
         new = [e for e in get_args(NodeEvent) if e not in self._heard and self._store.check([f"news/{e}"])]
         self._heard.update(new)
-        return output + sorted(new, key=lambda event: int(self._store.get(f"news/{event}")))
+        return sorted(new, key=lambda event: int(self._store.get(f"news/{event}")))
 
     def share(self, summary: object) -> None:
         self._store.set(f"summary/{self.node}", pack(summary))

@@ -33,7 +33,7 @@ class MultiNode:
         loop: Loop,
         rendezvous: RendezvousConfig,
         ranks: int,
-        say: Callable[[str], None] = lambda text: None,
+        say: Callable[[str], None],
     ) -> None:
         self._say = say
         self.helper_pid: int | None = None
@@ -110,10 +110,6 @@ class MultiNode:
     def view(self) -> Json | None:
         return self._latest.get("view")
 
-    def exchange(self, result: NodeResult, cancelled: Callable[[], object]) -> list[NodeResult]:
-        found = self.decide(result, lambda results: {"all": [each.to_json() for each in results]}, cancelled)
-        return [NodeResult.from_json(each) for each in found["all"]]
-
     def decide(self, result: NodeResult, judge: Judge, cancelled: Callable[[], object]) -> Json:
         latest, results = self._latest, [result]
 
@@ -175,5 +171,5 @@ class MultiNode:
     def _tell(self, event: NodeEvent) -> None:
         if self._on_event:
             self._on_event(event)
-        elif event != "output":
+        else:
             self._early_events.append(event)

@@ -22,9 +22,7 @@ from hf_spawn._rendezvous.health import check_health
 class SingleNode:
     helper_pid = None
 
-    def __init__(
-        self, rendezvous: RendezvousConfig, ranks: int, has_torch: bool, loop: Loop | None = None
-    ) -> None:
+    def __init__(self, rendezvous: RendezvousConfig, ranks: int, has_torch: bool, loop: Loop) -> None:
         self._rendezvous = rendezvous
         self._loop = loop
         self._ranks = ranks
@@ -41,8 +39,7 @@ class SingleNode:
     def join(
         self, server: ForkServer, restarts: int, cancelled: Callable[[], object]
     ) -> RendezvousResult | None:
-        if self._loop:
-            check_health(self._loop, server, self._rendezvous, cancelled)
+        check_health(self._loop, server, self._rendezvous, cancelled)
         if cancelled():
             return None
         # With the socket listening already, no rank meets a closed port and sleeps before it tries again.
@@ -59,9 +56,6 @@ class SingleNode:
 
     def announce(self, event: NodeEvent) -> None:
         pass
-
-    def exchange(self, result: NodeResult, cancelled: Callable[[], object]) -> list[NodeResult]:
-        return [result]
 
     def share(self, summary: Json) -> None:
         pass

@@ -13,8 +13,7 @@ from hf_spawn._rendezvous.c10d_meeting import C10dMeeting
 from hf_spawn._rendezvous.meeting import Meeting, Unfit
 from hf_spawn._rendezvous.outbox import Outbox
 from hf_spawn._rendezvous.plugin_meeting import PluginMeeting
-from hf_spawn._rendezvous.waiting import FIRST_LOOK_S, LAST_READER_WAIT_S, StallGuard, looks
-from hf_spawn._rendezvous.waiting import TICK_S as TICK_S
+from hf_spawn._rendezvous.waiting import FIRST_LOOK_S, LAST_READER_WAIT_S, TICK_S, StallGuard, looks
 
 
 def serve(rendezvous: RendezvousConfig, ranks: int, launcher_fd: int) -> None:
