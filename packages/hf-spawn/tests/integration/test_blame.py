@@ -83,6 +83,18 @@ def test_two_ranks_that_disagree_are_only_suspects(jobs, recorder):
     assert (report["first_cause"]["rank"], report["suspects"]) == (None, [0, 1])
 
 
+def test_torchs_own_tool_finds_the_absent_rank_in_the_dumps(jobs, recorder):
+    tool = shutil.which("torchfrtrace", path=Path(sys.executable).parent) or pytest.skip("no torchfrtrace")
+    source = (
+        "dist.barrier(group)\ntime.sleep(999) if rank == 1 else dist.all_reduce(torch.ones(4), group=group)"
+    )
+    jobs.run(QUICK_GROUP + source, ranks=3, torch="joined").wait(1)
+    (folder,) = jobs.folder.glob("logs/*/attempt_0/flight_recorder")
+    output = jobs.command(tool, folder).wait(0).output
+    assert "Not all ranks joining collective" in output
+    assert "missing ranks: {1}" in output
+
+
 def test_a_node_whose_ranks_all_lose_the_network_ends_the_job_and_is_named(jobs):
     source = "meet()\nif rank >= 2: raise RuntimeError('NCCL error: ncclRemoteError')\ntime.sleep(999)"
     flags = ["--nnodes", 2, "--nproc-per-node", 2, "--master-port", free_port(), jobs.write(source)]

@@ -72,8 +72,7 @@ def awaited(frame: FrameType) -> Transfer | None:
     wraps_wait = frame.f_code.co_name == "timed_wait"
     if not recent or not (wraps_wait or ".wait(" in line):
         return None
-    named = [value for name, value in frame.f_locals.items() if f"{name}.wait(" in line]
-    values = frame.f_locals.get("args", ()) if wraps_wait else named
+    values = [value for name, value in frame.f_locals.items() if wraps_wait or f"{name}.wait(" in line]
     for call, reference in reversed(recent):
         if (work := reference()) is not None and any(work is value for value in values):
             return describe(*call)
