@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import zipfile
 
 import pytest
@@ -40,6 +41,39 @@ def test_hccl_is_detected_selects_the_listed_devices_and_names_communicators(sta
     pytester.runpytest_subprocess().assert_outcomes(passed=2)
 
 
+def test_the_stand_in_refuses_what_torch_npu_refuses(stand_in, pytester):
+    pytester.makepyfile("""
+        import multiprocessing, pytest, torch, torch.distributed as dist, torch_npu
+
+        def test_cpu_tensors():
+            dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+            for collective in (dist.all_reduce, lambda tensor: dist.broadcast(tensor, 0)):
+                with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+                    collective(torch.ones(1))
+            dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"))
+
+        @pytest.mark.parametrize(("visible", "count"), [("1,3", 2), ("3,1", 0), ("0,6,7", 1), ("0,1;2", 2)])
+        def test_devices_that_are_not_visible(monkeypatch, visible, count):
+            monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
+            assert (torch.npu.device_count(), torch.npu.is_available()) == (count, count > 0)
+            with pytest.raises(RuntimeError, match="107001"):
+                torch.npu.set_device(count)
+
+        def test_a_device_of_another_kind():
+            with pytest.raises(ValueError, match="Expected a npu device"):
+                torch.npu.set_device(torch.device("cpu"))
+
+        def test_a_fork_after_the_device_was_used():
+            torch.npu.set_device("npu:1")
+            assert torch.npu.current_device() == 1
+            child = multiprocessing.get_context("fork").Process(target=torch.npu.set_device, args=(0,))
+            child.start()
+            child.join()
+            assert child.exitcode == 1
+    """)
+    pytester.runpytest_subprocess().assert_outcomes(passed=7)
+
+
 def test_importing_the_package_leaves_torch_npu_alone(stand_in):
     assert python("-c", "import sys, hf_dist_npu; sys.exit('torch_npu' in sys.modules)").returncode == 0
 
@@ -69,7 +103,7 @@ def test_doctor_reads_the_cann_and_driver_versions(stand_in):
 
 def signatures(source):
     functions = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
-    return {node.name: ast.unparse(node.args) for node in functions}
+    return {node.name: ast.unparse(node.args) for node in functions if not node.name.startswith("_")}
 
 
 @pytest.mark.stress
@@ -91,4 +125,6 @@ def test_the_stand_in_has_the_names_and_signatures_of_the_real_wheel(tmp_path):
     # These two are native, so the wheel's own calls are the evidence.
     everything = "".join("".join(sources.values()).split())
     assert '._get_backend(torch.device("npu")).get_hccl_comm_name(rank)' in everything
-    assert 'Backend.register_backend("hccl",' in everything
+    assert re.search(r'Backend.register_backend\("hccl",.{,200}?devices=\["npu"\]', everything)
+    assert "Cannotre-initializeNPUinforkedsubprocess" in everything
+    assert "Expectedanpudevice" in everything
