@@ -89,7 +89,10 @@ def compare(jobs, flags, target, args=()):
 
 def test_ddp_fsdp2_and_a_data_loader_give_the_same_environment_and_losses(jobs):
     jobs.write(TRAINING, prelude=START)
-    assert len(compare(jobs, ["--standalone"], ["train.py"], ["fork"])["ddp fork"]) == 4
+    assert (
+        len(compare(jobs, ["--standalone", "--local-addr=127.0.0.1"], ["train.py"], ["fork"])["ddp fork"])
+        == 4
+    )
 
 
 @pytest.mark.stress
@@ -104,7 +107,7 @@ def test_a_module_a_restart_and_workers_of_every_start_method_do_too(jobs):
 @pytest.mark.stress
 def test_an_unchanged_transformers_trainer_does_too(jobs):
     jobs.write(TRAINER, prelude=START)
-    assert compare(jobs, ["--standalone"], ["train.py"])["world"] == 2
+    assert compare(jobs, ["--standalone", "--local-addr=127.0.0.1"], ["train.py"])["world"] == 2
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])

@@ -10,6 +10,7 @@ from functools import partial
 from string import Template
 
 import hf_numa
+from hf_spawn._diagnosis.first_cause import TIMED_OUT
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.server import StartRank
 from hf_spawn._launcher.config import LaunchConfig
@@ -148,7 +149,9 @@ class Attempt:
             stop_mark = self._logs.stop_mark(self._joined.restarts, local_rank)
             self._open.callback(stop_mark.unlink, missing_ok=True)
         self.watch.pages.append(page)
-        self.supervisor.add(Rank(who, channel, stderr.stderr_tail, leads_group, stop_mark))
+        self.supervisor.add(
+            Rank(who, channel, stderr.stderr_tail, leads_group, stop_mark, stderr.recent_text)
+        )
 
     def _on_exit(self, local_rank: int, status: int) -> None:
         self.supervisor.exited(self.supervisor.ranks[local_rank], status)
@@ -193,7 +196,7 @@ class Attempt:
         elif event == "suspended":
             self.supervisor.suspend()
         elif event == "hung":
-            self.supervisor.stop_hung("a collective timed out")
+            self.supervisor.stop_hung(TIMED_OUT)
         elif self.supervisor.running and not self.supervisor.done:
             self._regrouping = True
             self.supervisor.stop(self._node.config.grace.after_signal_s)

@@ -29,7 +29,9 @@ from hf_spawn._protocol.channel import Channel
 from hf_spawn._protocol.results import SUSPENDED, Identity
 from hf_spawn._rank import binding
 from hf_spawn._rank.client import RankClient
+from hf_spawn._rank.import_hook import when_imported
 from hf_spawn._rank.main import reseed
+from hf_spawn._rank.waits import watch_collectives
 
 _log = logging.getLogger("hf_spawn")
 _START_METHODS = ("spawn", "fork", "forkserver")
@@ -170,6 +172,7 @@ def _run(
         torch.set_num_threads(len(placement.cpus))
     if forked:
         reseed()
+    when_imported({"torch": watch_collectives})
     client.serve_collectives()
     try:
         fn(index, *args)

@@ -11,6 +11,7 @@ from hf_spawn._output.console import Console
 
 _DRAW_DELAY_S = 0.1  # print() writes a line and its end separately
 _LONGEST_LINE_BYTES = 16 << 20
+_RECENT_BYTES = 64 << 10  # NCCL's watchdog ends a rank with several C++ stacks
 _TAIL_BYTES = 4096
 _TAIL_LINES = 20
 _MOST_READS_TO_DRAIN = 64  # a stray descendant may write for ever
@@ -84,7 +85,11 @@ class Relay:
         return "The end of its standard error:\n" + "".join(f"  {line}\n" for line in lines) if lines else ""
 
     def last_lines(self) -> list[str]:
-        return self._tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]
+        return self._tail[-_TAIL_BYTES:].decode(errors="replace").splitlines()[-_TAIL_LINES:]
+
+    def recent_text(self) -> str:
+        self._drain()
+        return self._tail.decode(errors="replace")
 
     def close(self) -> None:
         self._drain()
@@ -108,7 +113,7 @@ class Relay:
             self.ended = True
             self._loop.unwatch(self._fd)
             return False
-        self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        self._tail = (self._tail + data)[-_RECENT_BYTES:]
         self._on_output()
         for copy in self._copies:
             copy(data)

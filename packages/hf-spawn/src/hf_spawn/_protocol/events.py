@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-# While ranks run: one has failed, suspended or hung; some have printed; or a new node wants in.
-NodeEvent = Literal["failed", "suspended", "hung", "output", "regroup"]
+# While ranks run: one has failed, suspended or hung; or a new node wants in.
+NodeEvent = Literal["failed", "suspended", "hung", "regroup"]
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,8 @@ def install() -> None:
 def _watch_torch(torch: Any) -> None:
     with contextlib.suppress(AttributeError, KeyError):  # some other package of that name
         _watch_optimizers(torch, sys.modules["torch.optim.optimizer"])
-        waits.watch_torch(torch)
+        waits.watch_collectives(torch)
+        waits.watch_ddp(torch)
 
 
 def _watch_optimizers(torch: Any, hooks: Any) -> None:

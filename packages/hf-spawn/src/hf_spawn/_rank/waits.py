@@ -39,13 +39,16 @@ def _add(waited_s: float) -> None:
 _is_traced: Callable[[], bool] = bool
 
 
-def watch_torch(torch: Any) -> None:
+def watch_collectives(torch: Any) -> None:
+    """The frame of `timed_wait` also shows a rank that waits, and for which transfer."""
     global _is_traced
     _is_traced = torch.compiler.is_dynamo_compiling
-    if not torch.distributed.is_available():
-        return
-    time_calls(torch.distributed.Work, "wait")
-    record_transfers()
+    if torch.distributed.is_available():
+        time_calls(torch.distributed.Work, "wait")
+        record_transfers()
+
+
+def watch_ddp(torch: Any) -> None:
     queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
     # DDP waits in C++, in a callback at the end of the backward pass. Ours are queued before and after it.
