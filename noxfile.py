@@ -39,7 +39,8 @@ PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 TORCHES = {"oldest": "torch==2.6.0", "newest": "torch"}
 LINTERS = ["ruff", "mypy", "import-linter", "types-psutil"]
 TRAINING_LIBRARIES = ["transformers", "accelerate", "lightning", "deepspeed", "torchdata", "megatron-core"]
-TEST_TOOLS = [*TRAINING_LIBRARIES, "py-spy", "playwright", "expecttest"]
+TEST_TOOLS = [*TRAINING_LIBRARIES, "py-spy", "playwright", "expecttest", "kubernetes-validate"]
+KUBERNETES = "1.34"
 # Its wheel has Megatron-LM's argument parser, which judges the flags that the planner emits.
 MEGATRON_PARSER = "0.19.2"
 # Likewise for torchtitan: the release of the flags, with the parser that it needs, and that of the recipes.
@@ -238,6 +239,32 @@ def numa_vm(session: nox.Session) -> None:
 def slurm(session: nox.Session) -> None:
     """hf-runtime and hf-spawn under a real Slurm. Needs root."""
     run_together(session, "pytest", "packages/hf-runtime", "-m", "slurm", *session.posargs)
+
+
+@nox.session(python=False)
+def kubernetes(session: nox.Session) -> None:
+    """The example manifests under a real API server and Job controller, from conda-forge. Needs root."""
+    folder = session.cache_dir.resolve() / f"kubernetes-{KUBERNETES}"
+    if not shutil.which("kube-apiserver") and not (folder / "bin/kube-apiserver").exists():
+        if not (conda := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)):
+            session.error(
+                "Install micromamba or conda, or put kube-apiserver, kube-controller-manager, kubectl and etcd on PATH."
+            )
+        packages = [f"kubernetes-server={KUBERNETES}", f"kubernetes-client={KUBERNETES}", "etcd"]
+        session.run(
+            conda,
+            "create",
+            "-y",
+            "-p",
+            folder,
+            "--override-channels",
+            "-c",
+            "conda-forge",
+            *packages,
+            silent=True,
+        )
+    path = os.pathsep.join([str(together(session)), os.environ["PATH"], str(folder / "bin")])
+    run_together(session, "pytest", "packages/hf-runtime", "-m", "kubernetes", *session.posargs, PATH=path)
 
 
 @nox.session(python=False)

@@ -1,4 +1,4 @@
-# A Kubernetes Job that saves when its pod is evicted or preempted, and resumes in the next pod.
+# A Kubernetes Job on one node that saves when its pod is evicted or preempted, and resumes in the next pod.
 # Set the image, the script's arguments and the volume claim. Needs Kubernetes 1.31 or later.
 apiVersion: batch/v1
 kind: Job
@@ -14,7 +14,7 @@ spec:
       - action: Ignore
         onExitCodes: {containerName: train, operator: In, values: [75]}
       - action: Ignore
-        onPodConditions: [{type: DisruptionTarget}]
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
   template:
     spec:
       restartPolicy: Never
@@ -26,7 +26,7 @@ spec:
           workingDir: /data
           # As PID 1, the manager turns SIGTERM into a suspend and reaps orphans.
           command: [hf-runtime, run, --state-dir, /data/state, --grace, "280", --]
-          args: [hf-spawn, --nproc-per-node, "8", /app/train.py]
+          args: [hf-spawn, --nproc-per-node, "8", --log-dir, /data/logs, /app/train.py]
           resources:
             limits: {nvidia.com/gpu: 8}
           volumeMounts:

@@ -9,7 +9,7 @@ from importlib.metadata import entry_points
 from hf_spawn._cli import values
 from hf_spawn._errors import UsageError
 from hf_spawn._rendezvous.base import RendezvousConfig
-from hf_spawn._rendezvous.schedulers import Scheduled, ask_scheduler
+from hf_spawn._rendezvous.schedulers import Scheduled, ask_scheduler, first_pod
 
 _BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
 _DEFAULT_PORT = 29500
@@ -48,6 +48,8 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
         host, port = flags.rdzv_endpoint, None
     elif flags.rdzv_endpoint:
         host, port = values.endpoint("--rdzv-endpoint", flags.rdzv_endpoint)
+    if not host and scheduled.index_of_pod:
+        host = first_pod(scheduled.index_of_pod)
     host = host and host.strip("[]")
 
     node_rank = 0

@@ -1,6 +1,7 @@
-"""What Slurm or the HAI platform says about a job's nodes."""
+"""What Slurm, Kubernetes or the HAI platform says about a job's nodes."""
 
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ class Scheduled:
     host: str | None = None
     port: str | None = None
     run_id: str | None = None
+    index_of_pod: str | None = None  # in an indexed Job
 
 
 def ask_scheduler(environ: Mapping[str, str], nodes_given: bool) -> Scheduled:
@@ -29,7 +31,7 @@ def ask_scheduler(environ: Mapping[str, str], nodes_given: bool) -> Scheduled:
         host = host or environ.get("MASTER_IP")
         return Scheduled(environ.get("WORLD_SIZE"), node_rank, host, port, environ.get("MARSV2_TASK_ID"))
     if "SLURM_NODEID" not in environ:
-        return Scheduled()
+        return _ask_kubernetes(environ, host, port) if "KUBERNETES_SERVICE_HOST" in environ else Scheduled()
 
     config = environ.get("SLURM_JOB_ID", "0")
     step = environ.get("SLURM_STEP_ID", "")
@@ -47,6 +49,31 @@ def ask_scheduler(environ: Mapping[str, str], nodes_given: bool) -> Scheduled:
     # Jobs and steps may share a node. The range lies below the ports that the kernel hands out.
     port = port or str(20_000 + (int(re.sub(r"\D", "", config) or 0) * 17 + int(step or 0)) % 10_000)
     return Scheduled(nodes, environ["SLURM_NODEID"], host or (names and first_host(names)), port, config)
+
+
+def _ask_kubernetes(environ: Mapping[str, str], host: str | None, port: str | None) -> Scheduled:
+    """An indexed Job, or the pods of Volcano's pytorch plug-in or of Kubeflow, where WORLD_SIZE counts pods.
+
+    Later releases of Kubeflow count ranks there, but they also set PET_NNODES, which comes first.
+    """
+    if "LOCAL_RANK" in environ:  # some other launcher's rank
+        return Scheduled()
+    index = environ.get("JOB_COMPLETION_INDEX")
+    nodes, node_rank = environ.get("WORLD_SIZE"), environ.get("RANK") or index
+    if not node_rank:
+        return Scheduled(host=host, port=port)
+    return Scheduled(nodes, node_rank, host, port, index_of_pod=index)
+
+
+def first_pod(index: str) -> str:
+    """Pod 0's name in the headless Service. Ours is JOB-INDEX.SERVICE.NAMESPACE.svc and so on."""
+    own, _, domain = socket.getfqdn().partition(".")
+    if not domain or not own.endswith(f"-{index}"):
+        raise UsageError(
+            "The pods of this Job cannot find each other. Set `subdomain` in the pod template to the name of "
+            "a headless Service that selects them, or give --master-addr."
+        )
+    return f"{own.removesuffix(index)}0.{domain}"
 
 
 def _first_of(environ: Mapping[str, str], *names: str) -> str | None:

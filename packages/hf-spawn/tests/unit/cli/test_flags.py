@@ -153,3 +153,36 @@ def test_the_first_host_of_a_slurm_list(names, first):
 
 def test_ipv6_endpoints_keep_their_brackets():
     assert meeting_from("--nnodes", "2", "--master-addr", "[::1]").endpoint == "[::1]:29500"
+
+
+POD = {"KUBERNETES_SERVICE_HOST": "10.0.0.1"}
+OPERATOR = {**POD, "MASTER_ADDR": "job-master-0", "MASTER_PORT": "23456", "RANK": "2"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        ({**OPERATOR, "WORLD_SIZE": "4"}, (4, 2, "job-master-0:23456")),
+        (
+            {**OPERATOR, "WORLD_SIZE": "32", "PET_NNODES": "4", "PET_NODE_RANK": "2"},
+            (4, 2, "job-master-0:23456"),
+        ),
+        (
+            {**POD, "JOB_COMPLETION_INDEX": "12", "PET_NNODES": "16"},
+            (16, 12, "run-12-0.ranks.team.svc:29500"),
+        ),
+        ({**POD, "JOB_COMPLETION_INDEX": "12"}, (1, 0, "")),
+        ({**OPERATOR, "WORLD_SIZE": "4", "LOCAL_RANK": "0"}, (1, 0, "")),
+    ],
+    ids=["Volcano", "Kubeflow", "an indexed Job", "a sweep of separate pods", "inside a rank"],
+)
+def test_a_pods_environment_gives_the_node_flags(monkeypatch, environ, expected):
+    monkeypatch.setattr("socket.getfqdn", lambda: "run-12-12.ranks.team.svc")
+    meeting = meeting_from(**environ)
+    assert (meeting.max_nodes, meeting.node_rank, meeting.endpoint) == expected
+
+
+def test_an_indexed_job_without_a_service_is_refused(monkeypatch):
+    monkeypatch.setattr("socket.getfqdn", lambda: "run-1")
+    with pytest.raises(UsageError, match="headless Service"):
+        meeting_from(**POD, JOB_COMPLETION_INDEX="1", PET_NNODES="2")
