@@ -12,6 +12,8 @@ import torch.distributed as dist
 import hf_runtime
 
 folder = Path(sys.argv[1])
+if "NO_SCONTROL" in os.environ:  # as in a container
+    os.environ["PATH"] = "/nowhere"
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
@@ -28,6 +30,8 @@ for step in range(first + 1, 401):
     loss.backward()
     optimizer.step()
     if hf_runtime.should_suspend():
+        (folder / "saving").touch()
+        time.sleep(float(os.environ.get("SAVE_S", 0)))
         checkpointer.save(step, state)
         hf_runtime.set_whole_life_state(step)
         hf_runtime.go_suspend()
@@ -41,6 +45,11 @@ for step in range(first + 1, 401):
         time.sleep(0.5)
 
 if dist.get_rank() == 0:
-    result = {"loss": loss.item(), "resumed_at": first, "life_state": hf_runtime.get_whole_life_state()}
+    result = {
+        "loss": loss.item(),
+        "ranks": dist.get_world_size(),
+        "resumed_at": first,
+        "life_state": hf_runtime.get_whole_life_state(),
+    }
     (folder / "result").write_text(json.dumps(result))
 dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Decisions against a scripted `scontrol`. `test_runtime_slurm_cluster.py` has the real one."""
+"""Decisions against a scripted `scontrol`. `test_slurm_cluster.py` has the real one."""
 
 import sys
 import time
@@ -134,3 +134,18 @@ def test_priority_can_be_lowered_and_restored_but_not_raised(scontrol):
     )
     assert done.stdout == "[True, True, False]\n"
     assert scontrol.calls == ["update JobId=7 Nice=1000", "update JobId=7 Nice=0"]
+
+
+@pytest.mark.parametrize(
+    ("grace_s", "since_s", "requeued"),
+    [(300, 20, False), (300, 0, False), (300, 310, True), (0, 0, True), (0, 20, False)],
+)
+def test_a_preempted_job_that_ends_before_its_grace_time_is_up_was_cancelled(
+    scontrol, grace_s, since_s, requeued
+):
+    began, ended = (
+        time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(time.time() - ago)) for ago in (since_s, 0)
+    )
+    scontrol.show(JobState="COMPLETING", PreemptTime=began, EndTime=ended, GraceTime=grace_s)
+    run(python("start(); signal.raise_signal(signal.SIGTERM); go_suspend()"), status=75, **scontrol.env)
+    assert scontrol.calls == ["requeue 7"] * requeued

@@ -1,4 +1,4 @@
-"""A real one-node Slurm in namespaces of its own, running `examples/train.sbatch` with hf-spawn."""
+"""A real Slurm of five nodes, each a network namespace, running `examples/train.sbatch` with hf-spawn."""
 
 import contextlib
 import json
@@ -20,15 +20,15 @@ SBATCH_FILE = Path(__file__).resolve().parents[4] / "examples/train.sbatch"
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin"
 CONFIG = """\
 ClusterName=test
-SlurmctldHost=localhost
+SlurmctldHost=head
 SlurmUser=root
 AuthInfo=socket={0}/munge.socket,cred_expire=5
 StateSaveLocation={0}
-SlurmdSpoolDir={0}
+SlurmdSpoolDir={0}/%n
 SlurmctldPidFile={0}/slurmctld.pid
-SlurmdPidFile={0}/slurmd.pid
+SlurmdPidFile={0}/%n.pid
 SlurmctldLogFile={0}/slurmctld.log
-SlurmdLogFile={0}/slurmd.log
+SlurmdLogFile={0}/%n.log
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -38,20 +38,38 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=2
 PriorityType=priority/multifactor
 MinJobAge=900
-NodeName=localhost CPUs=8
-PartitionName=all Nodes=localhost Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+NodeName=n[0-4] CPUs=16
+PartitionName=all Nodes=n[0-1] Default=YES
+PartitionName=requeueing Nodes=n2 GraceTime=150
+PartitionName=cancelling Nodes=n[3-4] GraceTime=150 PreemptMode=CANCEL
+PartitionName=urgent Nodes=n[2-4] PriorityTier=2 PreemptMode=OFF
 """
-# Slurm's address look-up fails unless an interface has an address other than 127.0.0.1.
 DAEMONS = """
-hostname localhost
+hostname head
 ip link set lo up
-ip addr add 127.0.0.2/8 dev lo
+ip link add switch type bridge
+ip addr add 10.9.0.1/24 dev switch
+ip link set switch up
+(echo 127.0.0.1 localhost; echo 10.9.0.1 head; for i in 0 1 2 3 4; do echo 10.9.0.1$i n$i; done) > hosts
+mount --bind hosts /etc/hosts
+mount -t tmpfs none /run
 head -c 128 /dev/urandom > munge.key
 chmod 600 munge.key
 munged --force --key-file=$PWD/munge.key --socket=$PWD/munge.socket --pid-file=$PWD/munge.pid \
     --log-file=$PWD/munge.log --seed-file=$PWD/munge.seed
 slurmctld
-slurmd
+for i in 0 1 2 3 4; do
+    mkdir n$i
+    ip netns add n$i
+    ip link add port$i type veth peer name eth0 netns n$i
+    ip link set port$i master switch up
+    ip -n n$i addr add 10.9.0.1$i/24 dev eth0
+    ip -n n$i link set eth0 up
+    ip -n n$i link set lo up
+    nsenter --net=/run/netns/n$i unshare --uts sh -c "hostname n$i; slurmd"
+done
 echo ready
 while sleep 600; do :; done
 """
@@ -60,7 +78,7 @@ while sleep 600; do :; done
 class Cluster:
     def __init__(self, folder, pid):
         self.folder = folder
-        self.enter = ["nsenter", f"--target={pid}", "--net", "--uts"]
+        self.enter = ["nsenter", f"--target={pid}", "--net", "--uts", "--mount"]
         self.jobs = {}
 
     def call(self, *command, **env):
@@ -70,8 +88,21 @@ class Cluster:
         folder = self.folder / name
         folder.mkdir()
         arguments = ["--parsable", f"--chdir={folder}", "--output=log", *options, SBATCH_FILE, JOB, folder]
-        job = self.call("sbatch", *arguments, NPROC_PER_NODE=2, HF_RUNTIME_STATE_DIR=folder, **env)
+        job = self.call("sbatch", *arguments, **{"NPROC_PER_NODE": 2, "HF_RUNTIME_STATE_DIR": folder, **env})
         self.jobs[name] = job.strip()
+
+    def preempt(self, name):
+        self.started(name)
+        node = self.show(name)["NodeList"]
+        self.call(
+            "sbatch",
+            "--partition=urgent",
+            "--exclusive",
+            f"--nodelist={node}",
+            "--output=/dev/null",
+            "--wrap=true",
+        )
+        self.wait(name, (self.folder / name / "saving").exists)
 
     def show(self, name):
         words = self.call("scontrol", "show", "job", self.jobs[name]).split()
@@ -127,6 +158,25 @@ def cluster():
         cluster.submit("warned", "--time=10", "--signal=USR2@540")
         cluster.submit("near_the_limit", "--time=10", "--signal=USR2@1", HF_RUNTIME_MARGIN_S=550)
         cluster.submit("timed_out", "--time=1", "--signal=CONT@1", HF_RUNTIME_MARGIN_S=-1000)
+        cluster.submit(
+            "two_nodes_in_containers",
+            "--nodes=2",
+            "--time=10",
+            "--signal=USR2@540",
+            NPROC_PER_NODE=1,
+            NO_SCONTROL=1,
+        )
+        cluster.submit(
+            "timed_out_in_a_container",
+            "--time=1",
+            "--signal=CONT@1",
+            HF_RUNTIME_MARGIN_S=-1000,
+            NO_SCONTROL=1,
+        )
+        cluster.submit("preempted_with_a_long_save", "--partition=requeueing", SAVE_S=40)
+        cluster.submit("preempted_in_a_container", "--partition=cancelling", "--nodelist=n3", NO_SCONTROL=1)
+        for name in ("preempted_with_a_long_save", "preempted_in_a_container"):
+            cluster.preempt(name)
         yield cluster
 
 
@@ -147,15 +197,37 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster):
     assert list(cluster.folder.glob("cancelled/checkpoints/step-*/manifest.json")), cluster.logs("cancelled")
 
 
-@pytest.mark.parametrize("name", ["requeued_by_slurm", "warned", "near_the_limit", "timed_out"])
+@pytest.mark.parametrize("where", [{}, {"NO_SCONTROL": 1}], ids=["on the host", "in a container"])
+def test_scancel_during_the_grace_time_does_not_requeue(cluster, where):
+    name = f"cancelled_in_grace_{len(where)}"
+    cluster.submit(name, "--nodelist=n4", "--partition=cancelling", SAVE_S=10, **where)
+    cluster.preempt(name)
+    cluster.call("scancel", cluster.jobs[name])
+    assert cluster.ended(name) == ("CANCELLED", 0), cluster.logs(name)
+    assert list(cluster.folder.glob(f"{name}/checkpoints/step-*/manifest.json")), cluster.logs(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(
+            "preempted_with_a_long_save",
+            "preempted_in_a_container",
+            "requeued_by_hand",
+            "warned",
+            "near_the_limit",
+        ),
+        *("two_nodes_in_containers", "timed_out", "timed_out_in_a_container"),
+    ],
+)
 def test_an_interrupted_job_saves_requeues_once_and_ends_with_the_same_loss(
     cluster, uninterrupted_loss, name
 ):
-    if name == "requeued_by_slurm":  # as preemption does
+    if name == "requeued_by_hand":
         cluster.submit(name)
         cluster.started(name)
         cluster.call("scontrol", "requeue", cluster.jobs[name])
     assert cluster.ended(name) == ("COMPLETED", 1), cluster.logs(name)
     result = json.loads((cluster.folder / name / "result").read_text())
-    assert result["loss"] == uninterrupted_loss
+    assert (result["ranks"], result["loss"]) == (2, uninterrupted_loss)
     assert result["life_state"] == result["resumed_at"] > 0

@@ -145,3 +145,18 @@ def test_an_idle_launcher_and_fork_server_sleep_for_seconds(jobs):
         return not wait_until(lambda: [process.num_ctx_switches() for process in ours] != before, timeout_s=1)
 
     assert wait_until(slept_through_a_second, timeout_s=10)
+
+
+def test_killing_a_rank_that_is_saving_is_said(jobs):
+    source = """
+    import hf_spawn
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with hf_spawn.phase("saving"):
+        print("ready"); time.sleep(999)
+    """
+    job = jobs.run(source, "--shutdown-timeout", 0.2, env={"SLURM_JOB_ID": "1"})
+    job.expect("ready", 2)
+    job.process.terminate()
+    job.wait(128 + signal.SIGTERM)
+    assert "ranks 0-1 had not ended 0.2 s after SIGTERM" in job.output
+    assert "sending SIGKILL to ranks 0-1 in the middle of a save" in job.output

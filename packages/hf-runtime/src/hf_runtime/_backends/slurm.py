@@ -1,13 +1,15 @@
 """Slurm, through `scontrol`."""
 
+import contextlib
 import logging
 import math
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from hf_runtime import _environment
@@ -19,6 +21,7 @@ from hf_runtime._hai.enums import EXP_PRIORITY
 _log = logging.getLogger("hf_runtime")
 _MARGIN_S = 30.0
 _QUERY_TIMEOUT_S = 10.0
+_CLOCK_SKEW_S = 10.0
 _REFRESH_S = 300.0
 _NICE_PER_PRIORITY = 100
 
@@ -59,6 +62,13 @@ class Slurm(Backend):
 
     def announce_suspend(self, timeout_s: float, signal_number: int | None) -> None:
         deadline = time.monotonic() + timeout_s
+        if not shutil.which("scontrol"):
+            _log.warning(
+                "There is no scontrol here, as in a container, so the batch script must requeue job %s "
+                "on exit status 75. The example train.sbatch does.",
+                _job(),
+            )
+            return
         try:
             job = _describe(min(timeout_s, _QUERY_TIMEOUT_S))
         except ClusterError:
@@ -66,7 +76,7 @@ class Slurm(Backend):
                 raise  # it may have been scancel, and a cancelled job must stay cancelled
             job = {}
         by_launcher = signal_number == signal.SIGTERM and _stopped_by_launcher()
-        if reason := reason_not_to_requeue(job, _attempt(), by_launcher):
+        if reason := reason_not_to_requeue(job, _attempt(), by_launcher, _grace_time_s):
             _log.info("Job %s is not requeued from here: %s.", _job(), reason)
         else:
             _scontrol(["requeue", _job()], deadline - time.monotonic())
@@ -94,7 +104,9 @@ class Slurm(Backend):
         return None if self._ends_at is None else max(0.0, self._ends_at - time.time())
 
 
-def reason_not_to_requeue(job: Mapping[str, str], attempt: int, by_launcher: bool) -> str | None:
+def reason_not_to_requeue(
+    job: Mapping[str, str], attempt: int, by_launcher: bool, grace_time_s: Callable[[str], int]
+) -> str | None:
     """A job that is being stopped shows as COMPLETING whatever the cause, so other fields must tell."""
     if job.get("BatchFlag") == "0":
         return "only a batch job can be"
@@ -104,8 +116,29 @@ def reason_not_to_requeue(job: Mapping[str, str], attempt: int, by_launcher: boo
     preempted = job.get("PreemptTime", "None") != "None"
     if by_launcher and state == "RUNNING" and not preempted:
         return "its launcher stopped this rank, as it does when another fails"
+    if (
+        preempted
+        and state == "COMPLETING"
+        and _ended_within_grace(job, grace_time_s(job.get("Partition", "")))
+    ):
+        return "it was cancelled during its preemption's grace time"
     stopped_by_slurm = state == "COMPLETING" and (preempted or job.get("Reason") == "TimeLimit")
     return None if stopped_by_slurm or state in ("RUNNING", "TIMEOUT", "PREEMPTED") else "it was cancelled"
+
+
+def _ended_within_grace(job: Mapping[str, str], grace_s: int) -> bool:
+    """Slurm ends a preempted job at once, or when the grace time is up. Any other end is somebody's scancel."""
+    preempted_at, ended_at = (_unix_time(job.get(key, "")) for key in ("PreemptTime", "EndTime"))
+    if preempted_at is None or ended_at is None or ended_at > time.time() + _CLOCK_SKEW_S:
+        return False
+    # A grace time from a QOS is not known here. Then a job is left cancelled rather than revived.
+    return ended_at - preempted_at < grace_s if grace_s else ended_at - preempted_at > 1
+
+
+def _grace_time_s(partition: str) -> int:
+    with contextlib.suppress(ClusterError, KeyError, ValueError):
+        return int(parse_job(_scontrol(["show", "partition", partition], _QUERY_TIMEOUT_S))["GraceTime"])
+    return 0
 
 
 def _stopped_by_launcher() -> bool:
@@ -115,10 +148,12 @@ def _stopped_by_launcher() -> bool:
 
 
 def end_time(job: Mapping[str, str]) -> float | None:
-    if job.get("TimeLimit") == "UNLIMITED":
-        return None
+    return None if job.get("TimeLimit") == "UNLIMITED" else _unix_time(job.get("EndTime", ""))
+
+
+def _unix_time(text: str) -> float | None:
     try:
-        return time.mktime(time.strptime(job.get("EndTime", ""), "%Y-%m-%dT%H:%M:%S"))
+        return time.mktime(time.strptime(text, "%Y-%m-%dT%H:%M:%S"))
     except ValueError:
         return None
 

@@ -31,7 +31,11 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("--no-preload", None, "start each rank in a fresh interpreter"),
     ],
     "nodes": [
-        ("--nnodes", "N|MIN:MAX", "how many nodes (default 1, or what Slurm or the HAI platform says)"),
+        (
+            "--nnodes",
+            "N|MIN:MAX",
+            "how many nodes (default 1, or what Slurm, the pod or the HAI platform says)",
+        ),
         ("--node-rank", "I", "this node's number in a static rendezvous"),
         ("--master-addr", "HOST", "node 0 of a static rendezvous (default 127.0.0.1)"),
         ("--master-port", "PORT", "its port (default 29500; a free one for a single node)"),
@@ -57,7 +61,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         (
             "--shutdown-timeout",
             "SECONDS",
-            "time before SIGKILL (default 30 after a signal, 3 after a failure)",
+            "time before SIGKILL (default 30 after a signal, or the scheduler's own; 3 after a failure)",
         ),
         ("--signals-to-handle", "NAMES", "more signals to pass on, beside TERM, INT, HUP, QUIT and USR2"),
     ],

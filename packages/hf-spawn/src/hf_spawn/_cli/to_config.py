@@ -144,7 +144,9 @@ def _grace(flags: argparse.Namespace, environ: Mapping[str, str]) -> Grace:
     if text := flags.shutdown_timeout or environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT"):
         grace_s = values.seconds("--shutdown-timeout", text)
         return Grace(grace_s, grace_s)
-    return Grace()
+    # In a pod, SIGTERM is the kubelet's only if we are the container's command, or its init's.
+    leads_pod = "KUBERNETES_SERVICE_HOST" in environ and 1 in (os.getpid(), os.getppid())
+    return Grace(is_scheduled=leads_pod or bool(environ.get("SLURM_JOB_ID")))
 
 
 def _own_devices(ranks: int, environ: Mapping[str, str]) -> tuple[Mapping[str, str], ...]:

@@ -150,7 +150,7 @@ class Attempt:
             self._open.callback(stop_mark.unlink, missing_ok=True)
         self.watch.pages.append(page)
         self.supervisor.add(
-            Rank(who, channel, stderr.stderr_tail, leads_group, stop_mark, stderr.recent_text)
+            Rank(who, channel, stderr.stderr_tail, leads_group, stop_mark, stderr.recent_text, page.is_saving)
         )
 
     def _on_exit(self, local_rank: int, status: int) -> None:

@@ -28,6 +28,9 @@ class RankPage:
     def close(self) -> None:
         os.close(self.fd)
 
+    def is_saving(self) -> bool:
+        return bool(self.page.phase == b"saving")
+
     def status(self, who: Identity, has_exited: bool, now: float) -> RankStatus:
         page, calls = self.page, self.page.calls
         step = page.step if calls or page.is_numbered else None

@@ -14,7 +14,7 @@ from typing import Literal
 
 from hf_spawn._diagnosis.first_cause import LOST_CONTACT, TIMED_OUT
 from hf_spawn._diagnosis.peer_errors import abort_for_a_peer, complaint
-from hf_spawn._diagnosis.stacks import crash_stack, is_dying, is_stopped, read_stacks
+from hf_spawn._diagnosis.stacks import crash_stack, is_dying, is_stopped, name_all, read_stacks
 from hf_spawn._os import cgroup
 from hf_spawn._os.loop import Loop, Timer
 from hf_spawn._os.signals import signal_name
@@ -35,6 +35,7 @@ class Grace:
 
     after_signal_s: float = 30.0
     after_failure_s: float = 3.0  # short: without the failed rank, the others cannot save together
+    is_scheduled: bool = False  # a scheduler follows its SIGTERM with SIGKILL, at a time that only it knows
 
 
 @dataclass(eq=False)
@@ -45,6 +46,7 @@ class Rank:
     leads_group: bool = False  # signals go to its whole process group
     stop_mark: Path | None = None  # made before a SIGTERM that is our own doing, and not the cluster's
     recent_stderr: Callable[[], str] | None = None  # more of it: a watchdog's last words are long
+    is_saving: Callable[[], bool] = bool
     rank_exit: RankExit | None = None  # can be known while it still runs its exit handlers
     exited: bool = False
     died_unasked: bool = False  # it was on its way out when we stopped the ranks
@@ -104,9 +106,12 @@ class Supervisor:
             rank.rank_exit = replace(told, traceback=rank.stderr_tail())
 
     def send(self, number: int, spare: Rank | None = None) -> None:
-        for rank in self.ranks:
-            if not rank.exited and rank is not spare:
-                self._send(rank, number)
+        ranks = [rank for rank in self.ranks if not rank.exited and rank is not spare]
+        is_fatal = self._state == "stopping" and number in (signal.SIGTERM, signal.SIGKILL)
+        if is_fatal and (saving := [rank.who.rank for rank in ranks if rank.is_saving()]):
+            self._warn(f"sending {signal_name(number)} to {name_all(saving)} in the middle of a save")
+        for rank in ranks:
+            self._send(rank, number)
 
     def interrupt(self, number: int) -> None:
         """Pass on a signal that asks the job to end. One rank's exit no longer cuts the others short."""
@@ -114,12 +119,31 @@ class Supervisor:
         self.send(signal.SIGCONT)
         if self._state == "running":
             self._enter("interrupted")
-            self._after(self.grace.after_signal_s, self.kill)
+            self._kill_after(self.grace.after_signal_s, signal_name(number), number == signal.SIGTERM)
 
     def suspend(self) -> None:
         if self._state in ("running", "interrupted"):
             self._enter("suspending")
-            self._after(max(_SAVE_WAIT_S, self.grace.after_signal_s), self.kill)
+            is_told = any(signal.SIGTERM in rank.signals_sent for rank in self.ranks)
+            self._kill_after(
+                max(_SAVE_WAIT_S, self.grace.after_signal_s), "another rank had exited 75", is_told
+            )
+
+    def _kill_after(self, delay_s: float, what: str, is_from_scheduler: bool) -> None:
+        leaves_it = is_from_scheduler and self.grace.is_scheduled
+
+        def on_time() -> None:
+            if ranks := [rank.who.rank for rank in self.ranks if not rank.exited]:
+                late = f"{name_all(ranks)} had not ended {delay_s:g} s after {what}"
+                if leaves_it:
+                    self._warn(f"{late}; a save gets all the time that the scheduler gives")
+                else:
+                    self._warn(
+                        f"{late}, so any save is cut short by SIGKILL. --shutdown-timeout gives more time"
+                    )
+                    self.kill()
+
+        self._after(delay_s, on_time)
 
     def stop(self, grace_s: float | None = None, spare: Rank | None = None) -> None:
         """End the attempt. `spare` has failed, and gets the long grace period for its exit handlers."""
@@ -142,8 +166,6 @@ class Supervisor:
 
     def stop_hung(self, reason: str) -> None:
         """Take every rank's stack, then end the attempt."""
-        if self._state == "suspending":
-            self.kill()
         if self._state != "running" or self._hang:
             return
         self._hang = reason
