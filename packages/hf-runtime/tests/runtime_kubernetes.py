@@ -1,6 +1,5 @@
 """A real Kubernetes control plane in namespaces of its own, and a kubelet for it that runs pods as processes."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -198,9 +197,3 @@ def _value(variable, pod):
         return variable["value"]
     kind, key, _ = variable["valueFrom"]["fieldRef"]["fieldPath"].split("'")  # metadata.labels['KEY']
     return pod["metadata"][kind.removeprefix("metadata.").rstrip("[")][key]
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-        yield Cluster(tmp_path_factory.mktemp("kubernetes"), stack)

@@ -10,12 +10,18 @@ from pathlib import Path
 import pytest
 
 from runtime_harness import run
-from runtime_kubernetes import PATH, Kubelet, cluster  # noqa: F401
+from runtime_kubernetes import PATH, Cluster, Kubelet
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(900)]
 EXAMPLES = Path(__file__).resolve().parents[4] / "examples"
 MANIFESTS = {"train-job.yaml": 1, "train-nodes.yaml": 2}
 STEPS = ["--steps", "200"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield Cluster(tmp_path_factory.mktemp("kubernetes"), stack)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +51,7 @@ def test_the_manifests_pass_the_schemas(manifest, release):
 )
 def test_an_eviction_saves_is_no_failure_and_the_next_pods_resume(
     cluster, last_line, tmp_path, manifest, evicted
-):  # noqa: F811
+):
     nodes = MANIFESTS[manifest]
 
     def for_two_cpus(command):

@@ -254,6 +254,7 @@ def test_restart_limits(jobs, steps, flags, attempts):
 def test_a_straggler_is_named_while_the_job_runs(jobs, reduce):
     source = f"""
     model = torch.nn.Linear(4, 1)
+    model.register_buffer("mask", torch.ones(1))
     if {reduce == "ddp"}:
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -301,3 +302,34 @@ def test_outside_a_job_the_calls_do_nothing_but_refuse_nonsense():
         hf_spawn.progress(1.5)
     with pytest.raises(ValueError, match="above 0"), hf_spawn.phase("evaluation", float("nan")):
         pass
+
+
+def test_checkpoints_numbered_by_epoch_are_not_taken_for_steps(jobs):
+    source = """
+    import hf_spawn
+    with hf_spawn.phase("restoring"): hf_spawn.progress(3 * attempt)
+    for epoch in range(3 * attempt + 1, 3 * attempt + 4 - attempt):
+        for _ in range(8): hf_spawn.progress()
+        with hf_spawn.phase("saving"): hf_spawn.progress(epoch)
+    sys.exit(attempt < 2)
+    """
+    found = report(
+        jobs.run(source, "--max-restarts", 5, "--max-restarts-without-progress", 1, ranks=1).wait(0)
+    )
+    assert (found["steps"], found["time_s"]["redone"]) == (48, 0)
+    assert "no known numbers" in found["notes"][0]
+
+
+def test_neither_another_threads_phase_nor_a_readers_name_hides_steps_or_a_hang(jobs):
+    source = """
+    import hf_spawn, threading
+    def upload():
+        with hf_spawn.phase("saving"):
+            hf_spawn.progress(1000); Path("uploading").touch(); time.sleep(999)
+    def load_file(): time.sleep(999)
+    threading.Thread(target=upload, daemon=True).start()
+    wait_for("uploading")
+    for step in range(1, 21): hf_spawn.progress(step)
+    load_file()
+    """
+    assert report(jobs.run(source, "--step-timeout", 1, ranks=1).wait(1))["steps"] == 20

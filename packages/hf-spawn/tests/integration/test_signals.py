@@ -83,7 +83,9 @@ def test_ranks_that_ignore_a_signal_are_killed_after_the_grace_period_and_not_re
     job = jobs.run(DEAF, "--shutdown-timeout", 1, "--max-restarts", 1)
     job.expect("ready", 2)
     job.process.terminate()
-    assert job.wait(143).lines == ["ready", "ready", "heard", "heard"]
+    *printed, notice = job.wait(143).lines
+    assert printed == ["ready", "ready", "heard", "heard"]
+    assert "had not ended 1 s after SIGTERM" in notice
 
 
 def test_a_second_ctrl_c_kills(jobs):

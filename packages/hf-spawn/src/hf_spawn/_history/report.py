@@ -135,8 +135,8 @@ def _lay_out(attempts: list[_Attempt]) -> None:
         for each in attempt.account.slices:
             attempt.slices.append(_mark_redone(each, min(repeats, each.steps)))
             repeats = max(repeats - each.steps, 0)
-        if first is not None and attempt.account.steps:
-            reached = max(reached, first + attempt.account.steps)
+        if attempt.account.steps:
+            reached = -math.inf if first is None else max(reached, first + attempt.account.steps)
 
 
 def _mark_redone(each: Slice, repeats: int) -> Slice:

@@ -14,8 +14,9 @@ class RestartLimits:
 
 def furthest(account: Account, earlier: int | None) -> int | None:
     """The highest step that the job has taken, where their numbers are known."""
-    step = account.step if account.steps and account.resumed_after is not None else None
-    return max((each for each in (step, earlier) if each is not None), default=None)
+    if not account.steps:
+        return earlier
+    return None if account.resumed_after is None else max(account.step or 0, earlier or 0)
 
 
 def got_further(account: Account, earlier: int | None) -> bool:

@@ -1,5 +1,6 @@
 """Signals as bytes on a pipe, so that a loop can sleep on them."""
 
+import _thread
 import contextlib
 import os
 import signal
@@ -8,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
 from hf_spawn._os.loop import Loop
+
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
 class SignalPipe:
@@ -75,3 +78,12 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def start_deaf_thread(function: Callable[..., object], *args: object) -> None:
+    """A thread that `threading` does not list, and that takes no signal: the main thread would sleep through it."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+    try:
+        _thread.start_new_thread(function, args)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,6 +1,5 @@
 """The rank's side of failure reporting."""
 
-import _thread
 import base64
 import contextlib
 import faulthandler
@@ -16,6 +15,7 @@ from hf_spawn._diagnosis import flight_recorder
 from hf_spawn._diagnosis.activity import activity, main_thread_activity
 from hf_spawn._diagnosis.peer_errors import first_error, summary
 from hf_spawn._diagnosis.transfers import record_transfers
+from hf_spawn._os.signals import start_deaf_thread
 from hf_spawn._protocol.channel import ASK_FOR_DUMP, STACK_SIGNAL, open_worker_file, sign, write_event
 from hf_spawn._protocol.events import Answered, Exiting, Raised, RankEvent, Warned
 from hf_spawn._protocol.results import Activity
@@ -89,7 +89,7 @@ class RankClient:
         if self._fds and not self._serving:
             self._serving = True
             record_transfers()
-            _thread.start_new_thread(self._answer_questions, (self._fds[1], threading.get_ident()))
+            start_deaf_thread(self._answer_questions, self._fds[1], threading.get_ident())
 
     def _answer_questions(self, bell_fd: int, main_thread: int) -> None:
         with contextlib.suppress(OSError):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hf_spawn._protocol.progress_page import RING, Page, phase_index
+from hf_spawn._protocol.progress_page import CHECKPOINT_PHASES, RING, Page, phase_index
 
 # Who may count steps. Once one has spoken, those below it are ignored.
 OPTIMIZER, UNNUMBERED, NUMBERED = range(3)
@@ -33,10 +33,15 @@ class Recorder:
         self._sources: set[object] = set()
         self._step_began_at = time.monotonic()
         self._phases_lock = threading.RLock()
+        self._thread = threading.main_thread().ident  # the one that takes the steps
+        self._in_background: list[int] = []
+        self._restored: int | None = None
         page.writer_pid = os.getpid()
 
     def count(self, authority: int, source: object, number: int | None = None) -> None:
         """A step is over when a source speaks again: a loop may have two optimizers, or call us twice."""
+        if (thread := threading.get_ident()) in self._in_background:
+            return
         if self.phases:
             if number is not None:
                 self.phases[-1].step = number
@@ -60,7 +65,7 @@ class Recorder:
                 steps = number - page.step
             else:  # it starts again in each epoch, so it says nothing about the job's place
                 page.is_numbered = False
-        self._sources = {source}
+        self._sources, self._thread = {source}, thread
         now = time.monotonic()
         entry = self._ring[page.calls % RING]
         entry.at = now
@@ -81,6 +86,14 @@ class Recorder:
 
     @contextlib.contextmanager
     def phase(self, name: str, limit_s: float = math.inf) -> Iterator[None]:
+        thread = threading.get_ident()
+        if thread != self._thread and (self.page.calls or name != "restoring"):  # it holds up no step
+            self._in_background.append(thread)
+            try:
+                yield
+            finally:
+                self._in_background.remove(thread)
+            return
         with self._phases_lock:
             phase = _Phase(name, limit_s, self._settle())
             self.phases.append(phase)
@@ -99,13 +112,23 @@ class Recorder:
         if phase.step is not None:
             self.page.phase_steps[index] = phase.step
             if phase.name == "restoring":
+                self._restored = phase.step - self.page.steps
                 self.resume_after(phase.step)
+            elif phase.name in CHECKPOINT_PHASES:
+                self._check_unit(phase.step)
         # Where saves name their step, a phase without one has only waited for an earlier save.
         is_whole = self.page.phase_steps[index] < 0 and not any(
             p.name == phase.name for p in self.phases[:-1]
         )
         if phase.step is not None or is_whole:
             self.page.phases_done[index] += 1
+
+    def _check_unit(self, saved: int) -> None:
+        """Checkpoints that are numbered by epoch, say, tell nothing about the steps that we count."""
+        if self._restored is not None and self._authority != NUMBERED:
+            theirs, ours = saved - self._restored, self.page.steps
+            # A save in the background is reported some steps late.
+            self.page.is_numbered = theirs - 1 <= ours <= max(1.5 * theirs, theirs + 1)
 
     def _settle(self) -> float:
         """Book the time since the last change to the innermost phase."""

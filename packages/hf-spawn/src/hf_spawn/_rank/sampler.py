@@ -1,13 +1,12 @@
 """What a rank's main thread is doing, judged from its frames. The launcher asks only while a step is late."""
 
-import _thread
 import re
-import signal
 import sys
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hf_spawn._os.signals import start_deaf_thread
 from hf_spawn._protocol.progress_page import Page
 
 # Each is searched in "FILE:FUNCTION" of every frame. The first that matches wins.
@@ -15,9 +14,9 @@ _ACTIVITIES = {
     "debugging": re.compile(r"(db|debugger)\.py:interaction$|pydevd\.py:do_wait_suspend$|:wait_for_client$"),
     "compiling": re.compile(
         r"/torch/(_dynamo/convert_frame|_inductor/(compile_fx|codecache|async_compile)|utils/cpp_extension)\.py:"
-        r"|/triton/compiler/|:(autotune_to_one_config|_bench)$"
+        r"|/triton/(compiler/|runtime/autotuner\.py:_bench$)|:autotune_to_one_config$"
     ),
-    "saving": re.compile(r":_?save_(checkpoint|pretrained|state|model|file)$"),
+    "saving": re.compile(r":_?save_(checkpoint|pretrained|state|model)$"),
     "restoring": re.compile(r":_?(load_(checkpoint|from_checkpoint|state|file)|from_pretrained)$"),
 }
 _WAITING = re.compile(
@@ -32,17 +31,16 @@ class Frame(NamedTuple):
 
 
 def serve(page: Page) -> None:
-    """From a thread that `threading` does not list, and that sleeps until the launcher asks."""
-    _thread.start_new_thread(_answer, (page, threading.get_ident()))
+    """From a thread that sleeps until the launcher asks."""
+    start_deaf_thread(_answer, page, threading.get_ident())
 
 
 def _answer(page: Page, main_thread: int) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     earlier: Sequence[Frame] = ()
     while True:
         page.await_question()
         frames = _frames(main_thread)
-        page.activity = classify(frames, earlier).encode()
+        page.activity = classify(frames, earlier, bool(page.calls)).encode()
         page.is_waiting = bool(frames and _WAITING.search(frames[-1].place))
         earlier = frames
 
@@ -57,8 +55,10 @@ def _frames(thread: int) -> list[Frame]:
     return frames[::-1]
 
 
-def classify(frames: Sequence[Frame], earlier: Sequence[Frame]) -> str:
+def classify(frames: Sequence[Frame], earlier: Sequence[Frame], has_stepped: bool) -> str:
     for name, pattern in _ACTIVITIES.items():
+        if name == "restoring" and has_stepped:  # by now, a function of such a name reads data
+            continue
         if any(pattern.search(frame.place) for frame in frames):
             return name
     return "evaluating" if _module_calls(frames) != _module_calls(earlier) else ""

@@ -45,6 +45,8 @@ def watch_collectives(torch: Any) -> None:
     _is_traced = torch.compiler.is_dynamo_compiling
     if torch.distributed.is_available():
         time_calls(torch.distributed.Work, "wait")
+        time_calls(torch._C.Future, "wait")
+        time_calls(torch.distributed, "_broadcast_coalesced")  # DDP's buffers, before each forward pass
         record_transfers()
 
 
