@@ -102,7 +102,7 @@ dist.init_process_group("gloo")
 model = torch.nn.Linear(8, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.0)
 x, work = torch.ones(8), dist.all_reduce(torch.ones(1), async_op=True)
-ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1, bias=False))
 gradient_hooks = ddp.module.weight._post_accumulate_grad_hooks
 model(x).sum().backward(); optimizer.step()
 ours, wait = [(hooks, dict(hooks)), (gradient_hooks, dict(gradient_hooks))], type(work).wait

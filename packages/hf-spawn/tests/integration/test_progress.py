@@ -148,7 +148,10 @@ def test_a_save_that_waits_for_a_hung_rank_is_that_ranks_hang(jobs):
 
 
 def test_a_phase_has_its_own_limit(jobs):
-    job = jobs.run("import hf_spawn\nwith hf_spawn.phase('eval', 1): time.sleep(999)").wait(1)
+    job = jobs.run(
+        "import hf_spawn\nhf_spawn.progress()\nwith hf_spawn.phase('eval', 1): time.sleep(999)"
+    ).wait(1)
+    assert report(job)["time_s"]["stalled"] > 1
     assert job.failure()["first_cause"]["message"].startswith("the phase 'eval' took more than 1 s")
 
 
@@ -333,3 +336,23 @@ def test_neither_another_threads_phase_nor_a_readers_name_hides_steps_or_a_hang(
     load_file()
     """
     assert report(jobs.run(source, "--step-timeout", 1, ranks=1).wait(1))["steps"] == 20
+
+
+def test_the_steps_of_another_rank_count_where_rank_0_takes_none(jobs):
+    job = jobs.run("import hf_spawn\nfor step in range(40 * rank): hf_spawn.progress()").wait(0)
+    assert report(job)["steps"] == 40
+
+
+@needs_torch
+def test_a_new_optimizer_on_loaded_weights_is_not_taken_for_a_fresh_start(jobs):
+    source = """
+    weight = torch.load("weight.pt") if attempt else torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.Adam([weight])
+    for _ in range(9 - attempt):
+        weight.sum().backward(); optimizer.step()
+    torch.save(weight, "weight.pt")
+    sys.exit(attempt < 2)
+    """
+    flags = ["--max-restarts", 5, "--max-restarts-without-progress", 1]
+    found = report(jobs.run(source, *flags, ranks=1, torch="joined").wait(0))
+    assert (found["steps"], len(found["notes"])) == (9 + 8 + 7, 1)

@@ -42,6 +42,12 @@ class Account:
     step_time_s: float | None = None
     checkpoints: dict[str, int] = field(default_factory=dict)  # how often it was saving, restoring and so on
     stragglers: list[Straggler] = field(default_factory=list)
+    may_have_resumed: bool = False  # it counts from 0 only because its optimizer is new
+
+    @property
+    def place(self) -> int | None:
+        """After which of the earlier attempts' steps it began, if that is certain."""
+        return None if self.may_have_resumed else self.resumed_after
 
     @property
     def steps(self) -> int:

@@ -92,7 +92,9 @@ class Ledger:
         else:
             cause = "stalled" if outcome == "failed" else "waiting"
         time_s = defaultdict(float, tail.phases_s)
-        time_s[cause] += _explain(tail.net_s, tail.seen_s, time_s)
+        # What the job was busy with when it failed came to nothing.
+        seen_s = {c: s for c, s in tail.seen_s.items() if outcome != "failed" or c == "waiting"}
+        time_s[cause] += _explain(tail.net_s, seen_s, time_s)
         return [_rounded(each) for each in (*ledger._slices, Slice(time_s))]
 
     def _until(self, mark: Mark) -> _Interval:

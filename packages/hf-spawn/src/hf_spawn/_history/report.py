@@ -118,9 +118,11 @@ def _attempts(history: History) -> list[_Attempt]:
 
 
 def _last_job(attempts: list[_Attempt]) -> list[_Attempt]:
-    """A run that starts afresh after a success is another job in the same folder."""
+    """A run that starts afresh is another job if the last one had succeeded, or ran another program."""
     for index in range(len(attempts) - 1, 0, -1):
-        if attempts[index - 1].outcome == "succeeded" and (attempts[index].account.resumed_after or 0) <= 0:
+        earlier, attempt = attempts[index - 1 : index + 1]
+        is_over = earlier.outcome == "succeeded" or earlier.started.program != attempt.started.program
+        if is_over and (attempt.account.resumed_after or 0) <= 0:
             return attempts[index:]
     return attempts
 
@@ -131,12 +133,14 @@ def _lay_out(attempts: list[_Attempt]) -> None:
         if earlier and (gap_s := attempt.start - earlier.end) > 0:
             attempt.slices.append(Slice({"waiting": gap_s}))
         first = attempt.account.resumed_after
+        if attempt.account.steps and attempt.account.place is None:
+            reached = -math.inf
         repeats = 0 if first is None else int(max(reached - first, 0))
         for each in attempt.account.slices:
             attempt.slices.append(_mark_redone(each, min(repeats, each.steps)))
             repeats = max(repeats - each.steps, 0)
-        if attempt.account.steps:
-            reached = -math.inf if first is None else max(reached, first + attempt.account.steps)
+        if attempt.account.steps and first is not None:
+            reached = max(reached, first + attempt.account.steps)
 
 
 def _mark_redone(each: Slice, repeats: int) -> Slice:
@@ -207,15 +211,15 @@ def _notes(attempts: list[_Attempt], earlier_attempts: int, damaged_lines: int) 
     stepped = [attempt for attempt in attempts if attempt.account.steps]
     overlaps = any(b.start < a.end - 5 for a, b in zip(attempts, attempts[1:], strict=False))  # noqa: RUF007
     notes = {
-        "No step was counted, so all of the time counts as starting. If the script has no torch optimizer, "
+        "No step was counted, so goodput is unknown and the time counts as starting. If the script has no torch optimizer, "
         "or runs behind --no-python, call hf_spawn.progress() after each step.": attempts and not stepped,
         "The script's steps have no known numbers, so steps that a restart repeated count as training, not "
         "as redone. Call hf_spawn.progress(step).": len(stepped) > 1
-        and any(attempt.account.resumed_after is None for attempt in stepped),
+        and any(each.account.place is None for each in stepped[stepped[0].account.may_have_resumed :]),
         "On an accelerator, ranks wait on the device, where hf-spawn does not look. A straggler may have "
         "gone unnamed.": any(each.started.device != "cpu" and each.started.ranks > 1 for each in stepped),
         "Some attempts overlap, and their times are added up. Give each job a --log-dir of its own.": overlaps,
-        f"{earlier_attempts} attempts of earlier jobs, which had finished in this folder, are left out.": earlier_attempts,
+        f"{earlier_attempts} attempts of earlier jobs in this folder are left out.": earlier_attempts,
         f"{damaged_lines} lines of {files.EVENTS_FILE} are damaged, and were skipped.": damaged_lines,
     }
     return [note for note, applies in notes.items() if applies]

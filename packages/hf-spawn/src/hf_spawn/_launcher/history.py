@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hf_spawn._history import words
@@ -28,6 +28,7 @@ from hf_spawn._protocol.progress_page import CHECKPOINT_PHASES
 from hf_spawn._protocol.status import RankStatus
 
 _LIVE_S = 0.9
+_STEPLESS_S = 5.0
 _FIRST_SUMMARY_S = 30.0  # and then at twice the age each time
 _ALL_UP_TO = 16  # of events that can recur without end; later only the 32nd, 64th and so on
 
@@ -54,6 +55,7 @@ class AttemptHistory:
         self._log_dir = log_dir
         self._say = say
         self._page: RankPage | None = None
+        self._stepless_since = 0.0
         self._new: list[Event] = [started]
         self._reported: set[tuple[type, float]] = set()
         self._counts: Counter[str] = Counter()
@@ -61,8 +63,12 @@ class AttemptHistory:
         self._written_at = -_LIVE_S
         self._summary_due_s = _FIRST_SUMMARY_S
 
-    def read_steps(self, page: RankPage) -> None:
-        """This node's first rank stands for all, since they take their steps together."""
+    def read_steps(self, pages: Sequence[RankPage], is_last: bool) -> None:
+        """This node's first rank stands for all, since they take their steps together, unless it takes none."""
+        page = self._page or pages[0]
+        if not page.page.calls and (other := next((each for each in pages if each.page.calls), None)):
+            self._stepless_since = self._stepless_since or time.monotonic()
+            page = other if is_last or time.monotonic() - self._stepless_since > _STEPLESS_S else page
         self._page = page
         self.ledger.stepped(page.new_steps())
         for index, phase in enumerate(CHECKPOINT_PHASES):
@@ -104,12 +110,13 @@ class AttemptHistory:
             return Account(self.ledger.slices(Mark(now), outcome))
         page = self._page.page
         return Account(
-            self.ledger.slices(self._page.mark(now), outcome),
+            self.ledger.slices(self._page.mark(now, with_open_phase=outcome != "failed"), outcome),
             page.resumed_after if page.is_numbered else None,
             page.step if page.calls or page.is_numbered else None,
             self.ledger.step_time_s,
             dict(self._checkpoints),
             self.stragglers,
+            page.may_have_resumed,
         )
 
     def end(self, ended: Ended, has_decided: bool) -> None:

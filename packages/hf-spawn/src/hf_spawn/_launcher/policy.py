@@ -16,12 +16,14 @@ def furthest(account: Account, earlier: int | None) -> int | None:
     """The highest step that the job has taken, where their numbers are known."""
     if not account.steps:
         return earlier
-    return None if account.resumed_after is None else max(account.step or 0, earlier or 0)
+    if account.place is None:
+        return None if account.resumed_after is None else account.step
+    return max(account.step or 0, earlier or 0)
 
 
 def got_further(account: Account, earlier: int | None) -> bool:
     """Where steps have no known numbers, any step counts."""
-    return bool(account.steps) and (account.resumed_after is None or furthest(account, earlier) != earlier)
+    return bool(account.steps) and (account.place is None or furthest(account, earlier) != earlier)
 
 
 def objection(limits: RestartLimits, status: int | None, idle_restarts: int | None) -> str | None:

@@ -84,7 +84,7 @@ class Watch:
 
     def stop(self) -> None:
         self._loop.cancel(self._timer)
-        self._history.ranks = self._read(time.monotonic())
+        self._history.ranks = self._read(time.monotonic(), is_last=True)
 
     def _look(self) -> None:
         now, history = time.monotonic(), self._history
@@ -108,9 +108,9 @@ class Watch:
         self._due_at = self._looked_at + delay_s
         self._timer = self._loop.call_later(delay_s, self._look)
 
-    def _read(self, now: float) -> list[RankStatus]:
+    def _read(self, now: float, is_last: bool = False) -> list[RankStatus]:
         if self.pages:
-            self._history.read_steps(self.pages[0])
+            self._history.read_steps(self.pages, is_last)
         ranks = zip(self.pages, self._supervisor.ranks, strict=False)
         return [page.status(rank.who, rank.exited, now) for page, rank in ranks]
 

@@ -66,11 +66,10 @@ class RankPage:
         self._calls_read = calls
         return marks
 
-    def mark(self, now: float) -> Mark:
-        """The present, with the open phase counted."""
+    def mark(self, now: float, with_open_phase: bool) -> Mark:
         page = self.page
         phases_s = list(page.phases_s)
-        if page.phase:
+        if page.phase and with_open_phase:
             phases_s[phase_index(_text(page.phase))] += max(now - page.phase_at, 0.0)
         return Mark(now, page.steps, phases_s)
 

@@ -36,6 +36,7 @@ class Page(ctypes.Structure):
         ("step", ctypes.c_int64),
         ("is_numbered", ctypes.c_bool),  # whether `step` counts from the job's start, or only the attempt's
         ("resumed_after", ctypes.c_int64),
+        ("may_have_resumed", ctypes.c_bool),  # although it counts from 0
         ("waits", ctypes.c_int64),
         ("phases_s", ctypes.c_double * 4),  # so far, in CHECKPOINT_PHASES and then in all others
         ("phases_done", ctypes.c_int64 * 4),

@@ -83,6 +83,7 @@ class Recorder:
     def _renumber(self, step: int) -> None:
         page = self.page
         page.step, page.resumed_after, page.is_numbered = step, step - page.steps, True
+        page.may_have_resumed = False
 
     @contextlib.contextmanager
     def phase(self, name: str, limit_s: float = math.inf) -> Iterator[None]:
@@ -101,6 +102,9 @@ class Recorder:
         try:
             yield
             self._finish(phase)
+        except Exception:  # the time of a save that has failed is lost time
+            self.page.phase_at = time.monotonic()
+            raise
         finally:
             with self._phases_lock:
                 self._settle()

@@ -4,7 +4,6 @@ import re
 import sys
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from hf_spawn._os.signals import start_deaf_thread
 from hf_spawn._protocol.progress_page import Page
@@ -22,12 +21,8 @@ _ACTIVITIES = {
 _WAITING = re.compile(
     r":(timed_wait|synchronize)$|/torch/(distributed/distributed_c10d|autograd/graph)\.py:|/hf_runtime/_peers/"
 )
+_FUTURE = "/concurrent/futures/_base.py:result"
 _MODULE_CALL = "/torch/nn/modules/module.py:_call_impl"
-
-
-class Frame(NamedTuple):
-    place: str
-    position: tuple[int, int]  # tells one call, and one point in it, from another
 
 
 def serve(page: Page) -> None:
@@ -36,35 +31,42 @@ def serve(page: Page) -> None:
 
 
 def _answer(page: Page, main_thread: int) -> None:
-    earlier: Sequence[Frame] = ()
     while True:
         page.await_question()
-        frames = _frames(main_thread)
-        page.activity = classify(frames, earlier, bool(page.calls)).encode()
-        page.is_waiting = bool(frames and _WAITING.search(frames[-1].place))
-        earlier = frames
+        places, is_new_pass = _look(main_thread)
+        if any(place.endswith(_FUTURE) for place in places[:2]):  # a save in another thread may be what waits
+            page.is_waiting = any(_is_in_collective(_look(each)[0]) for each in sys._current_frames())
+        else:
+            page.is_waiting = _is_waiting(places)
+        activity = _classify(places, has_stepped=bool(page.calls))
+        page.activity = (activity or ("evaluating" if is_new_pass else "")).encode()
 
 
-def _frames(thread: int) -> list[Frame]:
-    """Outermost first. No frame object is kept, since it would keep the step's tensors alive."""
-    frames = []
+def _is_in_collective(places: Sequence[str]) -> bool:
+    return bool(places and places[0].endswith(":timed_wait"))
+
+
+def _is_waiting(places: Sequence[str]) -> bool:
+    return bool(places and _WAITING.search(places[0]))
+
+
+def _look(thread: int) -> tuple[list[str], bool]:
+    """Its frames, innermost first, and whether a forward pass has begun since the last look."""
+    places, is_new_pass = [], False
     frame = sys._current_frames().get(thread)
     while frame:
-        frames.append(Frame(f"{frame.f_code.co_filename}:{frame.f_code.co_name}", (id(frame), frame.f_lasti)))
+        places.append(f"{frame.f_code.co_filename}:{frame.f_code.co_name}")
+        if places[-1].endswith(_MODULE_CALL):
+            # A mark on the frame: keeping it would keep its tensors alive, and its id is soon reused.
+            is_new_pass, frame.f_trace_lines = is_new_pass or frame.f_trace_lines, False
         frame = frame.f_back
-    return frames[::-1]
+    return places, is_new_pass
 
 
-def classify(frames: Sequence[Frame], earlier: Sequence[Frame], has_stepped: bool) -> str:
+def _classify(places: Sequence[str], has_stepped: bool) -> str:
     for name, pattern in _ACTIVITIES.items():
         if name == "restoring" and has_stepped:  # by now, a function of such a name reads data
             continue
-        if any(pattern.search(frame.place) for frame in frames):
+        if any(map(pattern.search, places)):
             return name
-    return "evaluating" if _module_calls(frames) != _module_calls(earlier) else ""
-
-
-def _module_calls(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """The way to the innermost forward pass. It changes for as long as a model is being run."""
-    depths = [depth for depth, frame in enumerate(frames) if frame.place.endswith(_MODULE_CALL)]
-    return frames[: depths[-1]] if depths else ()
+    return ""

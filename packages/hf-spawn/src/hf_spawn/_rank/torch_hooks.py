@@ -7,15 +7,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from hf_spawn._protocol.progress_page import phase_index
 from hf_spawn._rank import recording, waits
 from hf_spawn._rank.import_hook import when_imported
 
-# Module -> the inner function that does the work, and its phase. The public functions stay as they are.
+# Module -> the function that does the work, and its phase. Where there is an inner one, the public one stays as it is.
 _CHECKPOINT_FUNCTIONS = {
     "torch.serialization": {"_save": "saving", "_load": "restoring"},
     "torch.distributed.checkpoint.state_dict_saver": {"_save_state_dict": "saving"},
     "torch.distributed.checkpoint.state_dict_loader": {"_load_state_dict": "restoring"},
-    "safetensors.torch": {"serialize_file": "saving"},
+    "safetensors.torch": {"serialize_file": "saving", "load_file": "restoring"},
 }
 
 
@@ -67,10 +68,11 @@ def _steps_taken(optimizer: Any) -> int | None:
 
 
 def _number_from(recorder: recording.Recorder, taken: int | None, optimizer: Any) -> None:
-    # No state means a fresh start only if this optimizer keeps state, and no weights were loaded beside it.
-    is_fresh = taken == 0 and optimizer.state and not recorder.page.phases_done[1]
-    if taken is not None and (taken or is_fresh) and not recorder.page.is_numbered:
+    if taken is not None and (taken or optimizer.state) and not recorder.page.is_numbered:
         recorder.resume_after(taken)
+        # A new optimizer may train weights that were loaded: the first ones, or those of an earlier attempt.
+        has_loaded = recorder.page.phases_done[phase_index("restoring")] or "safetensors" in sys.modules
+        recorder.page.may_have_resumed = not taken and bool(has_loaded)
 
 
 def _watch_checkpoints(module: Any) -> None:

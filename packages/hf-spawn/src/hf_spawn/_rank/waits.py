@@ -52,6 +52,7 @@ def watch_collectives(torch: Any) -> None:
 
 def watch_ddp(torch: Any) -> None:
     queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+    last_pass = -1
 
     # DDP waits in C++, in a callback at the end of the backward pass. Ours are queued before and after it.
     def before_reduction() -> None:
@@ -59,14 +60,17 @@ def watch_ddp(torch: Any) -> None:
         queue_callback(lambda: _add(time.monotonic() - began_at))
 
     def on_gradient(parameter: object) -> None:
-        if not _is_traced():
+        nonlocal last_pass
+        if not _is_traced() and (this_pass := torch._C._current_graph_task_id()) != last_pass:
+            last_pass = this_pass
             queue_callback(before_reduction)
 
     def on_submodule(parent: object, name: str, module: Any) -> None:
         if name == "module" and isinstance(parent, torch.nn.parallel.DistributedDataParallel):
-            first: Any = next((each for each in module.parameters() if each.requires_grad), None)
-            if type(first).__name__ == "Parameter" and first.device.type == "cpu":  # else the device waits
-                first.register_post_accumulate_grad_hook(on_gradient)
+            trained = [each for each in module.parameters() if each.requires_grad]
+            for each in trained[:: len(trained) // 3 + 1]:  # several, since any one may be unused
+                if type(each) is torch.nn.Parameter and each.device.type == "cpu":  # else the device waits
+                    each.register_post_accumulate_grad_hook(on_gradient)
 
     torch.nn.modules.module.register_module_module_registration_hook(on_submodule)
 
