@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import math
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from hf_runtime._errors import CheckpointError, ClusterError
 from hf_runtime._files import NewerFormatError
 from hf_runtime._manager import status, supervisor
 
+_USUAL_GRACE_S = 300
 _EXAMPLES = {
     "run": [
         "hf-runtime run --state-dir run1 --max-restarts 3 -- hf-spawn --nproc-per-node 8 train.py",
@@ -65,9 +67,16 @@ def _run(arguments: argparse.Namespace) -> int:
         life_state=arguments.life_state,
         watchdog_s=arguments.watchdog or inherited_s or 1800,
         max_restarts=arguments.max_restarts,
-        grace_s=arguments.grace,
+        grace_s=arguments.grace or _USUAL_GRACE_S,
+        is_killed_by_scheduler=arguments.grace is None and _is_scheduled(),
     )
     return supervisor.run(options)
+
+
+def _is_scheduled() -> bool:
+    # In a pod, SIGTERM is the kubelet's only if we are the container's command, or its init's.
+    leads_pod = "KUBERNETES_SERVICE_HOST" in os.environ and 1 in (os.getpid(), os.getppid())
+    return leads_pod or bool(os.environ.get("SLURM_JOB_ID"))
 
 
 def _status(arguments: argparse.Namespace) -> int:
@@ -187,9 +196,8 @@ def _parser() -> argparse.ArgumentParser:
     option(
         "--grace",
         type=_seconds,
-        default=300,
         metavar="SECONDS",
-        help="time to end once told to (default: 300)",
+        help="time to end once told to (default: 300, or all that Slurm or Kubernetes gives)",
     )
     option("command", nargs=argparse.REMAINDER, metavar="-- CMD", help="the command and its arguments")
 

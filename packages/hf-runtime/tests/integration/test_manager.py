@@ -114,6 +114,27 @@ def test_a_job_that_ignores_the_notice_is_killed_after_the_grace(tmp_path):
     assert outcomes(tmp_path) == ["stopped"]
 
 
+def test_a_job_that_is_killed_while_it_saves_is_told_so(tmp_path, capfd):
+    code = "start(); print(); until(should_suspend); time.sleep(600)"
+    with started(managed(tmp_path, code, "--grace", 3)) as manager:
+        manager.stdout.readline()
+        manager.terminate()
+        assert manager.wait(60) == 128 + signal.SIGKILL
+    assert "killed while it is saving" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("given", "is_killed"), [({}, True), ({"SLURM_JOB_ID": "7"}, False)])
+def test_under_slurm_the_default_grace_is_slurms(tmp_path, given, is_killed):
+    hurried = "import sys; from hf_runtime import _cli; _cli._USUAL_GRACE_S = 0.5; sys.exit(_cli.main())"
+    job = python("start(); print(); until(should_suspend); time.sleep(2); print('saved')")
+    with started(
+        [sys.executable, "-c", hurried, "run", "--state-dir", tmp_path, "--", *job], **given
+    ) as manager:
+        manager.stdout.readline()
+        manager.terminate()
+        assert manager.stdout.read() == ("" if is_killed else "saved\n")
+
+
 def test_go_suspend_counts_when_a_wrapper_hides_the_status():
     job = python("print(get_whole_life_state()); set_whole_life_state(1) and go_suspend()")
     assert run([*CLI, "run", "--", "sh", "-c", '"$@" || exit 1', "sh", *job]).stdout == "0\n1\n"

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hf_runtime._api.requests import succeeds
+from hf_runtime._backends.activity import Task
 from hf_runtime._backends.base import SUSPENDED_STATUS
 from hf_runtime._backends.hai import Hai
 from hf_runtime._backends.slurm import Slurm
@@ -42,6 +43,7 @@ class Options:
     watchdog_s: float
     max_restarts: int
     grace_s: float
+    is_killed_by_scheduler: bool = False  # so a save gets all the time that the scheduler gives
 
 
 def run(options: Options) -> int:
@@ -211,7 +213,7 @@ class _Supervisor:
                 if requests.said_saved:
                     self._kill_at = min(self._kill_at, now + options.grace_s)
                 if now >= self._kill_at:
-                    _log.warning("The job has not ended by itself, so it is killed.")
+                    self._say_killed(requests)
                     child.kill()
                 elif not silence and (
                     silence := watchdog.verdict(requests.is_suspending and self._ipc.has_listener)
@@ -221,7 +223,8 @@ class _Supervisor:
                     )
                     child.show_stacks()
                     child.kill()
-            self._let_ranks_finish(requests, child)
+            if self._clock() < self._kill_at:
+                self._let_ranks_finish(requests, child)
         outcome, reason, status = _judge(requests, code, silence, self._stop_signal)
         requests.close(outcome, reason, status)
         self._save()
@@ -232,10 +235,20 @@ class _Supervisor:
         self._serve(requests, child, wait_s=0)
         while self._stop_signal and (self._ipc.has_listener or child.is_handling_signal):
             if self._clock() >= self._kill_at:
+                self._say_killed(requests)
                 return
             self._ipc.raise_flag()
             self._serve(requests, child)
             child.poll()
+
+    def _say_killed(self, requests: Requests) -> None:
+        activity = self._ipc.activity
+        if not requests.said_saved and any(map(activity.is_running, (Task.SUSPEND, Task.CHECKPOINT))):
+            _log.warning(
+                "The job is killed while it is saving, so that save is lost. Give it a longer --grace."
+            )
+        else:
+            _log.warning("The job has not ended by itself, so it is killed.")
 
     def _serve(self, requests: Requests, child: Child | None, wait_s: float = _TICK_S) -> None:
         received = self._server.receive(wait_s)
@@ -275,7 +288,8 @@ class _Supervisor:
         if number in _STOP_SIGNALS or Slurm.detected():
             self._stop_signal = number
             self._stopping.set()
-            self._kill_at = min(self._kill_at, self._clock() + self._options.grace_s)
+            if not self._options.is_killed_by_scheduler or number not in (signal.SIGTERM, signal.SIGUSR2):
+                self._kill_at = min(self._kill_at, self._clock() + self._options.grace_s)
             _log.info(
                 "%s: suspending.%s", name, " Ctrl-C again kills the job." if number == signal.SIGINT else ""
             )
