@@ -4,9 +4,10 @@ import contextlib
 import os
 
 from hf_numa._errors import ArgumentError, NumaError
-from hf_numa._idlist import format_list
+from hf_numa._idlist import format_list, parse_list
 
 _MAX_PASSES = 16
+_VARIABLE = "HF_NUMA_BOUND"  # `_narrowed`, as it crosses an exec: `0-23/0-191`
 # The mask that we last applied, and the one that the process had been given before it.
 _narrowed: tuple[frozenset[int], frozenset[int]] | None = None
 
@@ -14,7 +15,22 @@ _narrowed: tuple[frozenset[int], frozenset[int]] | None = None
 def allowed_cpus() -> frozenset[int]:
     """What a cpuset, Slurm or `taskset` gave this process. Our own binding is no limit: it can be redone."""
     current = frozenset(os.sched_getaffinity(0))
-    return _narrowed[1] if _narrowed and _narrowed[0] == current else current
+    narrowed = _narrowed or _inherited(current)
+    return narrowed[1] if narrowed and narrowed[0] == current else current
+
+
+def pass_on_allowed_cpus() -> None:
+    if _narrowed:
+        os.environ[_VARIABLE] = "/".join(map(format_list, _narrowed))
+
+
+def _inherited(current: frozenset[int]) -> tuple[frozenset[int], frozenset[int]] | None:
+    bound, _, given = os.environ.get(_VARIABLE, "").partition("/")
+    # The environment may have travelled to another cpuset since, as under srun.
+    with contextlib.suppress(ValueError, OSError):
+        if parse_list(bound) == current:
+            return current, current | parse_list(given) & _cpuset()
+    return None
 
 
 def move_threads(cpus: frozenset[int]) -> None:
@@ -36,6 +52,7 @@ def move_threads(cpus: frozenset[int]) -> None:
             f"The kernel refused to bind to CPUs {format_list(cpus)}: {error.strerror}."
         ) from error
     _narrowed = cpus, given | cpus
+    os.environ.pop(_VARIABLE, None)
 
 
 def _cpuset() -> frozenset[int]:

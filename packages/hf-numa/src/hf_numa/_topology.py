@@ -38,6 +38,12 @@ class Device:
     active: bool = True
     """False for a NIC whose ports are all down."""
     device_file: str | None = None
+    memory_bytes: int | None = None
+    """Of an NPU. `/proc` does not tell a GPU's."""
+    link_layer: str | None = None
+    """Of a NIC: InfiniBand or Ethernet."""
+    rate_gbps: float | None = None
+    """Of a NIC: its fastest working port."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Topology:
     devices: tuple[Device, ...]
     allowed_cpus: frozenset[int]
     allowed_memory_nodes: frozenset[int]
+    uncounted: tuple[str, ...] = ()
+    """Why GPUs or NPUs that seem to be present are not among `devices`."""
 
     @property
     def gpus(self) -> tuple[Device, ...]:
@@ -89,6 +97,12 @@ def memory_nodes(topology: Topology) -> list[int]:
     """Nodes from which this process may allocate."""
     allowed = topology.allowed_memory_nodes
     return [node.id for node in topology.nodes if node.id in allowed and node.memory_bytes != 0]
+
+
+def host_memory_nodes(topology: Topology) -> list[int]:
+    """Without nodes that have no CPU, where others are allowed. On Grace, those are the GPUs' own memory."""
+    allowed = memory_nodes(topology)
+    return [node for node in allowed if topology.node(node).cpus] or allowed
 
 
 def pick_device(devices: tuple[Device, ...], index: int, label: str) -> Device:

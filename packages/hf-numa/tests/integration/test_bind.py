@@ -93,3 +93,25 @@ def test_under_seccomp_the_cpus_are_bound_and_the_refusal_is_raised():
 def test_under_seccomp_the_launcher_warns_once_and_runs_the_command():
     done = cli("run", "--node", HOME.node, "--", sys.executable, "-c", "print(7)", prefix=numa_seccomp.PREFIX)
     assert (done.returncode, done.stdout, done.stderr.count("policy is not set")) == (0, "7\n", 1)
+
+
+@needs_two_cpus
+@needs_policies
+@pytest.mark.parametrize(
+    ("then", "may_move"), [("", True), ("hf_numa.set_cpu_affinity(own.cpus)", False), ("other()", False)]
+)
+def test_a_placement_can_be_redone_after_an_exec_but_chosen_cpus_are_a_limit(then, may_move):
+    code = f"""
+        import os, sys, hf_numa
+        own, neighbour = (hf_numa.Placement(0, {HOME.node}, (cpu,)) for cpu in {HOME.cpus[:2]})
+        other = lambda: os.sched_setaffinity(0, neighbour.cpus)  # as taskset does
+        print(sorted(os.sched_getaffinity(0)), flush=True)
+        hf_numa.bind(own)
+        {then}
+        print(sorted(os.sched_getaffinity(0)), flush=True)
+        ask = "import hf_numa; print(sorted(hf_numa.read_topology().allowed_cpus))"
+        os.execv(sys.executable, [sys.executable, "-c", ask])
+    """
+    given, bound, allowed = run_python(code).stdout.splitlines()
+    assert given != bound
+    assert allowed == (given if may_move else bound)

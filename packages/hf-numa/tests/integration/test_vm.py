@@ -119,8 +119,8 @@ def test_every_thread_and_new_page_lands_on_the_node_asked_for(guest):
 def test_strict_keeps_to_one_node_and_interleaved_spreads_evenly(guest):
     seen = guest("policies")
     assert seen["strict"] == {"policy": "bind:1", "N1": 2048}
-    assert seen["interleaved"].pop("policy") == "interleave:0-1,3"
-    assert sorted(seen["interleaved"].values()) == [682, 683, 683]
+    assert seen["interleaved"].pop("policy") == "interleave:0-1"  # node 3 has no CPU, like a GPU's memory
+    assert seen["interleaved"] == {"N0": 1024, "N1": 1024}
 
 
 def test_touched_pages_move_with_their_contents(guest):

@@ -3,22 +3,23 @@
 from collections.abc import Iterable
 
 from hf_numa import _core
-from hf_numa._affinity import move_threads
+from hf_numa._affinity import move_threads, pass_on_allowed_cpus
 from hf_numa._apply.policy import Policy, explaining_refusal, mode_of
 from hf_numa._errors import ArgumentError, MemoryPolicyError, as_integer
 from hf_numa._idlist import format_list
 from hf_numa._place import Placement
 from hf_numa._read.discover import read_host
 from hf_numa._read.sysfs import Root
-from hf_numa._topology import Topology, cpu_nodes, memory_nodes, usable_cpus
+from hf_numa._topology import Topology, cpu_nodes, host_memory_nodes, usable_cpus
 
 
 def bind(placement: Placement, *, policy: Policy = "preferred") -> None:
     """Moves every thread to the placement's CPUs, and sets the memory policy that new threads inherit.
 
     If the kernel refuses the policy, the CPUs stay bound and `MemoryPolicyError` is raised.
+    A program that this process execs or starts can be placed again, among all the CPUs that this one could use.
     """
-    _apply(read_host(Root()), placement.node, placement.cpus, policy)
+    _apply(read_host(Root()), placement.node, placement.cpus, policy, provisional=True)
 
 
 def bind_numa(node: int, *, policy: Policy = "preferred") -> None:
@@ -49,13 +50,15 @@ def get_current_numa() -> int:
     return _core.current_node()
 
 
-def _apply(host: Topology, node: int, cpus: Iterable[int], policy: Policy) -> None:
+def _apply(host: Topology, node: int, cpus: Iterable[int], policy: Policy, provisional: bool = False) -> None:
     mode = mode_of(policy)
     node = host.node(node).id
-    targets = memory_nodes(host)
+    targets = host_memory_nodes(host)
     if policy != "interleaved":  # a node can have CPUs but no memory that we may use
         targets = sorted(targets, key=lambda other: (other != node, host.distance(node, other)))[:1]
     set_cpu_affinity(cpus)
+    if provisional:
+        pass_on_allowed_cpus()
     outcome = f"The CPUs are bound to node {node}, but the {policy} memory policy is not set"
     with explaining_refusal(outcome):
         _core.set_policy(mode, targets)
