@@ -60,9 +60,10 @@ def gpu(root, address, node, minor, model="NVIDIA A100-SXM4-80GB", bridges=("pci
     return pci(root, address, node, bridges)
 
 
-def nic(root, name, address, node, bridges=("pci0000:00",), state="4: ACTIVE"):
+def nic(root, name, address, node, bridges=("pci0000:00",), state="4: ACTIVE", **port):
     link(root / f"sys/class/infiniband/{name}/device", pci(root, address, node, bridges))
-    write(root / f"sys/class/infiniband/{name}/ports/1/state", state)
+    for file, text in {"state": state, **port}.items():
+        write(root / f"sys/class/infiniband/{name}/ports/1/{file}", text)
 
 
 def eight_gpu_server(root):

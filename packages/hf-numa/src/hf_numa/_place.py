@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 from hf_numa._errors import ArgumentError, NumaError, as_integer
+from hf_numa._nics import fabric, nearest_nic
 from hf_numa._read.discover import read_topology
 from hf_numa._topology import Device, Topology, cpu_nodes, pick_device, usable_cpus
 
@@ -59,6 +59,7 @@ def place_near(
     nodes = _choose_nodes(topology, devices, cores, exclusive)
     ranks_on = Counter(nodes)
     placed_on: Counter[int] = Counter()
+    nics = fabric(topology.nics)
     nic_users: Counter[str] = Counter()
     placements = []
     for rank, (device, node) in enumerate(zip(devices, nodes, strict=True)):
@@ -66,7 +67,7 @@ def place_near(
             _share(cores[node], placed_on[node], ranks_on[node]) if exclusive else usable_cpus(topology, node)
         )
         placed_on[node] += 1
-        nic = _nearest_nic(topology, device, node, nic_users)
+        nic = nearest_nic(topology, nics, device, node, nic_users)
         if nic is not None:
             nic_users[nic] += 1
         placements.append(Placement(rank, node, cpus, nic, device.index if device else None))
@@ -121,16 +122,3 @@ def _choose_nodes(
 def _share(cores: _Cores, position: int, sharers: int) -> tuple[int, ...]:
     mine = cores[len(cores) * position // sharers : len(cores) * (position + 1) // sharers]
     return tuple(sorted(cpu for core in mine for cpu in core))
-
-
-def _nearest_nic(topology: Topology, device: Device | None, node: int, users: Counter[str]) -> str | None:
-    """A working NIC under the device's PCIe switch, else on the nearest node; of equals, the least used."""
-    home = device.node if device and device.node is not None else node
-    bridges = device.bridges if device else ()
-
-    def cost(nic: Device) -> tuple[bool, float, int, int]:
-        shared = takewhile(lambda pair: pair[0] == pair[1], zip(bridges, nic.bridges, strict=False))
-        distance = float("inf") if nic.node is None else topology.distance(home, nic.node)
-        return not nic.active, distance, -len(list(shared)), users[nic.name]
-
-    return min(topology.nics, key=cost).name if topology.nics else None

@@ -106,3 +106,38 @@ def test_ranks_stay_within_the_allowed_cpus_and_exclusive_ones_share_no_core(top
             assert topology.distance(home, each.node) == min(reachable)
     for core in cores if exclusive else ():
         assert [core <= set(each.cpus) for each in plan if core & set(each.cpus)] in ([], [True])
+
+
+IB, ETHERNET = "InfiniBand", "Ethernet"
+
+
+@pytest.mark.parametrize(
+    ("fast", "other"),
+    [
+        ((IB, 200), (ETHERNET, 40)),
+        ((IB, 200), (ETHERNET, 200)),
+        ((IB, 100), (ETHERNET, 200)),
+        ((IB, 400), (IB, 100)),
+        ((IB, 400), (IB, 200)),
+        ((ETHERNET, 400), (IB, 200)),
+        ((ETHERNET, 200), (ETHERNET, 2.5)),
+    ],
+)
+def test_a_cloud_vms_odd_adapter_gets_no_rank(tmp_path, fast, other):
+    roots.host(tmp_path, nodes=2, cores_per_node=2)
+    adapters = {f"mlx5_ib{index}": (index // 2, *fast) for index in range(4)} | {"mlx5_an0": (0, *other)}
+    for index, (name, (node, layer, rate)) in enumerate(adapters.items()):
+        roots.nic(
+            tmp_path, name, f"010{index}:00:00.0", node, link_layer=layer, rate=f"{rate} Gb/sec (4X HDR)"
+        )
+    for index in range(4):
+        roots.gpu(tmp_path, f"000{index}:00:00.0", index // 2, index)
+    assert [each.nic for each in place(4, topology=read_topology(tmp_path))] == list(adapters)[:4]
+
+
+@pytest.mark.parametrize(("state", "chosen"), [("4: ACTIVE", "far"), ("1: DOWN", "near")])
+def test_a_fast_adapter_on_another_node_beats_a_slow_one_if_it_works(tmp_path, state, chosen):
+    roots.gpu(roots.host(tmp_path, nodes=2, cores_per_node=1), "0000:01:00.0", 0, 0)
+    roots.nic(tmp_path, "near", "0000:02:00.0", 0, link_layer=ETHERNET, rate="25 Gb/sec (1X EDR)")
+    roots.nic(tmp_path, "far", "0000:82:00.0", 1, state=state, link_layer=IB, rate="200 Gb/sec (4X HDR)")
+    assert place(1, topology=read_topology(tmp_path))[0].nic == chosen

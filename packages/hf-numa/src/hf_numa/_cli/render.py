@@ -50,7 +50,7 @@ def topology_text(topology: Topology) -> str:
     if len(topology.nodes) > 1:
         header = ["distance", *(node.id for node in topology.nodes)]
         lines += ["", _table([header, *([f"node {node.id}", *node.distances] for node in topology.nodes)])]
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"not counted: {reason}" for reason in topology.uncounted)])
 
 
 def _node_label(topology: Topology, node: Node) -> str:
@@ -65,7 +65,8 @@ def _node_label(topology: Topology, node: Node) -> str:
 
 
 def _label(device: Device) -> str:
-    parts = [f"{device.kind} {device.index}", device.name, device.pci, None if device.active else "(down)"]
+    parts = [f"{device.kind} {device.index}", device.name, device.pci, device.link_layer]
+    parts += [f"{device.rate_gbps:g} Gb/s" if device.rate_gbps else None, None if device.active else "(down)"]
     return "  ".join(filter(None, parts))
 
 

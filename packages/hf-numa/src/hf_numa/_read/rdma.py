@@ -17,8 +17,10 @@ def read_nics(root: Root, nodes: tuple[Node, ...]) -> tuple[Device, ...]:
     nics = []
     for position, name in enumerate(names):
         folder = f"{_CLASS}/{name}/device"
-        ports = root.names(f"{_CLASS}/{name}/ports")
-        states = [state for port in ports if (state := root.text(f"{_CLASS}/{name}/ports/{port}/state"))]
+        ports = [
+            _read_port(root, f"{_CLASS}/{name}/ports/{port}") for port in root.names(f"{_CLASS}/{name}/ports")
+        ]
+        active, rate_gbps, link_layer = max(ports, default=(True, 0.0, ""))
         nics.append(
             Device(
                 kind="nic",
@@ -27,10 +29,19 @@ def read_nics(root: Root, nodes: tuple[Node, ...]) -> tuple[Device, ...]:
                 pci=pci.normalize_address(os.path.basename(os.path.realpath(root.path(folder)))),
                 node=pci.read_node(root, folder, nodes),
                 bridges=pci.read_bridges(root, folder),
-                active=not states or any("ACTIVE" in state for state in states),
+                active=active,
+                link_layer=link_layer or None,
+                rate_gbps=rate_gbps or None,
             )
         )
     return tuple(nics)
+
+
+def _read_port(root: Root, folder: str) -> tuple[bool, float, str]:
+    """Whether it works, its rate and its link layer, so that the best port sorts last."""
+    rate = re.match(r"[0-9]{1,9}(\.[0-9]+)?", root.text(f"{folder}/rate") or "")  # 200 Gb/sec (4X HDR)
+    active = "ACTIVE" in (root.text(f"{folder}/state") or "ACTIVE")
+    return active, float(rate[0]) if rate else 0.0, root.text(f"{folder}/link_layer") or ""
 
 
 def pick_nic(nics: tuple[Device, ...], which: int | str) -> Device:
