@@ -5,8 +5,8 @@ from hf_numa._apply.buffers import bind_to_numa, page_nodes
 from hf_numa._apply.shared_memory import SharedMemory
 from hf_numa._errors import MemoryPolicyError, NumaError
 from hf_numa._place import Placement, place
-from hf_numa._read.ascend import find_npu_smi
 from hf_numa._read.discover import num_gpus, num_npus, read_topology, which_numa
+from hf_numa._read.npu_smi import find_npu_smi, npu_health
 from hf_numa._topology import Device, Node, Topology
 
 __version__ = "0.2.0"
@@ -24,6 +24,7 @@ __all__ = [
     "bind_to_numa",
     "find_npu_smi",
     "get_current_numa",
+    "npu_health",
     "num_gpus",
     "num_npus",
     "page_nodes",

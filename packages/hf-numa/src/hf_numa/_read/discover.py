@@ -7,9 +7,9 @@ from dataclasses import replace
 from hf_numa._affinity import allowed_cpus
 from hf_numa._errors import ArgumentError
 from hf_numa._idlist import parse_list
-from hf_numa._read.ascend import read_npus
+from hf_numa._read.ascend import read_npus, why_no_npu
 from hf_numa._read.nodes import read_nodes
-from hf_numa._read.nvidia import read_gpus
+from hf_numa._read.nvidia import read_gpus, why_no_gpu
 from hf_numa._read.rdma import pick_nic, read_nics
 from hf_numa._read.sysfs import Root
 from hf_numa._topology import Topology, pick_device
@@ -23,7 +23,9 @@ def read_topology(root: str | os.PathLike[str] | None = None) -> Topology:
 def read_machine(root: Root, environ: Mapping[str, str]) -> Topology:
     host = read_host(root)
     gpus, npus = read_gpus(root, host.nodes, environ), read_npus(root, host.nodes, environ)
-    return replace(host, devices=gpus + npus + read_nics(root, host.nodes))
+    reasons = (None if gpus else why_no_gpu(root, environ), None if npus else why_no_npu(root, environ))
+    devices = gpus + npus + read_nics(root, host.nodes)
+    return replace(host, devices=devices, uncounted=tuple(filter(None, reasons)))
 
 
 def read_host(root: Root) -> Topology:

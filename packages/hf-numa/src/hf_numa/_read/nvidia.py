@@ -33,6 +33,30 @@ def read_gpus(root: Root, nodes: tuple[Node, ...], environ: Mapping[str, str]) -
     return tuple(gpus)
 
 
+def why_no_gpu(root: Root, environ: Mapping[str, str]) -> str | None:
+    """Where none was found: None if the machine has none, or they are hidden on purpose."""
+    visible = environ.get("CUDA_VISIBLE_DEVICES", "0")
+    if not visible.strip()[:1].isdecimal() and not visible.startswith(("GPU-", "MIG-")):
+        return None
+    if count := len(_usable_cards(root)):
+        hint = " A GPU that is not yet initialised tells its UUID only to nvidia-ml-py." * ("GPU-" in visible)
+        return (
+            f"CUDA_VISIBLE_DEVICES={visible!r} repeats a GPU, or starts with none of the {count} here.{hint}"
+        )
+    if _lacks_proc(root):
+        return (
+            f"There is an NVIDIA driver, but /{_GPUS} lists no GPU. Install nvidia-ml-py, so that NVML can."
+        )
+    return None
+
+
+def _lacks_proc(root: Root) -> bool:
+    """As under gVisor and WSL, which pass the GPUs through but not the driver's files."""
+    if not root.live or root.names(_GPUS):
+        return False
+    return bool(root.numbered("dev", "nvidia")) or os.path.exists("/usr/lib/wsl/lib/libcuda.so.1")
+
+
 def _visible_cards(root: Root, environ: Mapping[str, str]) -> list[_Card]:
     cards = _usable_cards(root)
     value = environ.get("CUDA_VISIBLE_DEVICES")
@@ -54,7 +78,7 @@ def _visible_cards(root: Root, environ: Mapping[str, str]) -> list[_Card]:
 
 
 def _usable_cards(root: Root) -> list[_Card]:
-    cards = []
+    cards = [_Card(*facts) for facts in nvml.cards()] if _lacks_proc(root) else []
     for name in root.names(_GPUS):
         address = pci.normalize_address(name)
         facts = root.fields(f"{_GPUS}/{name}/information")

@@ -30,10 +30,29 @@ def uuid_of(address: str) -> str | None:
     return _ask(lambda nvml: str(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByPciBusId(address))))
 
 
+def cards() -> list[tuple[str | None, str, str]]:
+    """The address, model and UUID of each GPU."""
+
+    def question(nvml: Any) -> list[tuple[str | None, str, str]]:
+        return [
+            (_address(nvml, gpu), str(nvml.nvmlDeviceGetName(gpu)), str(nvml.nvmlDeviceGetUUID(gpu)))
+            for gpu in map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        ]
+
+    return _ask(question) or []
+
+
 def parent_address_of(mig_id: str) -> str | None:
     def question(nvml: Any) -> str | None:
-        parent = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvml.nvmlDeviceGetHandleByUUID(mig_id))
-        bus_id = nvml.nvmlDeviceGetPciInfo(parent).busId
-        return normalize_address(bus_id.decode() if isinstance(bus_id, bytes) else bus_id)
+        instance = nvml.nvmlDeviceGetHandleByUUID(mig_id)
+        return _address(nvml, nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance))
 
     return _ask(question)
+
+
+def _address(nvml: Any, gpu: Any) -> str | None:
+    try:
+        bus_id = nvml.nvmlDeviceGetPciInfo(gpu).busId
+    except nvml.NVMLError:  # a sandbox may keep it back
+        return None
+    return normalize_address(bus_id.decode() if isinstance(bus_id, bytes) else bus_id)

@@ -73,27 +73,26 @@ def _diagnose(nvml: Any, gpu: Any) -> str:
     return f"{verdict}, {memory.used >> 20} of {memory.total >> 20} MiB used"
 
 
-def _find_npu_smi() -> str | None:
+def _npu_health() -> list[str]:
     try:
-        from hf_numa import find_npu_smi
-    except ImportError:  # hf-numa is optional here, and it alone knows the driver's own folders
-        return shutil.which("npu-smi")
-    return find_npu_smi()
+        from hf_numa import NumaError, npu_health
+    except ImportError:  # hf-numa is optional here, and it alone reads the tool's table
+        return [f"NPUs (install hf-numa for a summary): {text}" for text in _npu_smi_text()]
+    try:
+        return [f"NPU {number}: {health}" for number, health in npu_health().items()]
+    except NumaError as error:
+        return [f"NPUs: {error}"]
 
 
-def _npu_health() -> Iterator[str]:
-    if (tool := _find_npu_smi()) is None:
+def _npu_smi_text() -> Iterator[str]:
+    if (tool := shutil.which("npu-smi")) is None:
         return
     try:
         listing = subprocess.run(
             [tool, "info"], capture_output=True, errors="replace", timeout=_NPU_SMI_TIMEOUT_S
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        yield f"NPUs: npu-smi does not answer ({error})"
+        yield f"npu-smi does not answer ({error})"
         return
-    if listing.returncode != 0:
-        yield f"NPUs: npu-smi exited with {listing.returncode}"
-    for card, health in re.findall(
-        r"^\| *(\d+) +\w*[A-Za-z]\w* *\| *([A-Za-z]+) *\|", listing.stdout, re.MULTILINE
-    ):
-        yield f"NPU {card}: {health}"
+    text = " ".join(re.sub(r"\+[-=+]+", "", listing.stdout + listing.stderr).split())
+    yield f"npu-smi exited with {listing.returncode}, and printed: {text}"

@@ -80,7 +80,14 @@ def _count_ranks(text: str) -> int:
     if word == "cpu":
         return cpus
     if word == "auto":
-        return hf_numa.num_npus() or hf_numa.num_gpus() or cpus
+        if count := hf_numa.num_npus() or hf_numa.num_gpus():
+            return count
+        if reasons := hf_numa.read_topology().uncounted:
+            raise UsageError(
+                f"--nproc-per-node auto: this machine's accelerators cannot be counted. {' '.join(reasons)} "
+                "Fix that, or give a number, or cpu for a rank on each CPU."
+            )
+        return cpus
     if word in ("gpu", "npu"):
         if count := hf_numa.num_gpus() if word == "gpu" else hf_numa.num_npus():
             return count

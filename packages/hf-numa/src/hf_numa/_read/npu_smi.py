@@ -1,0 +1,110 @@
+"""Running Ascend's `npu-smi`, and reading its tables."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass, replace
+
+from hf_numa._errors import NumaError
+from hf_numa._idlist import parse_list
+from hf_numa._read import pci
+
+TIMEOUT_S = 10.0
+# Where the driver installs the tool. A user's PATH often lacks these.
+_TOOL_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/local/Ascend/driver/tools")
+# `id name | health`, or on an Ascend 950 `id | name | health`.
+_FIRST_ROW = re.compile(r"\|\s*([0-9]{1,6})(?:\s+\|?|\|)\s*(?!N/?A\b)(\w[^|:]*)\|\s*([A-Za-z][^|:]*)\|")
+# `chip [device id] | address`, or on an Ascend 950 `| | address`.
+_SECOND_ROW = re.compile(r"\|\s*(?:[0-9]{1,6}(?:\s+([0-9]{1,6}))?\s*)?(?:\|\s*)+([^|\s][^|]*)\|(.*)")
+
+
+@dataclass(frozen=True)
+class Chip:
+    id: int
+    name: str
+    health: str
+    address: str | None = None
+    memory_bytes: int | None = None
+
+
+def parse_info(listing: str) -> list[Chip]:
+    """Each chip takes two rows. A listing without one is an error."""
+    chips: list[Chip] = []
+    awaits_second_row = False
+    for line in map(str.strip, listing.splitlines()):
+        if "process id" in line.lower():  # the table of processes has rows like those of chips
+            break
+        first = _FIRST_ROW.match(line)
+        # The second row of a chip with no address reads `chip id | NA`.
+        if first and not (first[2].strip().isdecimal() and first[3].strip() in ("NA", "N/A")):
+            chips.append(Chip(int(first[1]), first[2].strip(), first[3].strip()))
+            awaits_second_row = True
+        elif awaits_second_row and (second := _SECOND_ROW.match(line)):
+            totals_mib = re.findall(r"[0-9]\s*/\s*([1-9][0-9]{0,8})", second[3])  # HBM is the last column
+            chips[-1] = replace(
+                chips[-1],
+                id=int(second[1] or chips[-1].id),
+                address=pci.normalize_address(second[2]),
+                memory_bytes=int(totals_mib[-1]) << 20 if totals_mib else None,
+            )
+            awaits_second_row = False
+    if not chips:
+        raise NumaError(f"Found no NPU in the output of `npu-smi info`, which starts {listing[:200]!r}.")
+    return sorted(chips, key=lambda chip: chip.id)
+
+
+def parse_topo(listing: str) -> dict[int, frozenset[int]]:
+    """The CPU affinity column, which not every generation prints."""
+    affinities = {}
+    for line in listing.splitlines():
+        if row := re.fullmatch(r"NPU([0-9]{1,6})\s.*\s([0-9][0-9,-]*)", line.strip()):
+            with contextlib.suppress(ValueError):
+                affinities[int(row[1])] = parse_list(row[2])
+    return affinities
+
+
+def npu_health() -> dict[int, str]:
+    """What `npu-smi` says of each NPU now, such as OK or Alarm, by the machine's own ids.
+
+    Empty without the tool. If it fails, `NumaError` says how.
+    """
+    tool = find_npu_smi()
+    return {chip.id: chip.health for chip in parse_info(run(tool, "info"))} if tool else {}
+
+
+def find_npu_smi() -> str | None:
+    """The path of Ascend's `npu-smi`: on PATH, or where the driver installs it. None if it is in neither."""
+    for folder in (*os.get_exec_path(), *_TOOL_FOLDERS):
+        tool = os.path.join(folder, "npu-smi")
+        if os.path.isfile(tool) and os.access(tool, os.X_OK):
+            return tool
+    return None
+
+
+def run(*command: str) -> str:
+    import signal
+    import subprocess
+
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise NumaError(f"Cannot run {command[0]}: {error}.") from None
+    try:
+        output = process.communicate(timeout=TIMEOUT_S)[0].decode(errors="replace")
+    except subprocess.TimeoutExpired:
+        # A tool stuck inside the driver outlives SIGKILL, so the wait is bounded too.
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGKILL)
+            process.communicate(timeout=1)
+        raise NumaError(
+            f"`{' '.join(command)}` gave no answer in {TIMEOUT_S:g} s. Check the Ascend driver."
+        ) from None
+    if process.returncode != 0:
+        raise NumaError(f"`{' '.join(command)}` exited with {process.returncode}: {output.strip()[:200]!r}.")
+    return output
