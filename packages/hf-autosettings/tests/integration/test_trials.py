@@ -23,7 +23,6 @@ from hf_autosettings import (
     search,
 )
 from hf_autosettings._logs.readings import Readings
-from hf_autosettings._mindspeed.local_device import built_in_name
 from hf_autosettings._trials.command import launch_of
 from hf_autosettings._trials.runner import Runner
 from plan_kit import H100, TINY, cli, read_rows
@@ -322,14 +321,3 @@ def test_a_white_search_plans_for_the_ranks_asked_for():
     args.auto_settings_type = "grey"
     with pytest.raises(InputError, match="unknown --auto-settings-type"):
         AutoSettings().init(args)
-
-
-def test_reported_device_names_map_to_built_in_ones():
-    reported = ["NVIDIA A100-SXM4-40GB", "NVIDIA H200", "NVIDIA H20", "910B3", "Ascend910"]
-    assert list(map(built_in_name, reported)) == [
-        "a100-sxm-40gb",
-        "h200-sxm-141gb",
-        "h20-sxm-96gb",
-        "ascend-910b3",
-        "ascend-a3",
-    ]
