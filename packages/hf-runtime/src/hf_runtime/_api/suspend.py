@@ -35,6 +35,7 @@ def should_suspend(group: Any = None) -> bool:
     if is_due:
         process.hear_from_peer()
         process.backend.show_task(Task.SUSPEND, True)
+        watchers.suspending()
     return is_due
 
 
@@ -47,6 +48,7 @@ def go_suspend(timeout: float = 500, raise_exception: bool = False) -> None:
     if not listener().backend.can_suspend() or signals.in_loader_worker():
         _log.warning("go_suspend did nothing: this process is not part of a training task on a cluster.")
         return
+    watchers.suspending()
     with watchers.phase("saving"):
         status = _hand_over(deadline, raise_exception)
         _flush()

@@ -4,12 +4,13 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_runtime._checkpoint import progress
 from hf_runtime._checkpoint.background import start_save, wait_for_saves
+from hf_runtime._checkpoint.storage import meeting
 from hf_runtime._checkpoint.storage.base import Entry, Storage, candidates
 from hf_runtime._checkpoint.storage.manifest import is_sound, manifest_or_damage
 from hf_runtime._checkpoint.storage.shared import SharedFolder
@@ -17,10 +18,13 @@ from hf_runtime._errors import CheckpointError, as_integer
 from hf_runtime._files import NewerFormatError
 from hf_runtime._notice import watchers
 from hf_runtime._notice.listener import listener
+from hf_runtime._peers.tree import World
 
 if TYPE_CHECKING:
     from hf_runtime._checkpoint.collective.ranks import Ranks
     from hf_runtime._checkpoint.collective.saving import Save
+    from hf_runtime._checkpoint.memory.recovery import Candidate
+    from hf_runtime._checkpoint.memory.snapshots import Snapshots
 
 _log = logging.getLogger("hf_runtime")
 _WARNINGS_SHOWN = 8
@@ -47,6 +51,8 @@ class Checkpointer:
         self._keep, self._keep_every = keep, keep_every
         self._unsound: set[Path] = set()
         self._abandoned: list[Entry] = []
+        self._is_rolled_back = False
+        self._buffers: list[Any] = []
         self._warned: set[str] = set()
         self._ranks: Ranks | None = None
         self._storage: Storage = SharedFolder(self.directory)
@@ -58,6 +64,27 @@ class Checkpointer:
         with watchers.phase("saving"):
             self._save(step, state, background)
 
+    def snapshot(self, step: int, state: Mapping[str, Any]) -> None:
+        """Copies `state` to this node's memory, where it outlives the rank, and waits for no other rank.
+
+        Another node gets a replica in the background. If the job fails or suspends, the last one is saved.
+        """
+        step = _as_step(step)
+        _check_state(state, Mapping)
+        with watchers.phase("snapshotting"):
+            memory, rank = self._memory(), World().rank
+            from hf_runtime._checkpoint.state.capture import capture
+
+            try:
+                taken = capture(state, rank)
+                if rank == 0 and self._is_rolled_back:  # or a restore would prefer those steps to this one
+                    self._mark_abandoned()
+                if memory.take(step, taken):
+                    watchers.snapshotted(step)
+            except (CheckpointError, OSError) as error:
+                raise CheckpointError(f"Step {step} has no snapshot: {error}.") from error
+            self._warn_once(rank, taken.warnings)
+
     def wait(self) -> None:
         """Waits for a background save, and raises its error. `save`, `restore` and `go_suspend` do too."""
         wait_for_saves(self.directory)
@@ -65,7 +92,7 @@ class Checkpointer:
     def restore(
         self, state: MutableMapping[str, Any], *, step: int | None = None, partial: bool = False
     ) -> int | None:
-        """Loads `step`, or the newest sound checkpoint, into `state` and returns its step; None if there is none.
+        """Loads `step`, or the newest sound snapshot or checkpoint, into `state`. Returns its step, or None.
 
         `partial` loads only the keys that `state` has, and leaves the global random state alone.
         """
@@ -82,64 +109,85 @@ class Checkpointer:
         return restored
 
     def _join(self) -> "Ranks":
-        try:
+        with _needing_torch():
             from hf_runtime._checkpoint.collective.ranks import Ranks
-        except ModuleNotFoundError as error:
-            raise CheckpointError(f"Checkpointer needs torch 2.6 or later: {error}.") from error
         if self._ranks is None or self._ranks.outdated:
             self._ranks = Ranks()
         return self._ranks
 
+    def _memory(self) -> "Snapshots":
+        with _needing_torch():
+            from hf_runtime._checkpoint.memory import snapshots
+        memory = snapshots.of(self.directory)
+        memory.retention = (self._keep, self._keep_every)
+        return memory
+
     def _save(self, step: int, state: Mapping[str, Any], background: bool) -> None:
         began_at = time.time()
         self.wait()
-        ranks = self._join()
+        ranks, memory = self._join(), self._memory()
         from hf_runtime._checkpoint.collective.ranks import DiskFullError
         from hf_runtime._checkpoint.collective.saving import Save
+        from hf_runtime._checkpoint.state.capture import capture, on_host
+
+        captures = {}
+
+        def take() -> tuple[int, list[str]]:
+            captures[ranks.rank] = taken = capture(state, ranks.rank)
+            return step, taken.warnings
+
+        def compare(by_rank: list[tuple[int, list[str]]]) -> list[str]:
+            if len(steps := {step for step, _ in by_rank}) > 1:
+                raise CheckpointError(f"the ranks are saving different steps: {sorted(steps)}")
+            return list(dict.fromkeys(warning for _, warnings in by_rank for warning in warnings))
+
+        def copy() -> None:
+            live = captures[ranks.rank]
+            captures[ranks.rank] = memory.lend(step, live) or on_host(live, self._buffers)
 
         try:
-            save = Save(ranks, step, state, copy=background)
+            warnings = ranks.each(take, compare)
             with contextlib.suppress(DiskFullError):  # the write meets it again, and knows the size
-                ranks.first(self._storage.lock)
+                ranks.first(self._lock)
+            memory.saved(step)
+            if background:  # after this, training may go on, and no step of the save touches a device
+                ranks.each(copy)
         except CheckpointError as error:
+            memory.take_back()
             raise self._not_saved(step, str(error)) from error
-        self._warn(ranks, [warning for warning in save.warnings if warning not in self._warned])
-        self._warned.update(save.warnings)
+        self._warn_once(ranks.rank, warnings)
         resumed_at = time.time() if background else None
 
         def write() -> None:
-            path = self._write(ranks, step, save, began_at)
+            try:
+                saved = self._write(ranks, step, save := Save(ranks, captures), began_at)
+            finally:
+                memory.take_back()
             if not save.not_finite:
-                progress.saved(step, path, began_at, first_rank=ranks.rank == 0, resumed_at=resumed_at)
+                progress.saved(step, saved.path, began_at, first_rank=ranks.rank == 0, resumed_at=resumed_at)
 
         if background:
             start_save(self.directory, write)
         else:
             write()
 
-    def _write(self, ranks: "Ranks", step: int, save: "Save", began_at: float) -> Path:
-        from hf_runtime._checkpoint.collective.ranks import DiskFullError
+    def _lock(self) -> None:
+        meeting.wait_for_all(self.directory)
+        self._storage.lock()
 
-        scratch = None
+    def _write(self, ranks: "Ranks", step: int, save: "Save", began_at: float) -> Entry:
         try:
             save.plan()
-            scratch = folder = ranks.first(self._storage.begin)
-            sealed = save.write(folder)
-            saved = ranks.first(
-                lambda: self._storage.commit(folder, step, sealed, time.time() - began_at, save.not_finite)
-            )
+            saved = save.store(self._storage, step, began_at)
         except CheckpointError as error:
-            ranks.first(lambda: self._storage.discard(scratch) if scratch else None)
-            reason = str(error)
-            if isinstance(error, DiskFullError):
-                free_bytes = ranks.first(self._storage.free_bytes)
-                reason += (
-                    f". It needs about {save.size_bytes:,} bytes, and the disk has {free_bytes:,} bytes free. "
-                    "Make room, raise the quota or lower `keep`: old steps go only once a new one is whole"
-                )
-            raise self._not_saved(step, reason) from error
+            raise self._not_saved(step, str(error)) from error
         ranks.first(lambda: self._tidy(saved, save.not_finite))
-        return saved.path
+        return saved
+
+    def _mark_abandoned(self) -> None:
+        with contextlib.suppress(IndexError):  # a background save may be at it too
+            while True:
+                self._storage.mark_rolled_back(self._abandoned.pop())
 
     def _tidy(self, saved: Entry, not_finite: str | None) -> None:
         if not_finite:
@@ -149,8 +197,8 @@ class Checkpointer:
                 not_finite,
             )
         try:
-            while self._abandoned and not not_finite:
-                self._storage.mark_rolled_back(self._abandoned.pop())
+            if not not_finite:
+                self._mark_abandoned()
             self._storage.prune(saved, self._keep, self._keep_every, self._unsound)
             later = [entry for entry in self._storage.entries() if entry.step > saved.step]
             preferred = next((e for e in later if e.path not in self._unsound and is_sound(e)), None)
@@ -170,22 +218,72 @@ class Checkpointer:
     def _restore(
         self, ranks: "Ranks", state: MutableMapping[str, Any], step: int | None, partial: bool
     ) -> int | None:
-        entries = ranks.first(self._storage.entries)
-        if ranks.rank == 0 and (writer := self._storage.other_writer()):
-            _log.warning(
-                "Another job (%s) is writing to %s, so this one cannot save there.", writer, self.directory
-            )
-        problems = []
-        for entry in candidates(entries, step):
-            problem = self._try(ranks, entry, state, is_asked_for=step is not None, partial=partial)
-            if problem is None:
-                self._abandoned = [later for later in entries if step is not None and later.step > step]
-                return entry.step
-            problems.append(f"{entry.path.name}: {problem}")
-            self._unsound.add(entry.path)
-        if problems:
-            advice = "To start afresh, move them away" if step is None else "Choose another step"
-            raise CheckpointError(f"no checkpoint opens ({'; '.join(problems)}). {advice}")
+        memory = self._memory()
+        with memory.survey(ranks) as snapshots:
+            if not snapshots:  # the last job's may be on its way to the disk
+                ranks.first(lambda: meeting.wait_for_all(self.directory))
+            entries = ranks.first(self._storage.entries)
+            if ranks.rank == 0 and (writer := self._storage.other_writer()):
+                _log.warning(
+                    "Another job (%s) is writing to %s, so this one cannot save there.",
+                    writer,
+                    self.directory,
+                )
+            problems, base, restored = [], None, None
+            for each in _in_order(entries, snapshots, step):
+                if isinstance(each, Entry):
+                    problem = self._try(ranks, each, state, is_asked_for=step is not None, partial=partial)
+                    if problem:
+                        problems.append(f"{each.path.name}: {problem}")
+                        self._unsound.add(each.path)
+                else:
+                    problem = self._try_snapshot(ranks, each, state, step is not None, partial)
+                if problem is None:
+                    restored, base = each.step, None if isinstance(each, Entry) else each.mark
+                    break
+            if problems and restored is None:
+                advice = "To start afresh, move them away" if step is None else "Choose another step"
+                raise CheckpointError(f"no checkpoint opens ({'; '.join(problems)}). {advice}")
+            self._abandoned = [later for later in entries if step is not None and later.step > step]
+            self._is_rolled_back = not partial
+            if not partial:
+                memory.resume(ranks, base)
+        return restored
+
+    def _try_snapshot(
+        self,
+        ranks: "Ranks",
+        candidate: "Candidate",
+        state: MutableMapping[str, Any],
+        is_asked_for: bool,
+        partial: bool,
+    ) -> str | None:
+        """Restores `candidate`, or returns why it was passed over."""
+        from hf_runtime._checkpoint.collective import restoring
+        from hf_runtime._checkpoint.collective.saving import Save
+
+        memory, name = self._memory(), f"the snapshot of step {candidate.step}"
+        mine = ranks.everywhere(lambda: memory.read_by_me(candidate))
+        if not_finite := ranks.each(
+            lambda: restoring.first(each.not_finite() for each in mine.values()), restoring.first
+        ):
+            verb = "Restoring, as asked," if is_asked_for else "Skipping"
+            self._warn(ranks.rank, [f"{verb} {name}: its parameter {not_finite} is not finite."])
+            if not is_asked_for:
+                return "not finite"
+        restore = None
+        if candidate.ranks == ranks.size:
+            with contextlib.suppress(CheckpointError):  # the way through the disk fits more, or says why not
+                restore = restoring.FromMemory(ranks, memory.own(ranks, candidate), state, partial=partial)
+        if restore is None:
+            save = Save(ranks, {rank: each.capture for rank, each in mine.items()})
+            ranks.first(lambda: meeting.wait_for_all(self.directory))
+            entry = self._write(ranks, candidate.step, save, time.time())
+            return self._try(ranks, entry, state, is_asked_for=is_asked_for, partial=partial)
+        try:
+            self._warn(ranks.rank, [f"In {name}: {warning}" for warning in restore.load()])
+        except CheckpointError as error:
+            raise CheckpointError(f"{name} is whole, but {error}") from error
         return None
 
     def _try(
@@ -203,11 +301,11 @@ class Checkpointer:
         def passes_over(objection: str | None) -> bool:
             if objection:
                 verb = "Restoring, as asked," if is_asked_for else "Skipping"
-                self._warn(ranks, [f"{verb} the checkpoint {entry.path}: {objection}."])
+                self._warn(ranks.rank, [f"{verb} the checkpoint {entry.path}: {objection}."])
             return bool(objection) and not is_asked_for
 
         def damaged(problem: str) -> str:
-            self._warn(ranks, [f"Skipping the damaged checkpoint {entry.path}: {problem}"])
+            self._warn(ranks.rank, [f"Skipping the damaged checkpoint {entry.path}: {problem}"])
             return problem
 
         manifest = ranks.first(lambda: manifest_or_damage(entry))
@@ -218,25 +316,51 @@ class Checkpointer:
         if problem := restoring.damage(ranks, entry, manifest):
             return damaged(problem)
         try:
-            restore = restoring.Restore(ranks, entry.path, manifest.ranks, state, partial=partial)
+            restore = restoring.FromFolder(ranks, entry.path, manifest.ranks, state, partial=partial)
             if passes_over(
                 objection := restore.not_finite and f"its parameter {restore.not_finite} is not finite"
             ):
                 return f"{objection}, so only restore(step={entry.step}) loads it"
-            self._warn(ranks, [f"{entry.path}: {warning}" for warning in restore.load()])
+            self._warn(ranks.rank, [f"{entry.path}: {warning}" for warning in restore.load()])
         except CheckpointError as error:
             raise CheckpointError(f"{entry.path.name} is whole, but {error}") from error
         listener().last_save_s = manifest.save_s
         return None
 
-    def _warn(self, ranks: "Ranks", warnings: list[str]) -> None:
-        if ranks.rank == 0:
+    def _warn_once(self, rank: int, warnings: list[str]) -> None:
+        self._warn(rank, [warning for warning in dict.fromkeys(warnings) if warning not in self._warned])
+        self._warned.update(warnings)
+
+    def _warn(self, rank: int, warnings: list[str]) -> None:
+        if rank == 0:
             for warning in warnings[:_WARNINGS_SHOWN]:
                 _log.warning("%s", warning)
             if len(warnings) > _WARNINGS_SHOWN:
                 _log.warning(
                     "%d more warnings of this checkpoint are not shown.", len(warnings) - _WARNINGS_SHOWN
                 )
+
+
+@contextlib.contextmanager
+def _needing_torch() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise CheckpointError(f"Checkpointer needs torch 2.6 or later: {error}.") from error
+
+
+def _in_order(
+    entries: list[Entry], snapshots: list["Candidate"], step: int | None
+) -> list["Entry | Candidate"]:
+    """Those to try. Of a snapshot and a save of one step, the one that was made last comes first."""
+    # Once the steps have gone back, the higher ones from before that are not the newer ones.
+    current = [each for at, each in enumerate(snapshots) if all(each.step <= n.step for n in snapshots[:at])]
+    chosen = [each for each in current if step in (None, each.step)]
+    found: list[Entry | Candidate] = [*chosen]
+    found += [each for each in entries if step in (None, each.step)] if chosen else candidates(entries, step)
+    return sorted(
+        found, key=lambda each: (-each.step, 1 if isinstance(each, Entry) else 2 * each.is_superseded)
+    )
 
 
 def _as_step(step: Any) -> int:

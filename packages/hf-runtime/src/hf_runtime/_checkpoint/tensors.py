@@ -71,6 +71,16 @@ class Piece(NamedTuple):
     tensor: torch.Tensor
 
 
+class Lazy:
+    """Stands for a host tensor that is put together only when it is needed."""
+
+    def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
+        self.shape, self.ndim, self.dtype = shape, len(shape), dtype
+
+    def load(self) -> torch.Tensor:
+        raise NotImplementedError
+
+
 def has_shape(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
 
@@ -218,7 +228,13 @@ def empty_on(mesh: Any, stored: Stored) -> torch.Tensor:
     return dist.tensor.empty(stored.shape, dtype=stored.dtype, device_mesh=mesh, placements=placements)
 
 
-def on_host(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
+def as_bytes(contiguous: torch.Tensor) -> torch.Tensor:
+    # A tensor of one element is contiguous whatever its stride.
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
+def on_host(tensor: torch.Tensor | Lazy, *, copy: bool = False) -> torch.Tensor:
+    tensor = tensor.load() if isinstance(tensor, Lazy) else tensor
     host = tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format)
     return host.resolve_conj().resolve_neg().contiguous()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import re
 import resource
@@ -11,11 +12,13 @@ import threading
 import tty
 from collections.abc import Mapping, Sequence
 
+from hf_runtime._checkpoint.memory import keeper
 from hf_runtime._errors import ClusterError
 from hf_runtime._manager import processes, stacks, wills
 from hf_runtime._manager.output import Outlet
 
 _DEBUGGER_PROMPT = re.compile(rb"\(Pdb\+*\) |ipdb> ")
+_LONGEST_SAVE_S = 3600.0
 
 
 class Child:
@@ -78,7 +81,7 @@ class Child:
         return self._process.returncode
 
     def _pids(self) -> list[int]:
-        return processes.descendants(self._foreign_processes)
+        return [pid for pid in processes.descendants(self._foreign_processes) if not _is_keeper(pid)]
 
     @property
     def is_handling_signal(self) -> bool:
@@ -103,6 +106,10 @@ class Child:
     def close(self) -> None:
         """Ends what the command left behind, which would hold devices, and passes on the last output."""
         self.kill()
+        # A keeper of snapshots ends by itself, once it has written the last one to disk.
+        everyone = functools.partial(processes.descendants, self._foreign_processes)
+        processes.wait_until(lambda: not any(map(_is_keeper, everyone())), _LONGEST_SAVE_S)
+        processes.kill_all(everyone)
         self.poll()
         for relay in self._relays:
             heard = None
@@ -140,6 +147,10 @@ class Child:
                     _copy_size(outlet.descriptor, source)
                 outlet.relay(data)
                 self._blocked.discard(outlet)
+
+
+def _is_keeper(pid: int) -> bool:
+    return f"import {keeper.__name__} as k" in processes.command_of(pid)
 
 
 def _copy_size(terminal: int, to: int) -> None:

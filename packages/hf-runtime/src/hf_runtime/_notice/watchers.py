@@ -16,6 +16,8 @@ from hf_runtime._backends import current
 from hf_runtime._backends.activity import Task
 
 _phases: list[str] = []
+_suspending = contextlib.ExitStack()
+_is_suspending = False
 _untold_saves: collections.deque[int] = collections.deque()
 os.register_at_fork(after_in_child=_untold_saves.clear)
 
@@ -33,21 +35,36 @@ def _launcher() -> Any:
 
 def polled() -> None:
     """hf-spawn tells sources of steps apart by the calling code, so this one has a function of its own."""
+    _suspending.close()
     current().show_life()
     tell_of_background_saves()
     if launcher := _launcher():
         launcher.progress()
 
 
+def suspending() -> None:
+    """The script is about to save, perhaps in code of its own. That phase lasts until its next step."""
+    global _is_suspending
+    _is_suspending = True
+    _suspending.close()
+    if launcher := _launcher():
+        _suspending.enter_context(launcher.phase("saving"))
+
+
+def is_suspending() -> bool:
+    return _is_suspending
+
+
 def reached(step: int) -> None:
     """A trainer has finished `step`."""
+    _suspending.close()
     if launcher := _launcher():
         launcher.progress(step)
 
 
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
-    """For "saving" and "restoring". Inside a phase of the same name it adds nothing."""
+    """For "saving", "snapshotting" and "restoring". Inside a phase of the same name it adds nothing."""
     with contextlib.ExitStack() as stack:
         if not _phases:
             current().show_task(Task.CHECKPOINT, True)
@@ -66,6 +83,10 @@ def during(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 
 def saved(step: int) -> None:
     _tell("saving", step)
+
+
+def snapshotted(step: int) -> None:
+    _tell("snapshotting", step)
 
 
 def restored(step: int | None) -> None:

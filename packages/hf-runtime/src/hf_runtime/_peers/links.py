@@ -54,6 +54,8 @@ def naps(rank: int, timeout_s: float) -> Iterator[None]:
 class Link(ABC):
     def __init__(self, rank: int) -> None:
         self.rank = rank
+        self.is_patient = False
+        """Whether it waits without a limit, as for a snapshot that may be hours away."""
 
     def send(self, data: bytes) -> None:
         """That the peer has gone shows in the next `receive`, which may still have its last message."""
@@ -61,19 +63,28 @@ class Link(ABC):
             self._write(_HEADER.pack(False, len(data)) + data, TIMEOUT_S)
 
     def receive(self, timeout_s: float | None = None) -> bytes:
-        timeout_s = timeout_s or TIMEOUT_S
+        timeout_s = timeout_s or (math.inf if self.is_patient else TIMEOUT_S)
         is_last_word, size = _HEADER.unpack(self._read(_HEADER.size, timeout_s))
         data = self._read(size, timeout_s)
         if is_last_word:
             raise PeerError(data.decode())
         return data
 
+    def send_from(self, data: memoryview) -> None:
+        """For large data, whose size the peer knows. End such a link with `hang_up`: a last word would pass for data."""
+        self.send(bytes(data))
+        self.receive()  # so that a store holds one at a time
+
+    def receive_into(self, buffer: memoryview) -> None:
+        buffer[:] = self.receive()
+        self.send(b"")
+
     def close(self, error: PeerError) -> None:
         """The peer's `receive` will raise `error`. Ours, in any thread, ends too."""
         text = str(error).encode()
         with contextlib.suppress(PeerError):
             self._write(_HEADER.pack(True, len(text)) + text, 0)
-        self._hang_up()
+        self.hang_up()
 
     @abstractmethod
     def _write(self, data: bytes, timeout_s: float) -> None: ...
@@ -82,7 +93,7 @@ class Link(ABC):
     def _read(self, size: int, timeout_s: float) -> bytes: ...
 
     @abstractmethod
-    def _hang_up(self) -> None: ...
+    def hang_up(self) -> None: ...
 
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -98,7 +109,24 @@ class SocketLink(Link):
         _sockets.add(connection)
         weakref.finalize(self, connection.close).atexit = False
 
-    def _write(self, data: bytes, timeout_s: float) -> None:
+    def send_from(self, data: memoryview) -> None:
+        self._write(data, TIMEOUT_S)
+
+    def receive_into(self, buffer: memoryview) -> None:
+        early = _take(self._received, len(buffer))
+        buffer[: len(early)], rest = early, buffer[len(early) :]
+        try:
+            while rest:
+                try:
+                    if not (count := self._socket.recv_into(rest)):
+                        raise PeerGoneError(self.rank)
+                    rest = rest[count:]
+                except BlockingIOError:
+                    self._wait(select.POLLIN, TIMEOUT_S)
+        except OSError:
+            raise PeerGoneError(self.rank) from None
+
+    def _write(self, data: bytes | memoryview, timeout_s: float) -> None:
         rest = memoryview(data)
         try:
             while rest:
@@ -127,7 +155,7 @@ class SocketLink(Link):
         poller.register(self._socket, event)
         any(poller.poll(math.ceil(each * 1000)) for each in slices(self.rank, timeout_s))
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -162,7 +190,7 @@ class StoreLink(Link):
             self._chunks_read += 1
         return _take(self._received, size)
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         self._is_open = False
 
 

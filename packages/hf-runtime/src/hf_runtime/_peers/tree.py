@@ -26,6 +26,23 @@ def distributed() -> Any:
     return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
 
 
+class World:
+    """This process's place in torch's world, as it is now."""
+
+    def __init__(self) -> None:
+        dist = distributed()
+        self._group = weakref.ref(dist.group.WORLD) if dist else None
+        self.size: int = dist.get_world_size() if dist else 1
+        self.rank: int = dist.get_rank() if dist else 0
+
+    @property
+    def outdated(self) -> bool:
+        dist = distributed()
+        if self._group is None:
+            return dist is not None
+        return dist is None or self._group() is not dist.group.WORLD
+
+
 def private_store(group: Any, purpose: str) -> Any:
     """A fresh corner of the group's store. All ranks of `group` ask for those of one purpose in one order."""
     import torch.distributed as dist
@@ -43,13 +60,15 @@ def children_of(rank: int, size: int) -> list[int]:
 class Tree:
     """All ranks make it together, and then make the same calls. One thread uses it at a time."""
 
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    def __init__(self, store: Any, rank: int, size: int, *, is_patient: bool = False) -> None:
         self.rank, self.size = rank, size
         self._pid = os.getpid()
         self._error: PeerError | None = None
         self._store = None
         parent, children = rank & (rank - 1) if rank else None, children_of(rank, size)
         self._links = join(store, rank, parent, children)
+        for link in self._links.values():
+            link.is_patient = is_patient
         self._parent = None if parent is None else self._links[parent]
         self.children = [self._links[child] for child in children]
         self.awaited = children[0] if parent is None and children else parent or 0
@@ -105,6 +124,11 @@ class Tree:
                 store.add("left", 1)
                 if self.rank == 0:
                     any(store.add("left", 0) >= self.size for _ in links.naps(0, _LINGER_S))
+
+    def hang_up(self) -> None:
+        """Ends every call, also from another thread, without a word to the others."""
+        for link in self._links.values():
+            link.hang_up()
 
     def _receive(self, link: links.Link, timeout_s: float | None = None) -> bytes:
         self.awaited = link.rank

@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from hf_spawn._forkserver.preload import Preload, plan_preload
 from hf_spawn._forkserver.server import Setup
 from hf_spawn._history.events import Account, Started
 from hf_spawn._history.writer import HistoryWriter
-from hf_spawn._launcher import policy
+from hf_spawn._launcher import keepers, policy
 from hf_spawn._launcher.attempt import Attempt, NodeContext, fork_server_lost
 from hf_spawn._launcher.config import ENDING_SIGNALS, HISTORY_VARIABLE, LaunchConfig, has_torch
 from hf_spawn._launcher.decision import Decision, decide
@@ -53,6 +54,8 @@ class Launcher:
         self._foreign_processes = set(descendants(os.getpid()))  # a shell's background jobs, if it exec'd us
         self._attempt: Attempt | None = None
         self._server: ForkServer | None = None
+        self._keepers = keepers.Keepers()
+        self._ctrl_cs = 0
         self._said: set[str] = set()
         self._signalled: dict[int, tuple[float, bool]] = {}
         self._interrupt: int | None = None
@@ -86,13 +89,15 @@ class Launcher:
             self._say(f"logs are in {logs.path}")
         adopt_orphans()
         writer = HistoryWriter(list(filter(None, (logs.named, config.history_folder))), self._say_once)
+        status = 1
         try:
             status = self._run_attempts(node, logs, writer)
             nodes.leave(job_is_over=self._interrupt is None or status == SUSPENDED)
             return status
         except JobAlreadyOver:
             self._say("the job finished without needing this node")
-            return 0
+            status = 0
+            return status
         except NodeUnhealthy as error:
             self._say(str(error))
             return 1
@@ -100,6 +105,8 @@ class Launcher:
             self._say(f"the nodes did not meet at {rendezvous.endpoint}: {error}")
             return 1
         finally:
+            ctrl_cs = self._ctrl_cs
+            self._keepers.finish(status, self._loop, self._say, lambda: self._ctrl_cs > min(ctrl_cs, 1))
             self._end_fork_server()
             writer.close()
             logs.close()
@@ -141,7 +148,7 @@ class Launcher:
 
     def _run_attempt(self, node: NodeContext, logs: LogFolder, writer: HistoryWriter) -> Decision | None:
         if self._server is None or self._server.lost:
-            self._end_fork_server()
+            self._end_fork_server(self._keepers.pids())
             self._server = self._start_fork_server(node, logs)
         self._exchanging = False
         server = self._server
@@ -214,6 +221,7 @@ class Launcher:
         config = self._config
         environment = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **_flight_recorder_on(node), **os.environ}
         environment.pop(HISTORY_VARIABLE, None)  # a launcher inside a rank has a history of its own
+        environment[keepers.VARIABLE] = self._keepers.name
         environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = config.signals_flag
         if threads := binding.thread_count(node.placements):
             environment.setdefault("OMP_NUM_THREADS", str(threads))
@@ -255,7 +263,7 @@ class Launcher:
 
     def _sweep(self, server: ForkServer, nodes: Nodes) -> None:
         """Kill what an attempt has left: data-loader workers hold device memory."""
-        kept = () if server.lost else (server.pid, nodes.helper_pid)
+        kept = (*self._keepers.pids(), *(() if server.lost else (server.pid, nodes.helper_pid)))
         kill_all(lambda: [process for process in self._own_processes() if process.pid not in kept])
 
     def _own_processes(self) -> list[psutil.Process]:
@@ -264,9 +272,9 @@ class Launcher:
         }
         return [process for process in descendants(os.getpid()) if process not in foreign]
 
-    def _end_fork_server(self) -> None:
+    def _end_fork_server(self, kept: Collection[int] = ()) -> None:
         if self._server:
-            kill_all(self._own_processes)
+            kill_all(lambda: [process for process in self._own_processes() if process.pid not in kept])
             self._server.close()
             self._server = None
             reap_children()
@@ -283,6 +291,7 @@ class Launcher:
         if was_to_launcher != to_launcher and time.monotonic() - at < _SAME_SIGNAL_S:
             return
         self._signalled[number] = (time.monotonic(), to_launcher)
+        self._ctrl_cs += number == signal.SIGINT
         supervisor = self._attempt.supervisor if self._attempt else None
         if supervisor is None:
             if number in ENDING_SIGNALS or (number == signal.SIGUSR2 and not self._exchanging):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from hf_runtime._checkpoint.storage.retry import system_error
 from hf_runtime._errors import CheckpointError
-from hf_runtime._peers.tree import Tree, distributed, private_store
+from hf_runtime._peers.tree import Tree, World, private_store
 
 _T = TypeVar("_T")
 
@@ -22,19 +22,26 @@ class DiskFullError(CheckpointError):
 class Ranks:
     """The world, on links of our own: a background save must not mix with training's collectives."""
 
-    def __init__(self) -> None:
-        world = dist.group.WORLD if distributed() else None
-        self._world = weakref.ref(world) if world else None
-        self.size = dist.get_world_size() if world else 1
-        self.rank = dist.get_rank() if world else 0
-        self._tree = Tree(private_store(world, "checkpoint") if self.size > 1 else None, self.rank, self.size)
-        weakref.finalize(self, self._tree.close)
+    def __init__(self, group: Any = None) -> None:
+        """A `group` that gathers and scatters as a `Tree` does takes the world's place."""
+        self._world = world = World()
+        if group is None:
+            store = private_store(dist.group.WORLD, "checkpoint") if world.size > 1 else None
+            group = Tree(store, world.rank, world.size)
+            weakref.finalize(self, group.close)
+        self._tree = group
+        self.rank: int = group.rank
+        self.size: int = group.size
 
     @property
     def outdated(self) -> bool:
-        if self._world is None:
-            return distributed() is not None
-        return distributed() is None or self._world() is not dist.group.WORLD
+        return self._world.outdated
+
+    def everywhere(self, step: Callable[[], _T]) -> _T:
+        """Runs `step` on every rank, and gives each its own result."""
+        results = []
+        self.each(lambda: results.append(step()))
+        return results[0]
 
     def each(self, step: Callable[[], _T], then: Callable[[list[_T]], Any] = lambda _: None) -> Any:
         """Runs `step` everywhere and `then` on rank 0 with the results; all ranks get what `then` returns."""

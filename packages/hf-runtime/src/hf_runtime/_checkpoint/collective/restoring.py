@@ -17,7 +17,7 @@ from hf_runtime._checkpoint.state.source import NeedsAllRanksError, Source, uncl
 from hf_runtime._checkpoint.state.targets import Targets
 from hf_runtime._checkpoint.storage.base import Entry
 from hf_runtime._checkpoint.storage.manifest import DamagedError, Manifest, verify_files
-from hf_runtime._checkpoint.storage.tensor_files import Read, Reader
+from hf_runtime._checkpoint.storage.tensor_files import Reader
 from hf_runtime._checkpoint.tensors import Stored
 from hf_runtime._errors import CheckpointError
 
@@ -32,7 +32,7 @@ def damage(ranks: Ranks, entry: Entry, manifest: Manifest) -> str | None:
             return str(error)
         return None
 
-    found: str | None = ranks.each(check_share, _first)
+    found: str | None = ranks.each(check_share, first)
     return found
 
 
@@ -48,12 +48,78 @@ def mergeable(outline: Any) -> Any:
 
 
 class Restore:
+    """What a restore from memory and one from a folder have in common."""
+
+    _state: State
+    _source: Source
+    _reader: Any
+    _chosen: dict[str, Any]
+
+    def __init__(self, ranks: Ranks, state: MutableMapping[str, Any]) -> None:
+        self._ranks, self._live = ranks, state
+        self._reads: list[Any] = []
+        self._targets: list[tuple[Stored, Any]] = []
+
+    def _prepare(self) -> None:
+        outlines.dumps(self._chosen, _refuse_unknown)
+        targets = Targets(self._state, self._source)
+        stored = {path: leaf for path, leaf in tree.leaves(self._chosen) if isinstance(leaf, Stored)}
+        made = {}
+        for path in sorted(stored, key=lambda path: not isinstance(self._state.part_at(path)[0], Model)):
+            made[path] = targets.make(path, stored[path])
+            try:
+                pieces = tensors.pieces(made[path])
+            except CheckpointError as error:
+                raise CheckpointError(f"{tree.dotted(path)} {error}") from None
+            self._reads += self._reader.plan(stored[path], pieces)
+            self._targets.append((stored[path], made[path]))
+        self._loaded = tree.map_leaves(self._chosen, made.get)
+
+    def load(self) -> list[str]:
+        """Changes the state. Returns every rank's warnings."""
+        source = self._source
+
+        def apply() -> list[str]:
+            self._state.load(self._live, self._loaded)
+            # A new rank keeps its own stream, rather than repeat another's.
+            if self._ranks.rank < source.saved_ranks and not source.partial:
+                randomness.restore(source.file.random)
+            return source.warnings
+
+        self._ranks.each(lambda: self._reader.read(self._reads))
+        warnings: list[str] = self._ranks.each(
+            apply, lambda by_rank: list(dict.fromkeys(each for own in by_rank for each in own))
+        )
+        return warnings
+
+
+class FromMemory(Restore):
+    def __init__(
+        self, ranks: Ranks, snapshot: Any, state: MutableMapping[str, Any], *, partial: bool
+    ) -> None:
+        """Raises unless each rank finds all that it needs, split as it needs it, in its own snapshot."""
+        super().__init__(ranks, state)
+
+        def begin() -> None:
+            self._state, self._reader = State(state), snapshot
+            self._source = Source(snapshot.rank_file(), ranks.size, ranks.size, partial)
+            self._chosen = self._state.choose(self._source)
+
+        def prepare() -> None:
+            self._prepare()
+            if any(tensors.sharding(target) != stored.sharding for stored, target in self._targets):
+                raise NeedsAllRanksError
+
+        ranks.each(begin)
+        ranks.each(prepare)
+
+
+class FromFolder(Restore):
     def __init__(
         self, ranks: Ranks, folder: Path, saved_ranks: int, state: MutableMapping[str, Any], *, partial: bool
     ) -> None:
-        self._ranks, self._folder, self._live = ranks, folder, state
-        self._reads: list[Read] = []
-        self._targets: list[tuple[Stored, Any]] = []
+        super().__init__(ranks, state)
+        self._folder = folder
         self.not_finite: str | None = None
         """Found only in version 1. Later manifests say it."""
 
@@ -74,7 +140,7 @@ class Restore:
             ranks.each(self._choose_again, self._check_claims)
         ranks.each(self._prepare)
         if self._source.is_version_1:
-            self.not_finite = ranks.each(self._not_finite, _first)
+            self.not_finite = ranks.each(self._not_finite, first)
             ranks.each(self._meshes, self._warn_of_losses)
 
     def _merge_share(self) -> tuple[bytes, list[list[Stored]]]:
@@ -110,21 +176,6 @@ class Restore:
                 "Resume on as many ranks, or leave that behind with partial=True"
             )
 
-    def _prepare(self) -> None:
-        outlines.dumps(self._chosen, _refuse_unknown)
-        targets = Targets(self._state, self._source)
-        stored = {path: leaf for path, leaf in tree.leaves(self._chosen) if isinstance(leaf, Stored)}
-        made = {}
-        for path in sorted(stored, key=lambda path: not isinstance(self._state.part_at(path)[0], Model)):
-            made[path] = targets.make(path, stored[path])
-            try:
-                pieces = tensors.pieces(made[path])
-            except CheckpointError as error:
-                raise CheckpointError(f"{tree.dotted(path)} {error}") from None
-            self._reads += self._reader.plan(stored[path], pieces)
-            self._targets.append((stored[path], made[path]))
-        self._loaded = tree.map_leaves(self._chosen, made.get)
-
     def _not_finite(self) -> str | None:
         for stored, tensor in self._targets:
             if self._state.is_parameter(tensor) and not version_1.is_finite(
@@ -150,25 +201,8 @@ class Restore:
             sampled = version_1.only_sampled(source.all_ranks, self._reader)
             source.warnings[:0] = version_1.warnings(collided, sampled)
 
-    def load(self) -> list[str]:
-        """Changes the state. Returns every rank's warnings."""
-        source = self._source
 
-        def apply() -> list[str]:
-            self._state.load(self._live, self._loaded)
-            # A new rank keeps its own stream, rather than repeat another's.
-            if self._ranks.rank < source.saved_ranks and not source.partial:
-                randomness.restore(source.file.random)
-            return source.warnings
-
-        self._ranks.each(lambda: self._reader.read(self._reads))
-        warnings: list[str] = self._ranks.each(
-            apply, lambda by_rank: list(dict.fromkeys(each for own in by_rank for each in own))
-        )
-        return warnings
-
-
-def _first(found: Iterable[str | None]) -> str | None:
+def first(found: Iterable[str | None]) -> str | None:
     return next(filter(None, found), None)
 
 

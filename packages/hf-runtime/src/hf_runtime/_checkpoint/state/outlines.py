@@ -79,14 +79,17 @@ def read(folder: Path, rank: int) -> RankFile:
     own = loads(patiently((folder / rank_file(rank)).read_bytes))
     if "keys" not in own:
         return RankFile(own["outline"], own["random"], None)
+    return decode(own["state"], own["keys"])
 
+
+def decode(state: bytes, keys: dict[str, Any]) -> RankFile:
     def with_key(_: tree.Path, leaf: Any) -> Any:
         if not isinstance(leaf, Stored):
             return leaf
-        key, digest, holders = own["keys"][leaf.key]
+        key, digest, holders = keys[leaf.key]
         return leaf._replace(key=key, digest=digest, holders=holders)
 
-    taken = loads(own["state"])
+    taken = loads(state)
     return RankFile(tree.map_leaves(taken["outline"], with_key), taken["random"], taken["facts"])
 
 

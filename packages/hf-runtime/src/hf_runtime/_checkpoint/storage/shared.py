@@ -32,6 +32,9 @@ class SharedFolder:
     def lock(self) -> None:
         self._lock = acquire(self._directory)
 
+    def unlock(self) -> None:
+        self._lock = None
+
     def other_writer(self) -> str | None:
         return other_writer(self._directory)
 

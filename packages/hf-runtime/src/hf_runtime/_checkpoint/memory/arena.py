@@ -1,0 +1,95 @@
+"""The keeper's file, as this process sees it."""
+
+import ctypes
+import errno
+import logging
+import mmap
+import os
+
+import torch
+
+from hf_runtime._checkpoint.memory.pool import WINDOW_BYTES, in_pages
+from hf_runtime._errors import CheckpointError
+
+_log = logging.getLogger("hf_runtime")
+_POPULATE_READ = 22  # Linux 5.14. It maps a range far quicker than one fault a page does.
+_REGISTER_PORTABLE = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+class NoRoomError(CheckpointError):
+    pass
+
+
+class Arena:
+    """Its mappings last as long as the process, so no tensor can outlive its memory."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._windows: dict[int, int] = {}
+        self._mapped: set[int] = set()
+        self._reserved: set[int] = set()
+        self._pinned: dict[int, bool] = {}
+        self._can_pin = True
+
+    def address(self, offset: int, size_bytes: int) -> int:
+        window, inner = divmod(offset, WINDOW_BYTES)
+        if window not in self._windows:
+            # Python's own mmap would hold a descriptor for each window.
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            start = _libc.mmap(None, WINDOW_BYTES, access, mmap.MAP_SHARED, self._descriptor, offset - inner)
+            if start == ctypes.c_void_p(-1).value:
+                raise CheckpointError(f"shared memory cannot be mapped: {os.strerror(ctypes.get_errno())}")
+            for advice in (mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
+                _libc.madvise(start, WINDOW_BYTES, advice)
+            self._windows.setdefault(window, start)
+        address = self._windows[window] + inner
+        if offset not in self._mapped:
+            self._mapped.add(offset)
+            _libc.madvise(address, size_bytes, _POPULATE_READ)
+        return address
+
+    def view(self, offset: int, size_bytes: int) -> memoryview:
+        return memoryview((ctypes.c_ubyte * size_bytes).from_address(self.address(offset, size_bytes))).cast(
+            "B"
+        )
+
+    def tensor(self, offset: int, size_bytes: int) -> torch.Tensor:
+        return torch.frombuffer(self.view(offset, size_bytes), dtype=torch.uint8)
+
+    def equals(self, offset: int, address: int, size_bytes: int) -> bool:
+        return not _libc.memcmp(self.address(offset, size_bytes), address, size_bytes)
+
+    def reserve(self, offset: int, size_bytes: int) -> None:
+        """Call before a write. The pages follow this rank's NUMA policy, and a lack of them is no SIGBUS."""
+        if offset not in self._reserved:
+            try:
+                os.posix_fallocate(self._descriptor, offset, in_pages(size_bytes))
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT):
+                    raise NoRoomError("shared memory is full") from None
+                raise
+            self._reserved.add(offset)
+
+    def pin(self, offset: int, size_bytes: int) -> None:
+        """Lets a CUDA device write there directly."""
+        if self._can_pin and offset not in self._pinned:
+            register = torch.cuda.cudart().cudaHostRegister
+            if status := int(
+                register(self.address(offset, size_bytes), in_pages(size_bytes), _REGISTER_PORTABLE)
+            ):
+                self._can_pin = False
+                _log.warning("Snapshots cannot be pinned (CUDA error %d), so they will be slower.", status)
+            self._pinned[offset] = not status
+
+    def forget(self, offsets: list[int]) -> None:
+        """The keeper has freed these extents, and will not hand them out again."""
+        for offset in offsets:
+            if self._pinned.pop(offset, False):
+                torch.cuda.cudart().cudaHostUnregister(self.address(offset, 0))
+            self._mapped.discard(offset)
+            self._reserved.discard(offset)

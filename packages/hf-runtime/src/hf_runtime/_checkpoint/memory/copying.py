@@ -1,0 +1,137 @@
+"""Copies one rank's state into the arena, in chunks, of which the node's ranks share those that are equal.
+
+The first rank to reach a chunk writes it. The others compare every byte with theirs in place of a copy, and
+keep their own if any differs or if the writer is not done. So no rank waits, and nothing is taken on trust.
+"""
+
+import ctypes
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from hf_runtime._checkpoint import tensors
+from hf_runtime._checkpoint.memory.arena import Arena
+from hf_runtime._checkpoint.memory.client import Client
+from hf_runtime._checkpoint.memory.records import Action, Mark, Place, Sharing
+from hf_runtime._checkpoint.state.capture import Capture
+
+_CHUNK_BYTES = 4 << 20
+_BATCHES = 32
+_SMALL_BYTES = 256 << 10  # below this, a call into torch costs more than its threads gain
+_SAMPLE_BYTES = 32
+
+
+class _Source(NamedTuple):
+    name: tuple[Any, ...]
+    flat: torch.Tensor
+    start: int
+    size_bytes: int
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.flat[self.start : self.start + self.size_bytes]
+
+
+class Copy:
+    def __init__(self, capture: Capture) -> None:
+        self._sources: list[_Source] = []
+        self._bounce: torch.Tensor | None = None
+        places: dict[Any, Place] = {}
+
+        def place(name: str, offsets: tuple[int, ...], tensor: torch.Tensor) -> Place:
+            if (identity := tensors.identity(tensor)) not in places:  # tied weights are copied once
+                places[identity] = self._add((name, offsets), tensor)
+            return places[identity]
+
+        taken = [
+            each._replace(pieces=[(offsets, place(name, offsets, tensor)) for offsets, tensor in each.pieces])
+            for name, each in capture.taken.items()
+        ]
+        self._layout = pickle.dumps((capture.pickled, taken))
+        self.sizes = {source.size_bytes for source in self._sources}
+        self.size_bytes = sum(source.size_bytes for source in self._sources)
+
+    def _add(self, name: tuple[Any, ...], tensor: torch.Tensor) -> Place:
+        order, dense = tuple(range(tensor.ndim)), tensor.resolve_conj().resolve_neg()
+        if not dense.is_contiguous():  # such as channels_last, which then needs no second copy
+            order = tuple(sorted(order, key=dense.stride().__getitem__, reverse=True))
+            dense = dense.permute(order).contiguous()
+        flat, first = tensors.as_bytes(dense), len(self._sources)
+        for start in range(0, size := flat.numel(), _CHUNK_BYTES):
+            self._sources.append(_Source(name, flat, start, min(_CHUNK_BYTES, size - start)))
+        return Place(tuple(tensor.shape), order, range(first, len(self._sources)))
+
+    def run(self, client: Client, arena: Arena, rank: int, mark: Mark, ranks: int, *, is_alone: bool) -> None:
+        """Call after `begin`."""
+        keys: list[Any] = [None] * len(self._sources) if is_alone else self._keys()
+        written: list[int] = []
+        left = list(range(len(self._sources)))
+        for sharing in (Sharing.IF_READY, Sharing.IF_READY, Sharing.NOW_OR_NEVER, Sharing.NOW_OR_NEVER):
+            batches, left = [left] if is_alone and left else list(self._batches(left)), []
+            for batch in batches:
+                wanted = [(number, keys[number], self._sources[number].size_bytes) for number in batch]
+                answers = client.call("claim", rank, mark, written, wanted, sharing)
+                written = []
+                try:
+                    for number, (action, offset) in zip(batch, answers, strict=True):
+                        if action is Action.WRITE:
+                            _write(arena, offset, self._sources[number])
+                            written.append(number)
+                        elif action is Action.LATER:
+                            left.append(number)
+                        elif not self._equals(arena, offset, self._sources[number]):
+                            keys[number] = None
+                            left.append(number)
+                finally:
+                    for device in {self._sources[number].flat.device for number in written}:
+                        if device.type == "cuda":
+                            torch.cuda.current_stream(device).synchronize()
+        client.call("commit", rank, mark, written, ranks, self._layout)
+
+    def _batches(self, numbers: list[int]) -> Iterator[list[int]]:
+        batch, size_bytes = [], 0
+        for number in numbers:
+            batch.append(number)
+            size_bytes += self._sources[number].size_bytes
+            if size_bytes >= max(self.size_bytes / _BATCHES, _SMALL_BYTES) or number == numbers[-1]:
+                yield batch
+                batch, size_bytes = [], 0
+
+    def _keys(self) -> list[Any]:
+        """A few bytes of each chunk tell which other rank's is worth comparing with."""
+        samples: dict[int, bytes] = {}
+        on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
+        for number, (_, flat, start, size_bytes) in enumerate(self._sources):
+            count = min(size_bytes, _SAMPLE_BYTES)
+            if flat.is_cpu:
+                samples[number] = ctypes.string_at(flat.data_ptr() + start, count)
+            else:
+                on_devices.setdefault(flat.device, {})[number] = flat[start : start + count]
+        for heads in on_devices.values():
+            joined = torch.cat(list(heads.values())).cpu()
+            for number, head in zip(heads, joined.split([len(each) for each in heads.values()]), strict=True):
+                samples[number] = ctypes.string_at(head.data_ptr(), len(head))
+        return [(each.name, each.start, samples[number]) for number, each in enumerate(self._sources)]
+
+    def _equals(self, arena: Arena, offset: int, source: _Source) -> bool:
+        if source.flat.is_cpu:
+            return arena.equals(offset, source.flat.data_ptr() + source.start, source.size_bytes)
+        if self._bounce is None:
+            self._bounce = torch.empty(
+                _CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=source.flat.is_cuda
+            )
+        self._bounce[: source.size_bytes].copy_(source.tensor)
+        return arena.equals(offset, self._bounce.data_ptr(), source.size_bytes)
+
+
+def _write(arena: Arena, offset: int, source: _Source) -> None:
+    size_bytes = source.size_bytes
+    arena.reserve(offset, size_bytes)
+    if source.flat.is_cuda:
+        arena.pin(offset, size_bytes)
+    if source.flat.is_cpu and size_bytes < _SMALL_BYTES:
+        ctypes.memmove(arena.address(offset, size_bytes), source.flat.data_ptr() + source.start, size_bytes)
+    else:
+        arena.tensor(offset, size_bytes).copy_(source.tensor, non_blocking=source.flat.is_cuda)

@@ -1,0 +1,85 @@
+"""One rank's snapshot, read from the arena: as a capture to write to disk, or straight into live tensors."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hf_runtime._checkpoint import tensors
+from hf_runtime._checkpoint.memory.arena import Arena
+from hf_runtime._checkpoint.memory.pool import WINDOW_BYTES
+from hf_runtime._checkpoint.memory.records import Place, Record
+from hf_runtime._checkpoint.state import outlines
+from hf_runtime._checkpoint.state.capture import Capture
+from hf_runtime._checkpoint.tensors import Piece, Stored
+from hf_runtime._errors import CheckpointError
+
+
+class _Chunked(tensors.Lazy):
+    def __init__(self, arena: Arena, record: Record, place: Place, dtype: torch.dtype) -> None:
+        super().__init__(torch.Size(place.shape), dtype)
+        self.place, self._arena = place, arena
+        self._extents = record.extents[place.chunks.start : place.chunks.stop]
+
+    def load(self) -> torch.Tensor:
+        (first, _), size_bytes = self._extents[0], sum(size for _, size in self._extents)
+        ends = [offset + size for offset, size in self._extents]
+        is_in_one_piece = [offset for offset, _ in self._extents[1:]] == ends[:-1]
+        if is_in_one_piece and first % WINDOW_BYTES + size_bytes <= WINDOW_BYTES:
+            flat = self._arena.tensor(first, size_bytes)
+        else:
+            flat = torch.cat([self._arena.tensor(*extent) for extent in self._extents])
+        order = self.place.order
+        dense = flat.view(self.dtype).view([self.shape[dimension] for dimension in order])
+        return dense.permute([order.index(dimension) for dimension in range(self.ndim)])
+
+    def is_finite(self, *, may_be_infinite: bool) -> bool:
+        chunks = (self._arena.tensor(*extent).view(self.dtype) for extent in self._extents)
+        return all(tensors.is_finite(chunk, may_be_infinite=may_be_infinite) for chunk in chunks)
+
+    def copy_to(self, target: torch.Tensor) -> None:
+        dense = target.permute(self.place.order)
+        if target.dtype != self.dtype or not dense.is_contiguous() or dense.is_conj() or dense.is_neg():
+            target.copy_(self.load())
+            return
+        parts = tensors.as_bytes(dense).split([size for _, size in self._extents])
+        for part, extent in zip(parts, self._extents, strict=True):
+            part.copy_(self._arena.tensor(*extent))
+
+
+class Snapshot:
+    """It holds only this rank's pieces, so it fills only tensors that are split as they were."""
+
+    def __init__(self, arena: Arena, record: Record) -> None:
+        pickled, taken = pickle.loads(record.layout)
+        self.capture = Capture(pickled, {}, [])
+        for each in taken:
+            pieces = [(at, _Chunked(arena, record, place, each.stored.dtype)) for at, place in each.pieces]
+            self.capture.taken[each.stored.key] = each._replace(pieces=pieces)
+
+    def not_finite(self) -> str | None:
+        for name, taken in self.capture.taken.items():
+            if taken.is_parameter and not all(
+                piece.is_finite(may_be_infinite=not taken.is_trained) for _, piece in taken.pieces
+            ):
+                return name
+        return None
+
+    def rank_file(self) -> outlines.RankFile:
+        # In place of a digest stands something that is equal just for tensors that were one.
+        keys = {
+            name: (name, repr([piece.place for _, piece in taken.pieces]).encode(), None)
+            for name, taken in self.capture.taken.items()
+        }
+        return outlines.decode(self.capture.pickled, keys)
+
+    def plan(self, stored: Stored, pieces: Sequence[Piece]) -> list[Any]:
+        saved = {(at, piece.shape): piece for at, piece in self.capture.taken[stored.key].pieces}
+        if any((at, tensor.shape) not in saved for at, tensor in pieces):
+            raise CheckpointError(f"{stored.key} is split in another way")
+        return [(saved[at, tensor.shape], tensor) for at, tensor in pieces]
+
+    def read(self, reads: Sequence[Any]) -> None:
+        for piece, target in reads:
+            piece.copy_to(target)

@@ -1,0 +1,82 @@
+"""What ranks and their keeper say to each other."""
+
+import enum
+from typing import NamedTuple
+
+
+class Mark(NamedTuple):
+    """Names one snapshot on all ranks. Only snapshots with the same mark are ever put together."""
+
+    run: int
+    """New with each restore, and higher than any before it."""
+    lap: int
+    """Goes up when a step is not higher than the last."""
+    step: int
+
+
+class Run(NamedTuple):
+    number: int
+    ranks: int
+    base: Mark | None = None
+    """The snapshot that it resumed from. All others from before it are void."""
+
+    def owns(self, mark: Mark) -> bool:
+        return mark.run == self.number or mark == self.base
+
+
+class Place(NamedTuple):
+    """Where one piece of a tensor lies in a snapshot."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    """Its dimensions, from the slowest in memory to the quickest."""
+    chunks: range
+
+
+class Record(NamedTuple):
+    """One rank's snapshot."""
+
+    rank: int
+    mark: Mark
+    ranks: int
+    layout: bytes
+    extents: list[tuple[int, int]]
+    """The offset and size of each chunk."""
+
+
+class Inventory(NamedTuple):
+    node: str
+    run: Run | None
+    held: dict[Mark, dict[int, int]]
+    """For each mark, the ranks whose snapshot is here, each with the size of its world."""
+    superseded: set[Mark]
+    """Those whose step was saved afterwards."""
+    is_folder_deleted: bool = False
+
+
+class Sharing(enum.Enum):
+    """What a rank wants of a chunk that another has claimed under the same key."""
+
+    IF_READY = enum.auto()
+    NOW_OR_NEVER = enum.auto()
+    PROVEN = enum.auto()  # the key is a digest of every byte
+
+
+class Action(enum.Enum):
+    WRITE = enum.auto()
+    COMPARE = enum.auto()
+    LATER = enum.auto()
+    NOTHING = enum.auto()
+
+
+def whole_marks(inventories: list[Inventory]) -> list[tuple[Mark, int]]:
+    """The snapshots that these nodes hold of every rank, newest first, each with its number of ranks."""
+    run = max((each.run for each in inventories if each.run), key=lambda run: run.number, default=None)
+    if run is None or any(each.is_folder_deleted for each in inventories):
+        return []
+    found: dict[Mark, dict[int, int]] = {}
+    for inventory in inventories:
+        for mark in filter(run.owns, inventory.held):
+            found.setdefault(mark, {}).update(inventory.held[mark])
+    whole = [(mark, len(ranks)) for mark, ranks in found.items() if set(ranks.values()) == {len(ranks)}]
+    return sorted(whole, reverse=True)

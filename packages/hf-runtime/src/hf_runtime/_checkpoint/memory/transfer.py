@@ -1,0 +1,77 @@
+"""Sends one rank's snapshot to a rank on another node. Chunks that are there already do not travel."""
+
+import contextlib
+import pickle
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+import xxhash
+
+from hf_runtime._checkpoint.memory.arena import Arena, NoRoomError
+from hf_runtime._checkpoint.memory.client import Client
+from hf_runtime._checkpoint.memory.records import Action, Record, Sharing
+from hf_runtime._peers.links import Link
+
+
+def digests_of(arena: Arena, record: Record) -> list[bytes]:
+    return [xxhash.xxh3_128_digest(arena.view(*extent)) for extent in record.extents]
+
+
+def send(link: Link, arena: Arena, record: Record, digests: list[bytes]) -> None:
+    link.send(pickle.dumps((record, digests)))
+    for number in pickle.loads(link.receive()):
+        link.send_from(arena.view(*record.extents[number]))
+
+
+def receive(link: Link, client: Client, arena: Arena, *, is_replica: bool) -> bool:
+    """False if there is no room for it."""
+    record, digests = pickle.loads(link.receive())
+    name, sizes = (record.rank, record.mark), [size for _, size in record.extents]
+    if is_replica:
+        arena.forget(client.call("begin", *name, set(sizes))[1])
+    else:
+        client.call("begin_fetch", *name)
+    try:
+        wanted = list(zip(range(len(sizes)), digests, sizes, strict=True))
+        answers = enumerate(client.call("claim", *name, [], wanted, Sharing.PROVEN))
+        missing = {number: (at, sizes[number]) for number, (action, at) in answers if action is Action.WRITE}
+        try:
+            for extent in missing.values():
+                arena.reserve(*extent)
+        except NoRoomError:
+            link.send(pickle.dumps([]))
+            return False
+        link.send(pickle.dumps(list(missing)))
+        for extent in missing.values():
+            link.receive_into(arena.view(*extent))
+        client.call("commit", *name, list(missing), record.ranks, record.layout)
+    finally:
+        client.call("abandon", *name)
+    return True
+
+
+@contextlib.contextmanager
+def meanwhile(work: Callable[[], None], links: Iterable[Link]) -> Iterator[None]:
+    """Ranks that send to each other in a ring must receive at the same time. A failure closes `links`."""
+    errors: list[BaseException] = []
+
+    def fail(error: BaseException) -> None:
+        errors.append(error)
+        for link in links:
+            link.hang_up()
+
+    def run() -> None:
+        try:
+            work()
+        except Exception as error:  # noqa: BLE001 - raised below
+            fail(error)
+
+    thread = threading.Thread(target=run, name="hf-runtime-transfer", daemon=True)
+    thread.start()
+    try:
+        yield
+    except BaseException as error:  # noqa: BLE001 - raised below
+        fail(error)
+    thread.join()
+    if errors:
+        raise errors[0]
