@@ -1,5 +1,6 @@
 """Runs under hf-spawn: trains each layout for two steps beside one plain process, and measures its memory."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -14,15 +15,19 @@ from hf_autosettings._model.blocks.embedding import Embedding
 from hf_autosettings._trainer.data_parallel import local
 from hf_autosettings._trainer.network import Decoder
 from hf_autosettings._trainer.train import Trainer
+from hf_autosettings._trainer.weights import materialise
 
 BATCH, SEQ_LEN = 8, 32
 
 
-def reference(model, steps):
+@functools.cache
+def reference(model, ep, imbalance, steps):
     embedding = model.needs(Embedding)
-    decoder = Decoder(model, range(model.layers), embedding.vocab, SEQ_LEN, fused_norm=False)
-    if embedding.tied:
-        decoder.head.weight = decoder.embedding.weight
+    with torch.device("meta"):
+        decoder = Decoder(model, range(model.layers), embedding.vocab, SEQ_LEN, fused_norm=False)
+    materialise(decoder, torch.device("cpu"))
+    for mixture in decoder.mixtures():
+        mixture.unbalance(ep, imbalance)
     adam = torch.optim.AdamW(decoder.parameters(), lr=1e-3)
     for number in range(steps):
         tokens = torch.randint(
@@ -47,8 +52,8 @@ class SavedTensors:
 
     def pack(self, tensor):
         storage = local(tensor).untyped_storage()
-        weights = {
-            local(each).untyped_storage().data_ptr()
+        weights = {  # FSDP swaps them as it goes. `to_local` would take most of the test's time.
+            getattr(each, "_local_tensor", each).untyped_storage().data_ptr()
             for each in (*self.decoder.parameters(), *self.decoder.buffers())
         }
         if storage.data_ptr() in weights:
@@ -75,7 +80,8 @@ def check(config, layout):
     with torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda held: held[0]):
         loss = torch.tensor(float(sum(trainer.step(1))))
     dist.all_reduce(loss)
-    wanted_loss, wanted = reference(model, steps=2)
+    imbalance = layout["routing_imbalance"]
+    wanted_loss, wanted = reference(model, layout["ep"] if imbalance > 1 else 1, imbalance, steps=2)
     errors = []
     for name, weight in trainer.decoder.named_parameters():
         got = weight.grad.full_tensor() if isinstance(weight.grad, DTensor) else weight.grad
@@ -83,13 +89,17 @@ def check(config, layout):
     weights = list(trainer.decoder.parameters())
     return {
         "stage": trainer.mesh.get_local_rank("pp"),
+        "is_busiest": imbalance == 1 or trainer.expert_mesh.get_local_rank() == 0,
         "loss": loss.item() / (trainer.layout.dp * trainer.layout.tp),
         "wanted_loss": wanted_loss,
         "gradient_error": max(errors) / max(each.abs().max().item() for each in wanted.values()),
         "weights": size_of(weights),
         "gradients": size_of(weight.grad for weight in weights),
         "optimizer": size_of(
-            tensor for state in trainer.optimizer.adam.state.values() for tensor in state.values()
+            tensor
+            for each in trainer.optimizers
+            for state in each.adam.state.values()
+            for tensor in state.values()
         ),
         "activations": saved.peak,
     }
@@ -97,6 +107,7 @@ def check(config, layout):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
+    torch.set_num_threads(1)  # On a busy machine, threads spin for each other.
     dist.init_process_group("gloo")
     results = {name: check(*case) for name, case in json.loads((folder / "cases.json").read_text()).items()}
     (folder / f"rank-{dist.get_rank()}.json").write_text(json.dumps(results))

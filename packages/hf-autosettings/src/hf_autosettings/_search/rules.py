@@ -9,10 +9,12 @@ import numpy as np
 from hf_autosettings._cost.pipelines import schedule_misfits, schedule_rules
 from hf_autosettings._model.blocks.attention import Attention
 from hf_autosettings._model.blocks.embedding import Embedding, Head
+from hf_autosettings._model.blocks.experts import Experts
 from hf_autosettings._model.blocks.mlp import Mlp
 from hf_autosettings._model.blocks.residuals import Residuals
 from hf_autosettings._model.config import MAX_LAYERS
 from hf_autosettings._model.model import Model
+from hf_autosettings._model.stack import Block
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.option_rules import option_rules
 from hf_autosettings._search.problem import Problem
@@ -21,8 +23,6 @@ from hf_autosettings._spec.framework import Framework
 from hf_autosettings._spec.layout import ALL_TO_ALL, FLASH, FULL, GRAD_FP32, Layout, decode, encode
 from hf_autosettings._spec.pipeline_layout import read_chunks
 from hf_autosettings._spec.rule import Rule
-
-_DENSE_BLOCKS = (Embedding, Residuals, Attention, Mlp, Head)
 
 
 def rules_of(problem: Problem) -> list[Rule]:
@@ -126,12 +126,12 @@ def _framework_rules(job: Job, framework: Framework) -> Iterator[Rule]:
             ),
             f"{who} keeps gradients in fp32 or in the weights' own 16-bit dtype",
         )
-    if framework.dense_only:
-        plain = all(type(block) in _DENSE_BLOCKS for block in job.model.stack.blocks())
+    if framework.plain_only:
+        plain = all(map(_is_plain, job.model.stack.blocks()))
         yield Rule(
             "tp",
             lambda x: plain,
-            f"{who} builds no expert, latent-attention or vision layers, only plain ones",
+            f"{who} builds only plain attention, MLPs and experts: no latent or gated attention, and no recurrent or vision layers",
         )
         yield _among("attention", ["flash"], who)
         yield _among("dp_overlap", framework.dp_overlap, who)
@@ -140,6 +140,14 @@ def _framework_rules(job: Job, framework: Framework) -> Iterator[Rule]:
             lambda x: (x.dtype == encode("dtype", "fp32")) == (x.grad_dtype == encode("grad_dtype", "fp32")),
             f"{who} keeps gradients in the job's dtype",
         )
+
+
+def _is_plain(block: Block) -> bool:
+    if type(block) is Attention:
+        return not (block.gate or block.values_are_keys) and block.value_dim == block.head_dim
+    if type(block) is Residuals:
+        return len(block.around) == 2
+    return type(block) in (Embedding, Mlp, Experts, Head)
 
 
 def _split_rules(job: Job) -> Iterator[Rule]:

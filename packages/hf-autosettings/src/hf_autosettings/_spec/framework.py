@@ -39,7 +39,7 @@ class Framework:
     split_by_cost: bool = False  # It places the layers itself, counting the output layer.
     ties_across_stages: bool = True
     negotiates_shapes: bool = False  # Stages block on the host to agree on each tensor before sending it.
-    dense_only: bool = False
+    plain_only: bool = False  # It builds only plain attention, MLPs and experts.
     mixes_16_bit_dtypes: bool = True  # Gradients may be in bf16 beside fp16 weights, or the reverse.
     splits_biased_experts: bool = True  # Else experts with biases need tp 1, and none may be shared.
 

@@ -15,17 +15,23 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def shard_weights(decoder: Decoder, mesh: DeviceMesh, zero: int) -> None:
+def shard_weights(decoder: Decoder, mesh: DeviceMesh, expert_replicas: DeviceMesh | None, zero: int) -> None:
+    if expert_replicas:
+        for mixture in decoder.mixtures():
+            fully_shard(mixture.experts, mesh=expert_replicas, reshard_after_forward=zero == 3)
     for layer in decoder.layers.values():
         fully_shard(layer, mesh=mesh, reshard_after_forward=zero == 3)
     fully_shard(decoder, mesh=mesh, reshard_after_forward=False)
 
 
 class Optimizer:
-    """AdamW on this rank's part of each weight. torch's ZeroRedundancyOptimizer takes no DTensor."""
+    """AdamW on this rank's part of weights that `mesh` replicates. torch's ZeroRedundancyOptimizer takes no DTensor.
 
-    def __init__(self, module: nn.Module, mesh: DeviceMesh, zero: int) -> None:
-        self.module, self.mesh = module, mesh
+    `sources` is the number of ranks whose tokens each gradient adds up: `ep` for experts.
+    """
+
+    def __init__(self, weights: list[nn.Parameter], mesh: DeviceMesh, zero: int, sources: int = 1) -> None:
+        self.weights, self.mesh, self.sources = weights, mesh, sources
         self.averages = zero < 2 and mesh.size() > 1
         self.parts = mesh.size() if zero == 1 else 1
         self.adam: torch.optim.AdamW | None = None
@@ -35,8 +41,11 @@ class Optimizer:
         return flat.tensor_split(self.parts)[self.mesh.get_local_rank()] if self.parts > 1 else flat
 
     def step(self) -> None:
-        weights = list(self.module.parameters())
+        weights = self.weights
         gradients = [weight.grad for weight in weights if weight.grad is not None]
+        if self.sources > 1:
+            for gradient in gradients:
+                local(gradient).div_(self.sources)
         if self.averages:
             shares = [local(gradient).div_(self.mesh.size()) for gradient in gradients]
             _wait([dist.all_reduce(share, group=self.mesh.get_group(), async_op=True) for share in shares])

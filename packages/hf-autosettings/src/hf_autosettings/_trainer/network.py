@@ -1,16 +1,16 @@
-"""A plain decoder, or one pipeline stage of it. It knows nothing of parallelism."""
-
-import zlib
+"""A plain decoder, or one pipeline stage of it. Build it on the meta device, and `materialise` it."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from hf_autosettings._model.blocks import attention, mlp
+from hf_autosettings._model.blocks import attention, experts, mlp
 from hf_autosettings._model.blocks.embedding import Embedding, Head
 from hf_autosettings._model.blocks.residuals import Residuals
 from hf_autosettings._model.model import Model
 from hf_autosettings._model.norm import Norm
+from hf_autosettings._trainer.feed_forward import Mixture, Mlp
 
 
 class RmsNorm(nn.Module):
@@ -66,24 +66,13 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return x * rotation[0] + torch.cat([-x[..., half:], x[..., :half]], dim=-1) * rotation[1]
 
 
-class Mlp(nn.Module):
-    def __init__(self, block: mlp.Mlp) -> None:
-        super().__init__()
-        self.gate = nn.Linear(block.hidden, block.ffn, block.bias) if block.gated else None
-        self.up = nn.Linear(block.hidden, block.ffn, block.bias)
-        self.down = nn.Linear(block.ffn, block.hidden, block.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down(F.silu(self.gate(x)) * self.up(x) if self.gate else F.gelu(self.up(x)))
-        return output
-
-
 class Layer(nn.Module):
-    def __init__(self, model: Model, index: int, fused_norm: bool) -> None:
+    def __init__(self, model: Model, index: int, fused_norm: bool, expert_mesh: DeviceMesh | None) -> None:
         super().__init__()
         mixer, residuals = model.stack.in_layers(attention.Attention)[index], model.needs(Residuals)
         self.attention = Attention(mixer or model.attention, fused_norm)
-        self.mlp = Mlp(model.mlp)
+        sparse, dense = (model.stack.in_layers(experts.Experts)[index], model.stack.in_layers(mlp.Mlp)[index])
+        self.mlp = Mixture(sparse, expert_mesh) if sparse else Mlp(dense or model.mlp)
         self.before = nn.ModuleList(_norm(residuals.norm, model.hidden, fused_norm) for _ in range(2))
         self.after = nn.ModuleList(
             _norm(residuals.norm, model.hidden, fused_norm) if residuals.sandwich else nn.Identity()
@@ -101,27 +90,41 @@ class Decoder(nn.Module):
 
     rotation: Tensor
 
-    def __init__(self, model: Model, layers: range, vocab: int, seq_len: int, fused_norm: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        layers: range,
+        vocab: int,
+        seq_len: int,
+        fused_norm: bool,
+        expert_mesh: DeviceMesh | None = None,
+    ) -> None:
         super().__init__()
         first, last = layers.start == 0, layers.stop == model.layers
         positions, head_dim = model.needs(Embedding).positions, model.attention.head_dim
         self.embedding = nn.Embedding(vocab, model.hidden) if first else None
         self.positions = nn.Embedding(max(positions, seq_len), model.hidden) if first and positions else None
-        self.layers = nn.ModuleDict({str(index): Layer(model, index, fused_norm) for index in layers})
+        self.layers = nn.ModuleDict(
+            {str(index): Layer(model, index, fused_norm, expert_mesh) for index in layers}
+        )
         self.norm = _norm(model.needs(Head).norm, model.hidden, fused_norm) if last else None
         self.head = nn.Linear(model.hidden, vocab, bias=False) if last else None
+        self.is_tied = model.needs(Embedding).tied
+        self.register_buffer("rotation", torch.empty(2, seq_len, 1, head_dim), persistent=False)
+
+    def tie(self) -> None:
+        if self.is_tied and self.head and self.embedding:
+            self.head.weight = self.embedding.weight
+
+    def fill_rotation(self) -> None:
+        _, seq_len, _, head_dim = self.rotation.shape
         angles = torch.outer(
-            torch.arange(seq_len),
-            1e4 ** -(torch.arange(head_dim) * 2 % head_dim / head_dim),
+            torch.arange(seq_len), 1e4 ** -(torch.arange(head_dim) * 2 % head_dim / head_dim)
         )
-        self.register_buffer(
-            "rotation", torch.stack([angles.cos(), angles.sin()])[:, :, None], persistent=False
-        )
-        # Seeded by name, so that every layout starts from the same weights.
-        for name, parameter in self.named_parameters():
-            if parameter.dim() > 1 or name.endswith("bias"):
-                generator = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
-                nn.init.normal_(parameter, std=0.02, generator=generator)
+        self.rotation.copy_(torch.stack([angles.cos(), angles.sin()])[:, :, None])
+
+    def mixtures(self) -> list[Mixture]:
+        return [module for module in self.modules() if isinstance(module, Mixture)]
 
     def forward(self, x: Tensor) -> Tensor:
         if self.embedding:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor.parallel import loss_parallel
 
 from hf_autosettings._cost.stages import stage_sizes
@@ -23,6 +23,7 @@ from hf_autosettings._trainer.data_parallel import Optimizer, shard_weights
 from hf_autosettings._trainer.network import Decoder
 from hf_autosettings._trainer.pipeline_parallel import schedule_for
 from hf_autosettings._trainer.tensor_parallel import split_cross_entropy, split_tensors
+from hf_autosettings._trainer.weights import materialise
 
 _BACKENDS = {"gpu": ("cuda", "nccl"), "npu": ("npu", "hccl"), "cpu": ("cpu", "gloo")}
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -38,9 +39,16 @@ class Trainer:
         self.mesh = init_device_mesh(
             device.type, (layout.pp, layout.dp, layout.tp), mesh_dim_names=("pp", "dp", "tp")
         )
+        self.expert_mesh: DeviceMesh | None = None
+        self.expert_replicas: DeviceMesh | None = None
+        if layout.ep > 1:  # Neighbouring replicas share out the experts. The rules leave them no tp.
+            shape = (layout.pp, layout.dp // layout.ep, layout.ep)
+            mesh = init_device_mesh(device.type, shape, mesh_dim_names=("pp", "replicas", "ep"))
+            self.expert_mesh, self.expert_replicas = mesh["ep"], mesh["replicas"]
         self.decoder = self._build(model, seq_len)
+        materialise(self.decoder, device)
         self.schedule = schedule_for(self.decoder, self.mesh["pp"], device, self.micro_batches, self._loss)
-        self.optimizer = Optimizer(self.decoder, self.mesh["dp"], layout.zero)
+        self.optimizers = self._optimizers()
 
     def _build(self, model: Model, seq_len: int) -> Decoder:
         layout, stage = self.layout, self.mesh.get_local_rank("pp")
@@ -49,17 +57,31 @@ class Trainer:
         )
         layers = range(sum(sizes[:stage]), sum(sizes[: stage + 1]))
         padded_vocab = -(-self.vocab // layout.tp) * layout.tp
-        decoder = Decoder(model, layers, padded_vocab, seq_len, layout.fused_norm).to(_DTYPES[layout.dtype])
+        with torch.device("meta"):
+            decoder = Decoder(model, layers, padded_vocab, seq_len, layout.fused_norm, self.expert_mesh)
+        decoder.to(_DTYPES[layout.dtype])
+        for mixture in decoder.mixtures():
+            mixture.unbalance(layout.ep, 1.0 if layout.balanced_routing else layout.routing_imbalance)
         if layout.tp > 1:
             split_tensors(decoder, self.mesh["tp"])
-        if model.needs(Embedding).tied and decoder.head and decoder.embedding:
-            decoder.head.weight = decoder.embedding.weight
+        decoder.tie()
         if layout.recompute == "full":
             for name in list(decoder.layers)[: layout.recompute_layers]:
                 decoder.layers[name] = checkpoint_wrapper(decoder.layers[name], preserve_rng_state=False)
         if layout.zero >= 2 and layout.dp > 1:
-            shard_weights(decoder, self.mesh["dp"], layout.zero)
-        return decoder.to(self.device)
+            shard_weights(decoder, self.mesh["dp"], self.expert_replicas, layout.zero)
+        return decoder
+
+    def _optimizers(self) -> list[Optimizer]:
+        zero, weights = self.layout.zero, list(self.decoder.parameters())
+        routed = [weight for mixture in self.decoder.mixtures() for weight in mixture.experts.parameters()]
+        if not (routed and self.expert_replicas):
+            return [Optimizer(weights, self.mesh["dp"], zero)]
+        apart = set(map(id, routed))
+        return [
+            Optimizer([weight for weight in weights if id(weight) not in apart], self.mesh["dp"], zero),
+            Optimizer(routed, self.expert_replicas, zero, sources=self.layout.ep),
+        ]
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         logits, targets = logits.flatten(0, 1).float(), targets.flatten()
@@ -74,7 +96,8 @@ class Trainer:
         self.decoder.zero_grad()
         with loss_parallel() if self.layout.tp > 1 else nullcontext():
             losses = self.schedule(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
-        self.optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         return losses
 
 

@@ -116,7 +116,7 @@ class Attention(Block):
             lambda x: (x.cp_mode != ALL_TO_ALL) | (kv_heads % (x.tp * x.cp) == 0),
             f"with all-to-all, tp * cp must divide the {kv_heads} key-value heads",
         )
-        if framework.dense_only and self.qk_norm != "none":
+        if framework.plain_only and self.qk_norm != "none":
             yield Rule("tp", lambda x: x.tp == 1, f"{framework.name} cannot split normed heads")
 
     def work(self, shard: Shard) -> Work:
