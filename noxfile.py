@@ -218,6 +218,15 @@ def cuda(session: nox.Session) -> None:
 
 
 @nox.session
+def one_gpu(session: nox.Session) -> None:
+    """All five packages on one NVIDIA GPU. `tests` runs the same on the CPU."""
+    if not shutil.which("nvidia-smi"):
+        session.error("This needs an NVIDIA GPU, and there is no nvidia-smi here. Try `nox -s tests`.")
+    install(session, *by_path(PACKAGES, "test"), "nvidia-ml-py")
+    pytest(session, "tests/test_one_gpu.py", "-m", "cuda")
+
+
+@nox.session
 def npu(session: nox.Session) -> None:
     """The plugin, bench and doctor on two Ascend NPUs. Source CANN's set_env.sh first."""
     if not shutil.which("npu-smi"):
