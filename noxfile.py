@@ -39,7 +39,14 @@ PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 TORCHES = {"oldest": "torch==2.6.0", "newest": "torch"}
 LINTERS = ["ruff", "mypy", "import-linter", "types-psutil"]
 TRAINING_LIBRARIES = ["transformers", "accelerate", "lightning", "deepspeed", "torchdata", "megatron-core"]
-TEST_TOOLS = [*TRAINING_LIBRARIES, "py-spy", "playwright", "expecttest", "kubernetes-validate"]
+TEST_TOOLS = [
+    *TRAINING_LIBRARIES,
+    "py-spy",
+    "playwright",
+    "axe-playwright-python",
+    "expecttest",
+    "kubernetes-validate",
+]
 KUBERNETES = "1.34"
 # Its wheel has Megatron-LM's argument parser, which judges the flags that the planner emits.
 MEGATRON_PARSER = "0.19.2"

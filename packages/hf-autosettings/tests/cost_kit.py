@@ -10,7 +10,7 @@ import numpy as np
 from hf_autosettings import Layout
 from hf_autosettings._cost.estimate import CostModel
 from hf_autosettings._cost.memory import memory_of
-from hf_autosettings._cost.step_time import step_time_of, time_by_cause
+from hf_autosettings._cost.step_time import step_time_of, times_by_cause
 from hf_autosettings._model.model import Model
 from hf_autosettings._model.stack import Block, Stack
 from hf_autosettings._model.work import Work
@@ -90,7 +90,7 @@ class Toy:
             return step_time_of(self.load, self.cost.constants)
 
     def seconds(self, cause):
-        return time_by_cause(self.load, self.step)[cause]
+        return times_by_cause(self.load, self.step)[cause].item()
 
     def bytes(self, kind):
         """For each stage."""

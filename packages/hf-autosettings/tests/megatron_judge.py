@@ -80,7 +80,22 @@ def judge(launch):
         "args": vars(args),
         "data_parallel": vars(training.get_megatron_ddp_config(args)),
         "chunks": chunks,
+        "flops": logged_flops(args),
     }
+
+
+def logged_flops(args):
+    """Of a step. A run gets the padded vocabulary from its tokenizer, by this rule."""
+    from megatron.training import training, vocab_utils
+
+    args = copy.copy(args)
+    args.padded_vocab_size = vocab_utils.calculate_padded_vocab_size(
+        args.vocab_size or args.padded_vocab_size or 1,
+        args.make_vocab_size_divisible_by,
+        args.tensor_model_parallel_size,
+        logging_enabled=False,
+    )
+    return training.num_floating_point_operations(args, args.global_batch_size)
 
 
 def verdict(launch):

@@ -12,6 +12,7 @@ __all__ = [
     "Diagnosis",
     "Emitted",
     "Explanation",
+    "Failures",
     "InputError",
     "Job",
     "Layout",
@@ -28,6 +29,7 @@ __all__ = [
     "Trials",
     "add_arguments",
     "calibrate",
+    "choose_size",
     "compare_sizes",
     "diagnose",
     "emit",
@@ -57,9 +59,11 @@ if TYPE_CHECKING:
     from hf_autosettings._report.page import write_report
     from hf_autosettings._search.cluster_sizes import Budget, compare_sizes
     from hf_autosettings._search.explain import Explanation, Stage, explain
+    from hf_autosettings._search.failures import Failures
     from hf_autosettings._search.job import Job
     from hf_autosettings._search.results import Candidate, Plan, Shortfall
     from hf_autosettings._search.search import search
+    from hf_autosettings._search.size_choice import choose_size
     from hf_autosettings._search.vision_split import Split, SplitPlan, search_dist_train
     from hf_autosettings._spec.layout import Layout
     from hf_autosettings._spec.profile import Profile
@@ -88,6 +92,8 @@ else:
         "_calibration.scores": "Scores",
         "_search.search": "search",
         "_search.cluster_sizes": "Budget compare_sizes",
+        "_search.failures": "Failures",
+        "_search.size_choice": "choose_size",
         "_trials.measured_search": "measured_search",
         "_trials.profiling": "measure_profile",
         "_trials.settings": "Trials",

@@ -24,6 +24,7 @@ from hf_autosettings._model.blocks.latent_attention import LatentAttention
 from hf_autosettings._model.blocks.linear_attention import GatedDeltaNet
 from hf_autosettings._model.blocks.mamba import Mamba
 from hf_autosettings._model.load import built_in_configs
+from hf_autosettings._search.results import throughput
 from hf_autosettings._spec.layout import LAYOUT_COLUMNS, kept_choices
 from hf_autosettings._spec.pipeline_layout import read_chunks, write_chunks
 from hf_autosettings._trials.command import launch_of
@@ -231,7 +232,9 @@ def check(job, layout, verdict):
         symbols = args["hybrid_layer_pattern"].partition("/")[0].replace("|", "")
         assert [symbol == "M" for symbol in symbols] == list(map(bool, model.stack.in_layers(Mamba)))
     if model.stack.find(GatedDeltaNet):
-        expected["linear_attention_freq"] = list(map(bool, model.stack.in_layers(GatedDeltaNet)))
+        period = args["linear_attention_freq"]
+        linear = [(at + 1) % period != 0 for at in range(model.layers)]
+        assert linear == list(map(bool, model.stack.in_layers(GatedDeltaNet)))
     assert {name: args[name] for name in expected} == expected
     assert (
         args["num_query_groups"] if args["group_query_attention"] else model.attention.heads
@@ -303,6 +306,17 @@ def test_megatron_takes_the_top_picks_for_every_built_in_model(judged):
     assert len(picks) == 2 * len(CONFIGS)
     for pick, verdict in zip(picks, judged([launched(emit(*pick).command) for pick in picks]), strict=True):
         check(*pick, verdict)
+
+
+@needs_parser
+def test_tflops_are_what_megatron_would_log(judged, plans, commands):
+    verdicts, wrong = judged([launched(each.command) for each in commands]), {}
+    for (job, layout), verdict in zip(plans, verdicts, strict=True):
+        assert "refusal" not in verdict, (job.model.name, layout)
+        logged = verdict["flops"] / (2.0 * job.devices * 1e12)
+        if abs((ratio := throughput(job, layout, 2.0)["tflops_per_device"] / logged) - 1) > 1e-3:
+            wrong[job.model.name, layout.mtp_layers] = ratio
+    assert wrong == {}
 
 
 @needs_parser

@@ -18,6 +18,8 @@ _COMMANDS = {
         f"search {_JOB}",
         "search ... --tp 4,8 --dtype fp8 --emit megatron --report plan.html",
         "search ... --devices 64,128,256 --tokens 2T --price-per-device-hour 2.5",
+        "search ... --tokens 2T --deadline-days 30 --device-mtbf-hours 50000",
+        "search ... --device h100-sxm-80gb,b200-sxm-180gb --tokens 2T --price-per-device-hour 2.5,5",
         "search --from-script pretrain.sh --device h100-sxm-80gb --set vocab-size=128256",
         f"search {_LOCAL} --type mixed",
         "search ... --type mixed -- pretrain_gpt.py --num-layers 32 ...",
@@ -77,6 +79,15 @@ def _counts(text: str) -> list[int]:
         ) from None
 
 
+def _prices(text: str) -> list[float]:
+    try:
+        return [float(price) for price in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a price such as 2.5, or one for each device such as 2.5,4"
+        ) from None
+
+
 def _setting(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (name and equals):
@@ -114,6 +125,7 @@ def build_parser() -> argparse.ArgumentParser:
         _job_options(command[name])
         _pin_options(command[name])
     _search_options(command["search"])
+    _run_options(command["search"])
     for name in ("search", "profile"):
         _trial_options(command[name])
     command["profile"].add_argument("--layers", type=int, default=2, help="of the cut-down model (default 2)")
@@ -147,7 +159,12 @@ def build_parser() -> argparse.ArgumentParser:
 def _job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the job").add_argument
     add("--model", help="a config.json, a model folder, a Hub name, or one of `hf-autosettings models`")
-    add("--device", required=True, help="one of `hf-autosettings devices`, or a device file")
+    add(
+        "--device",
+        required=True,
+        metavar="NAME[,NAME...]",
+        help="one of `hf-autosettings devices`, or a device file; a search compares several",
+    )
     add("--devices", type=_counts, metavar="N[,N...]", help="how many; a search compares several counts")
     add("--global-batch", type=int, metavar="N", help="sequences a step")
     add("--seq-len", type=int, metavar="N", help="tokens a sequence")
@@ -204,14 +221,44 @@ def _search_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--top", type=int, default=3, metavar="N", help="layouts to show (default 3)")
     add("--dist-train", action="store_true", help="give the vision encoder devices and a layout of its own")
-    add("--tokens", type=_tokens, help="of the whole run, such as 2T: shows days")
-    add("--price-per-device-hour", type=float, metavar="PRICE", help="with --tokens: shows the cost")
     add(
         "--emit",
         choices=("megatron", "mindspeed", "torchtitan", "deepspeed"),
         help="print the best layout's launch command",
     )
     add("--report", metavar="FILE.html", help="write a page with every layout, which works offline")
+
+
+def _run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the whole run").add_argument
+    add("--tokens", type=_tokens, help="such as 2T: shows days")
+    add(
+        "--price-per-device-hour",
+        type=_prices,
+        metavar="PRICE",
+        help="with --tokens: shows the cost. One for each --device",
+    )
+    add("--deadline-days", type=float, metavar="D", help="in place of --devices: the fewest that end in time")
+    add(
+        "--max-cost",
+        type=_scaled({"k": 1e3, "m": 1e6}, "500k or 2e6"),
+        metavar="C",
+        help="in place of --devices: the count that ends soonest within this cost",
+    )
+    add(
+        "--device-mtbf-hours",
+        type=float,
+        metavar="H",
+        help="between failures of one device: shows how often to save, and the time lost",
+    )
+    add(
+        "--restart-time",
+        dest="restart_s",
+        type=_seconds,
+        metavar="TIME",
+        help="from a failure until the ranks run again (default 5m)",
+    )
+    add("--storage-gb-s", type=float, metavar="N", help="gigabytes a second for a checkpoint (default 10)")
 
 
 def _trial_options(parser: argparse.ArgumentParser) -> None:

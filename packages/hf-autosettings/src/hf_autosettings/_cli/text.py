@@ -1,7 +1,7 @@
 """Results as text for a terminal."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hf_autosettings._search.cluster_sizes import Budget
 from hf_autosettings._search.job import Job
@@ -37,9 +37,10 @@ def billions(count: int) -> str:
     return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
 
 
-def headline(job: Job, devices: object = None) -> str:
+def headline(job: Job, on: str = "") -> str:
     return (
-        f"{job.model.name} ({billions(job.model.parameters)} parameters) on {devices or job.devices} x {job.device.name}, "
+        f"{job.model.name} ({billions(job.model.parameters)} parameters) "
+        f"on {on or f'{job.devices} x {job.device.name}'}, "
         f"{job.framework}, {job.global_batch} sequences of {job.seq_len} tokens"
     )
 
@@ -60,20 +61,31 @@ def _layout_cells(layout: Layout) -> dict[str, object]:
     return cells | {"options": ", ".join(options)}
 
 
+def days_cells(figures: Mapping[str, Any]) -> dict[str, object]:
+    days, low, high = (
+        f"{n:,.0f}" if n >= 100 else f"{n:.3g}" for n in (figures["days"], *figures["days_range"])
+    )
+    return {
+        "days": f"{days} ({low}-{high})",
+        "cost": "" if figures["cost"] is None else f"{figures['cost']:,.0f}",
+    }
+
+
 def candidate_cells(candidate: Candidate, budget: Budget | None = None) -> dict[str, object]:
     cells = _layout_cells(candidate.layout)
     options, (low, high) = cells.pop("options"), candidate.step_time_range_s
     cells |= {
         "step s": f"{candidate.step_time_s:.4g} ({low:.3g}-{high:.3g})",
         "tokens/s": f"{candidate.tokens_per_s:,.0f}",
+        "TFLOP/s": f"{candidate.tflops_per_device:.0f}"
+        if candidate.tflops_per_device >= 10
+        else f"{candidate.tflops_per_device:.2g}",
         "MFU": f"{candidate.mfu:.0%}",
         "peak GiB": f"{candidate.peak_allocated_gib:.1f}",
         "free GiB": f"{candidate.headroom_gib:.1f}",
     }
     if budget:
-        figures = budget.figures(candidate)
-        cells["days"] = "{:.3g} ({:.3g}-{:.3g})".format(figures["days"], *figures["days_range"])
-        cells["cost"] = "" if figures["cost"] is None else f"{figures['cost']:,.0f}"
+        cells |= days_cells(budget.figures(candidate))
     measured = "time, memory" if candidate.memory_measured else "time" if candidate.measured else ""
     return cells | {"measured": measured, "options": options}
 
@@ -93,17 +105,6 @@ def plan_text(plan: Plan, budget: Budget | None) -> list[object]:
         f"{headline(plan.job)}\n{plan.evaluated:,} layouts evaluated; {basis}.",
         table(rows) if rows else "",
     ]
-
-
-def sizes_text(job: Job, plans: Mapping[int, Plan | str], budget: Budget | None) -> list[object]:
-    rows, gaps = [], []
-    for devices, plan in plans.items():
-        if isinstance(plan, str) or not plan.layouts:
-            gaps.append(f"{devices} devices: {plan if isinstance(plan, str) else plan.shortfall}")
-        else:
-            rows.append({"devices": devices, **candidate_cells(plan.layouts[0], budget)})
-    title = f"{headline(job, ', '.join(map(str, plans)))}\nThe best layout for each size; all figures are predicted."
-    return [title, table(rows) if rows else "", "\n".join(gaps)]
 
 
 def comparison_text(yours: "Explanation", best: Candidate | None, changes: Sequence[str]) -> list[object]:

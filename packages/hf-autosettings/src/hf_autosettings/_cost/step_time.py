@@ -80,9 +80,9 @@ def _offload_s(load: Workload, stage_s: Array) -> Amount:
     return sum(np.maximum(one_way_s - stage_s * share, 0) for share in (1 / 3, 2 / 3))
 
 
-def time_by_cause(load: Workload, step: StepTime) -> dict[str, float]:
-    """Where the first layout's step goes, as its slowest stage sees it. The parts add up to the step."""
-    stage = int(step.stage_s[:, 0].argmax())
+def times_by_cause(load: Workload, step: StepTime) -> dict[str, Array]:
+    """Where each layout's step goes, as its slowest stage sees it. The parts add up to the step."""
+    slowest = step.stage_s.argmax(axis=0), np.arange(step.stage_s.shape[1])
     by_stage = {
         name: load.over_layers([kind.parts[name] for kind in step.kinds])
         + load.at_ends(step.front.parts[name], step.back.parts[name])
@@ -90,8 +90,8 @@ def time_by_cause(load: Workload, step: StepTime) -> dict[str, float]:
     }
     by_stage["recompute"] += load.recomputed * load.over_layers([kind.redo_s for kind in step.kinds])
     by_stage["offload"] = step.offload_s + np.zeros_like(step.stage_s)
-    inside = {name: float((seconds * load.micro_batches)[stage, 0]) for name, seconds in by_stage.items()}
+    inside = {name: (seconds * load.micro_batches)[slowest] for name, seconds in by_stage.items()}
     return inside | {
-        name: inside.get(name, 0) + float(np.ravel(seconds)[0])
+        name: inside.get(name, np.zeros(len(slowest[1]))) + seconds
         for name, seconds in step.outside_layers.items()
     }

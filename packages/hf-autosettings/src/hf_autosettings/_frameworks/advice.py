@@ -105,6 +105,13 @@ def compare(
     return yours, script_changes(as_script(flags), job, yours.layout, best.layout)
 
 
+def compare_with_best(setup: "Setup", plan: Plan) -> tuple[Explanation, list[str]]:
+    if setup.framework not in ("torchtitan", "deepspeed"):
+        return compare(setup, plan, own_flags(setup))
+    # Only Megatron's flags have a list of edits.
+    return explain_script(replace(setup, notes=()), replace(plan.job, framework=setup.framework), {}), []
+
+
 def _rescaled(layout: Layout, devices: int) -> Layout:
     """As Megatron would run it on another number of devices."""
     dp = max(devices // (layout.tp * layout.pp * layout.cp), 1)

@@ -52,6 +52,12 @@ def emit_for(problem: Problem, layout: Layout) -> Emitted:
         )
     if problems := broken_rules(problem, layout):
         raise InputError(f"{job.framework} cannot run {layout}: {'; '.join(problems)}.")
+    return emit_legal(problem, layout)
+
+
+def emit_legal(problem: Problem, layout: Layout) -> Emitted:
+    """For a layout that a search gave, since checking the rules takes longer than the rest."""
+    job = problem.job
     preamble, program, arguments, config = _written(job, layout)
     if job.framework == "deepspeed":
         notes = [*deepspeed.notes(layout)]

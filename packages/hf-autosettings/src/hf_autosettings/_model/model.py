@@ -16,7 +16,7 @@ from hf_autosettings._model.work import Shard
 from hf_autosettings._spec.columns import Amount
 from hf_autosettings._spec.framework import Framework
 
-_UNPADDED = Framework("none", sources=(), dimensions=(), zero=(), recompute=())
+UNPADDED = Framework("none", sources=(), dimensions=(), zero=(), recompute=())
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Model:
 
     @cached_property
     def parameters(self) -> int:
-        shard = Shard(_UNPADDED)
+        shard = Shard(UNPADDED)
         work = self.stack.work(shard)
         return round(float(work.parameters + work.expert_parameters - self.tied_parameters(shard)))
 
@@ -82,5 +82,5 @@ def encoder_alone(vision: Vision) -> Model:
 @lru_cache(maxsize=256)
 def flops_per_sequence(model: Model, seq_len: int, document_len: int = 0) -> float:
     """Forward and backward, without recompute or masked scores: the numerator of MFU."""
-    work = model.stack.work(Shard(_UNPADDED, seq_len=float(seq_len), document_len=float(document_len)))
+    work = model.stack.work(Shard(UNPADDED, seq_len=float(seq_len), document_len=float(document_len)))
     return 3 * float(work.matmul_flops + work.useful_attention_flops)

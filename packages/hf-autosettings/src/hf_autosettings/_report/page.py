@@ -1,150 +1,165 @@
-"""Puts a plan's data, the page and the chart library into one HTML file."""
+"""Puts a plan's data and the page into one HTML file."""
 
+import base64
+import gzip
+import html
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hf_autosettings._cost.estimate import Estimates
-from hf_autosettings._cost.pipelines import schedule_of
-from hf_autosettings._cost.schedules.base import Direction
-from hf_autosettings._frameworks.emit import emit
+from hf_autosettings._frameworks.emit import EMITTERS
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import PathLike, write_text
-from hf_autosettings._report.timeline import timeline
-from hf_autosettings._search.evaluate import ranking
-from hf_autosettings._search.explain import CAUSES, breakdown
-from hf_autosettings._search.job import Job
+from hf_autosettings._report import columns
+from hf_autosettings._report.columns import Pool, short
+from hf_autosettings._report.listing import Listing, listing
+from hf_autosettings._search.cluster_sizes import Budget
+from hf_autosettings._search.explain import CAUSES, Explanation
+from hf_autosettings._search.failures import Failures, state_bytes
 from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import Candidate, Plan
-from hf_autosettings._search.search import whole_space
-from hf_autosettings._spec.columns import Array
-from hf_autosettings._spec.layout import Layout
+from hf_autosettings._search.results import TIGHT_SHARE, Candidate, Plan, pins_of, time_error
+from hf_autosettings._spec.columns import Layouts
+from hf_autosettings._spec.layout import decode
 
 _HERE = Path(__file__).parent
-_LISTED, _LISTED_ON_FRONTIER = 200, 60
-_DETAIL_BYTES = 3_000_000  # With the points and the library, the page stays under 5 MB.
-_GRID = 300
-_MOST_SLOTS = 1200
+# Writing a command takes a millisecond or two. For other layouts, the page gives the pins that print it.
+_COMMANDS_OF_FASTEST, _COMMANDS_OF_KINDS = 1000, 300
 
 
-def write_report(plan: Plan, path: PathLike) -> None:
-    """One page that works offline: every layout as a point, and the best ones in detail."""
+def write_report(
+    plan: Plan,
+    path: PathLike,
+    *,
+    budget: Budget | None = None,
+    failures: Failures | None = None,
+    yours: Explanation | None = None,
+    changes: Sequence[str] = (),
+) -> None:
+    """One page that works offline. `yours` is shown beside the best, with the `changes` that lead there."""
     if not isinstance(plan, Plan):
         raise InputError(f"a report shows one Plan, as `search` returns it, not a {type(plan).__name__}.")
-    # Escaping "<" keeps any name from closing the script element. The page shows names with textContent.
-    data = json.dumps(_data(plan), separators=(",", ":")).replace("<", "\\u003c")
+    job = plan.job
+    data = data_of(plan, failures, yours) | {"budget": budget and vars(budget), "changes": list(changes)}
+    packed = gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 6, mtime=0)
+    parts = {
+        "title": html.escape(f"{job.model.name} on {job.devices:,} \u00d7 {job.device.name}"),
+        "data": base64.b64encode(packed).decode(),
+    }
     page = (_HERE / "report.html").read_text("utf-8")
     write_text(
         path,
-        re.sub(
-            r"\{\{([\w./]+)\}\}",
-            lambda m: data if m[1] == "data" else (_HERE / m[1]).read_text("utf-8"),
-            page,
-        ),
+        re.sub(r"\{\{([\w.]+)\}\}", lambda m: parts.get(m[1]) or (_HERE / m[1]).read_text("utf-8"), page),
     )
 
 
-def frontier(estimates: Estimates) -> Array:
-    """The rows that no other beats in both time and memory, leanest first."""
-    order = np.lexsort((estimates.step_time_s, estimates.needed_gib))
-    times = estimates.step_time_s[order]
-    return np.asarray(order[times < np.minimum.accumulate(np.concatenate([[np.inf], times[:-1]]))])
-
-
-def _points(estimates: Estimates, rows: Array) -> list[list[float]]:
-    pairs = zip(estimates.needed_gib[rows].tolist(), estimates.step_time_s[rows].tolist(), strict=True)
-    return [[_short(memory), _short(time)] for memory, time in pairs]
-
-
-def _visibly_different(estimates: Estimates) -> Array:
-    """One row for each occupied cell of the chart, since points that share one cannot be told apart."""
-    axes = np.log([estimates.needed_gib, estimates.step_time_s])
-    axes -= axes.min(axis=1, keepdims=True)
-    cells = (axes / np.maximum(axes.max(axis=1, keepdims=True), 1e-9) * (_GRID - 1)).astype(int)
-    return np.unique((cells[0] * _GRID + cells[1]) * 2 + estimates.fits, return_index=True)[1]
-
-
-def _short(value: float) -> float:
-    return float(f"{value:.4g}")
-
-
-def _data(plan: Plan) -> dict[str, Any]:
-    job, space = plan.job, whole_space(plan)
-    problem, layouts, estimates, _ = space
-    edge = frontier(estimates)
-    sampled = edge[np.unique(np.linspace(0, len(edge) - 1, _LISTED_ON_FRONTIER).astype(int))]
-    fastest = ranking(space, estimates.fits)[:_LISTED]
-    rows = list(dict.fromkeys([*fastest[:20], *sampled, *fastest]))
-    candidates = {candidate.layout: candidate for candidate in plan.layouts}
-    for row in rows:
-        candidate = space.candidate(row)
-        candidates.setdefault(candidate.layout, candidate)
-    on_frontier = {layouts.row(row) for row in set(rows) & set(edge)}
-
-    listed: list[dict[str, Any]] = []
-    size = 0
-    for candidate in candidates.values():
-        entry = _details(problem, candidate) | {"frontier": candidate.layout in on_frontier}
-        size += len(json.dumps(entry, separators=(",", ":")))
-        if listed and size > _DETAIL_BYTES:
-            break
-        listed.append(entry)
+def data_of(plan: Plan, failures: Failures | None = None, yours: Explanation | None = None) -> dict[str, Any]:
+    job, listed, pool = plan.job, listing(plan), Pool()
+    problem, layouts, _, _ = listed.space
+    detailed, memory_kinds = columns.details(problem, layouts, pool)
+    rows = _figures(listed) | detailed
+    commands = columns.commands(
+        problem,
+        layouts,
+        _with_commands(listed),
+        list(zip(rows["free_gib"], rows["free_as_run_gib"], strict=True)),
+        pool,
+    )
+    if yours and yours.candidate:
+        layouts = layouts.followed_by(problem.rows(yours.layout))
+        for name, value in _your_row(yours, yours.candidate, pool).items():
+            rows[name].append(value)
+    timelines, rows["timeline"] = columns.timelines(problem, layouts)
     return {
         **replace(plan, layouts=()).to_json(),
+        "evaluated": listed.evaluated,
+        "fitting": listed.fitting,
+        "caveats": listed.caveats,
         "shortfall": str(plan.shortfall or ""),
+        "pins": {name: [decode(name, code) for code in codes] for name, codes in pins_of(plan).items()},
         "memory_gib": job.device.memory_gib,
-        "fitting": int(estimates.fits.sum()),
-        "points": _points(estimates, _visibly_different(estimates)),
-        "frontier": _points(estimates, edge),
-        "causes": CAUSES,
-        "layouts": listed,
+        "tight_gib": TIGHT_SHARE * job.device.memory_gib,
+        "error": time_error(job)[0],
+        "unchecked": time_error(job)[1],
+        "emits": job.framework in EMITTERS,
+        "job_mtbf_hours": failures and failures.device_mtbf_hours / job.devices,
+        "verdict": yours and yours.verdict,
+        "causes": list(CAUSES.values()),
+        "memory_kinds": memory_kinds,
+        "directions": [each.value for each in columns.DIRECTIONS],
+        "dimensions": columns.dimensions(problem, layouts),
+        "rows": rows | columns.work(problem, layouts) | _losses(problem, layouts, rows["step_s"], failures),
+        "commands": commands,
+        "timelines": timelines,
+        "pool": pool.values(),
     }
 
 
-def _details(problem: Problem, candidate: Candidate) -> dict[str, Any]:
-    job, layout = problem.job, candidate.layout
-    time_s, stages = breakdown(problem, layout)
-    batches = job.global_batch // (layout.dp * layout.micro_batch)
-    # Long schedules are drawn with fewer micro-batches: the ramps are what there is to see.
-    room = _MOST_SLOTS // (3 * layout.pp * layout.vpp)
-    drawn = min(batches, 4 * layout.pp, room if layout.vpp == 1 else room // layout.pp * layout.pp)
-    schedule = schedule_of(problem.framework, layout)
-    if layout.schedule and drawn < min(batches, 2 * layout.pp):  # Some cannot run with fewer.
-        drawn = 0
-    slots = timeline(schedule, [stage.micro_batch_s for stage in stages], layout.vpp, drawn) if drawn else []
-    span_s = max((end for *_, end in slots), default=1.0)
+def _figures(listed: Listing) -> dict[str, list[Any]]:
+    problem, layouts, estimates, _ = listed.space
+    memory_gib, emitted = problem.job.device.memory_gib, problem.as_emitted()
+    as_run = estimates if emitted is problem else emitted.cost.estimate(layouts)
+    rows: dict[str, list[Any]] = {
+        "number": listed.numbers,
+        "kind": listed.kinds,
+        "step_s": short(estimates.step_time_s.tolist(), 9),
+        "peak_gib": estimates.allocated_gib.round(2).tolist(),
+        # Down, so that a layout that is just too big stays so.
+        "free_gib": (np.floor((memory_gib - estimates.needed_gib) * 1000) / 1000).tolist(),
+        "free_as_run_gib": (np.floor((memory_gib - as_run.needed_gib) * 1000) / 1000).tolist(),
+        "measured": [None] * len(layouts),
+        "failed": [trial if isinstance(trial, str) else None for trial in listed.trials],
+    }
+    for row, trial in enumerate(listed.trials):
+        if isinstance(trial, Candidate):
+            rows["measured"][row] = {"range_s": trial.step_time_range_s, "memory": trial.memory_measured}
+            rows["step_s"][row], rows["peak_gib"][row] = trial.step_time_s, trial.peak_allocated_gib
+            rows["free_gib"][row] = rows["free_as_run_gib"][row] = trial.headroom_gib
+    return rows
+
+
+def _your_row(yours: Explanation, candidate: Candidate, pool: Pool) -> dict[str, Any]:
+    """From the explanation, which may be under another framework than the plan's."""
+    by_stage = np.array(
+        [[each.layers, each.micro_batch_s, *each.memory_gib.values()] for each in yours.stages]
+    )
+    layers, micro_batch_s, *memory_gib = by_stage.T[:, :, None]
     return {
-        **candidate.to_json(),
-        "label": str(layout),
-        "needed_gib": job.device.memory_gib - candidate.headroom_gib,
-        "time_s": {name: _short(seconds) for name, seconds in time_s.items()},
-        "memory": {
-            kind: [round(stage.memory_gib[kind], 2) for stage in stages] for kind in stages[0].memory_gib
-        },
-        "timeline": {
-            "drawn": drawn,
-            "of": batches,
-            "unit_s": span_s / 1e4,
-            "slots": [
-                [
-                    stage,
-                    int(direction is not Direction.FORWARD),
-                    round(start / span_s * 1e4),
-                    round(end / span_s * 1e4),
-                ]
-                for stage, direction, start, end in slots
-            ],
-        },
-        "command": _command(job, layout),
+        "number": "yours",
+        "kind": -1,
+        "step_s": candidate.step_time_s,
+        "peak_gib": candidate.peak_allocated_gib,
+        "free_gib": candidate.headroom_gib,
+        "free_as_run_gib": candidate.headroom_gib,
+        "measured": None,
+        "failed": None,
+        "causes": short(yours.time_s.values(), 3),
+        "stages": columns.stages(pool, layers, micro_batch_s, memory_gib)[0],
     }
 
 
-def _command(job: Job, layout: Layout) -> str:
-    try:
-        return emit(job, layout).command
-    except InputError:  # Not every framework has flags, nor every model.
-        return str(layout)
+def _with_commands(listed: Listing) -> list[int]:
+    fits = listed.space.estimates.fits
+    of_kinds = [row for row, number in enumerate(listed.numbers) if "." not in number][:_COMMANDS_OF_KINDS]
+    wanted = {*range(min(len(fits), _COMMANDS_OF_FASTEST)), *of_kinds}
+    return sorted(row for row in wanted if fits[row] or isinstance(listed.trials[row], Candidate))
+
+
+def _losses(
+    problem: Problem, layouts: Layouts, step_s: list[float], failures: Failures | None
+) -> dict[str, list[Any]]:
+    if not failures:
+        return {}
+    whole, held = (each.tolist() for each in state_bytes(problem, layouts))
+    losses: list[Any] = []
+    for figures in zip(step_s, whole, held, strict=True):
+        try:
+            ways = failures.savings(problem.job, *figures).values()
+            losses.append([[way.interval_steps, *short([1 / (1 - way.lost_share)], 8)] for way in ways])
+        except InputError:  # So slow that it would never end.
+            losses.append(None)
+    return {"checkpoint_gb": short((size / 1e9 for size in whole), 4), "losses": losses}

@@ -1,149 +1,213 @@
-"use strict";
-// Everything from the data reaches the page through textContent or a canvas, never as markup.
-const byId = (id) => document.getElementById(id);
-const plan = JSON.parse(byId("data").textContent);
-const COLOURS = ["#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#cc79a7", "#b8bec9", "#6b7483"];
-const COLUMNS = [
-  ...["tp", "pp", "dp", "cp", "ep", "vpp", "zero"].map((key) => [key, (row) => row[key]]),
-  ["mb", (row) => row.micro_batch],
-  ["recompute", (row) => (row.recompute_layers ? `${row.recompute_layers}/chunk` : row.recompute)],
-  ["step_s", (row) => row.step_time_s, (value, row) => value.toPrecision(4) + (row.measured ? " measured" : "")],
-  ["mfu", (row) => row.mfu * 100, (value) => `${value.toFixed(1)}%`],
-  ["free_gib", (row) => row.headroom_gib, (value) => value.toFixed(1)],
-  ["frontier", (row) => (row.frontier ? "yes" : "no")],
-];
-const state = { chosen: plan.layouts[0], column: COLUMNS.findIndex(([name]) => name === "step_s"), direction: 1 };
-const charts = {};
+// The filters, the table, and the address, which holds all that the reader has chosen.
+const PAGE_ROWS = 15;
+const state = { chosen: null, other: null, sort: "#", direction: 1, length: PAGE_ROWS, shown: [] };
+const boxesOf = (dimension) => [...byId("filters").querySelectorAll(`input[name="${dimension.name}"]`)];
+const varying = () => plan.dimensions.filter((each) => each.values.length > 1);
 
-function add(parent, tag, text = "") {
-  const element = parent.appendChild(document.createElement(tag));
-  element.textContent = text;
-  return element;
+// A heading, a class, a cell's text, and the number that it sorts by.
+function tableColumns() {
+  const dimensions = plan.dimensions.filter((each) => each.heading && (each.values.length > 1 || each.values[0].named));
+  return [
+    ["#", "", () => "", (row) => row.at],
+    ["step s", "", (row) => digits(row.step_s, 4), (row) => row.step_s],
+    ["free GiB", "", (row) => row.free_gib.toFixed(1), (row) => row.free_gib],
+    ["TFLOP/s", "wide", (row) => digits(row.tflops_per_device / row.step_s), (row) => row.tflops_per_device / row.step_s],
+    plan.budget && ["days", "wide", (row) => digits(row.days), (row) => row.days],
+    hasPrice() && ["cost", "wide", (row) => whole(costOf(row.days)), (row) => row.days],
+    ...dimensions.map((each) => [each.heading, "wide", (row) => row.value(each).text, (row) => each.column[row.at]]),
+    ["options", "wide words", (row) => row.options],
+    ["layout", "narrow words", (row) => row.label],
+  ].filter(Boolean);
 }
 
-function draw(id, type, data, options) {
-  charts[id]?.destroy();
-  charts[id] = new Chart(byId(id), { type, data, options: { animation: false, maintainAspectRatio: false, ...options } });
+function passing() {
+  const tests = varying().map((each) => [each.column, boxesOf(each).map((box) => box.checked)]).filter(([, ticked]) => ticked.includes(true));
+  const free = byId("free").value === "" ? -Infinity : byId("free").valueAsNumber;
+  return rows.filter((row) => row.free_gib >= free && tests.every(([column, ticked]) => ticked[column[row.at]]));
 }
 
-const axis = (text, more = {}) => ({ title: { display: true, text }, ...more });
-const legend = { labels: { boxWidth: 10, boxHeight: 10 } };
-const pointOf = (row) => ({ x: row.needed_gib, y: row.step_time_s, row });
-
-function drawSpace() {
-  const points = (pairs) => pairs.map(([x, y]) => ({ x, y }));
-  const all = points(plan.points);
-  const times = all.map((point) => point.y).sort((a, b) => a - b);
-  const cloud = { pointRadius: 1.3, pointHitRadius: 0, pointHoverRadius: 1.3, borderWidth: 0 };
-  const line = (colour) => ({ showLine: true, pointRadius: 0, pointHitRadius: 0, borderWidth: 2, borderColor: colour, backgroundColor: colour });
-  const limit = [times[0], times.at(-1)].map((y) => ({ x: plan.memory_gib, y }));
-  const log = { type: "logarithmic", ticks: { maxTicksLimit: 10, callback: (value) => Number(value.toPrecision(3)) } };
-  draw("space", "scatter", {
-    datasets: [
-      { label: "chosen", data: [pointOf(state.chosen)], pointRadius: 7, backgroundColor: COLOURS[4] },
-      { label: "frontier", data: points(plan.frontier), stepped: "before", ...line(COLOURS[3]) },
-      { label: "listed", data: plan.layouts.map(pointOf), pointRadius: 2.5, backgroundColor: COLOURS[0] },
-      { label: "device memory", data: limit, borderDash: [5, 4], ...line(COLOURS[7]) },
-      { label: "fits", data: all.filter((point) => point.x <= plan.memory_gib), backgroundColor: COLOURS[1], ...cloud },
-      { label: "too big", data: all.filter((point) => point.x > plan.memory_gib), backgroundColor: COLOURS[6], ...cloud },
-    ],
-  }, {
-    scales: { x: axis("memory needed, GiB", log), y: axis("step time, s", log) },
-    plugins: { legend, tooltip: { filter: (item) => item.raw.row, callbacks: { label: (item) => item.raw.row.label } } },
-    onClick: (_, hits) => {
-      const row = hits.map((hit) => hit.element.$context.raw.row).find(Boolean);
-      if (row) choose(row);
-    },
+// Variants are folded after the filters, so a kind shows its fastest that passes them.
+function folded(passed) {
+  if (byId("variants").checked || !plan.fitting) return passed;
+  const [seen, sound] = [new Set(), new Set()];
+  return passed.filter((row) => {
+    // One that may not run hides none that does.
+    const isSound = row.runs && row.free_as_run_gib >= 0, isFirst = !(isSound ? sound : seen).has(row.kind);
+    seen.add(row.kind);
+    if (isSound) sound.add(row.kind);
+    return isFirst || row.measured || row.failed || row === state.chosen || row === state.other;
   });
 }
 
-function drawDetails(row) {
-  const causes = Object.entries(row.time_s).filter(([, s]) => s > row.predicted_step_time_s / 2000).sort((a, b) => b[1] - a[1]);
-  draw("time", "bar", {
-    labels: causes.map(([name]) => plan.causes[name]),
-    datasets: [{ data: causes.map(([, seconds]) => seconds), backgroundColor: COLOURS[0] }],
-  }, { indexAxis: "y", scales: { x: axis("seconds of a step"), y: { ticks: { autoSkip: false } } }, plugins: { legend: { display: false } } });
-
-  const stages = Array.from({ length: row.pp }, (_, stage) => String(stage));
-  draw("memory", "bar", {
-    labels: stages,
-    datasets: Object.entries(row.memory).map(([label, data], at) => ({ label, data, backgroundColor: COLOURS[at] })),
-  }, { scales: { x: axis("stage", { stacked: true }), y: axis("GiB", { stacked: true, suggestedMax: plan.memory_gib }) }, plugins: { legend } });
-
-  const { slots, unit_s: unit, drawn, of } = row.timeline;
-  byId("drawn").textContent = drawn ? `${drawn} of ${of} micro-batches` : "too many chunks to draw";
-  draw("timeline", "bar", {
-    labels: stages,
-    datasets: ["forward", "backward"].map((label, backward) => ({
-      label,
-      data: slots.filter((slot) => slot[1] === backward).map(([stage, , start, end]) => ({ y: String(stage), x: [start * unit, end * unit] })),
-      backgroundColor: COLOURS[backward ? 2 : 1],
-      borderColor: "white",
-      borderWidth: 0.5,
-      borderSkipped: false,
-      grouped: false,
-    })),
-  }, { indexAxis: "y", scales: { x: axis("seconds"), y: axis("stage") }, plugins: { legend } });
+function otherOf(row) {
+  if (state.other && state.other !== row) return state.other;
+  return row === rows[0] ? rows.find((each) => each.isYours) ?? rows.find((each) => each !== row && !each.failed) : rows[0];
 }
 
-function passes(row, term) {
-  const [, name, test, wanted] = term.match(/^(\w+)(<=|>=|=|<|>)(.+)$/) ?? [];
-  if (!name) return row.label.includes(term);
-  const value = COLUMNS.find(([title]) => title === name)?.[1](row) ?? row[name];
-  const tests = { "=": String(value) === wanted, "<": value < +wanted, ">": value > +wanted, "<=": value <= +wanted, ">=": value >= +wanted };
-  return tests[test];
+function addRadio(cell, name, label, pick) {
+  const radio = add(cell, "input", "", { type: "radio", name, "aria-label": label });
+  radio.onchange = pick;
+  radio.onclick = (event) => event.stopPropagation();
 }
 
 function drawTable() {
-  const terms = byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const valueOf = COLUMNS[state.column][1];
-  const rows = plan.layouts
-    .filter((row) => (row.headroom_gib >= 0 || !byId("only-fitting").checked) && terms.every((term) => passes(row, term)))
-    .sort((a, b) => state.direction * ((valueOf(a) > valueOf(b)) - (valueOf(a) < valueOf(b))));
-  byId("count").textContent = `${rows.length} of ${plan.layouts.length}`;
-  [...byId("head").children].forEach((cell, at) => {
-    cell.setAttribute("aria-sort", at !== state.column ? "none" : state.direction > 0 ? "ascending" : "descending");
+  const columns = tableColumns(), [, , , key] = columns.find(([heading]) => heading === state.sort);
+  // Predictions are never ranked above measurements.
+  const group = (row) => (state.sort === "step s" && !row.measured ? 1 : 0);
+  const sorted = [...state.shown].sort((a, b) => group(a) - group(b) || state.direction * (key(a) - key(b)));
+  const kept = [state.chosen, state.other];
+  const visible = sorted.filter((row, at) => at < state.length || row.isYours || kept.includes(row));
+  columns.forEach(([heading], at) => {
+    byId("head").children[at].ariaSort = heading !== state.sort ? null : state.direction > 0 ? "ascending" : "descending";
   });
-  byId("rows").replaceChildren();
-  for (const row of rows) {
-    const line = add(byId("rows"), "tr");
-    for (const [, read, format = String] of COLUMNS) add(line, "td", format(read(row), row));
-    Object.assign(line, { row, tabIndex: 0, onclick: () => choose(row), onkeydown: (event) => event.key === "Enter" && choose(row) });
-    line.classList.toggle("too-big", row.headroom_gib < 0);
-    line.classList.toggle("chosen", row === state.chosen);
+  const body = emptied("rows");
+  for (const row of visible) {
+    const line = Object.assign(add(body, "tr"), { row, onclick: () => getSelection().isCollapsed && choose(row) });
+    const cells = columns.map(([, kind, text]) => add(line, "td", text(row), { class: kind }));
+    addRadio(cells[0], "chosen", `Choose ${row.name}`, () => choose(row));
+    cells[0].append(` ${row.number}`);
+    if (row.measured) add(cells[1], "span", "measured", { class: "mark" });
+    if (row.mark) add(cells[2], "span", row.mark, { class: "mark" });
+    addRadio(add(line, "td"), "other", `Compare with ${row.name}`, () => {
+      state.other = row;
+      drawChoice();
+    });
   }
+  byId("longer").disabled = visible.length === sorted.length;
+}
+
+function drawChoice() {
+  const { chosen } = state, other = chosen && otherOf(chosen);
+  for (const line of byId("rows").children) {
+    line.classList.toggle("chosen", line.row === chosen);
+    line.querySelector("[name=chosen]").checked = line.row === chosen;
+    line.querySelector("[name=other]").checked = line.row === (state.other ?? other);
+  }
+  drawDecision(chosen, other);
+  drawComparison(chosen, other);
+  Object.assign(chart, { rows: state.shown, marked: [chosen, other] });
+  drawChart();
+  writeAddress();
 }
 
 function choose(row) {
   state.chosen = row;
-  const [low, high] = row.step_time_range_s.map((seconds) => seconds.toPrecision(3));
-  byId("chosen").textContent = `${row.label}: ${row.step_time_s.toPrecision(4)} s a step (${low} to ${high}, `
-    + `${row.measured ? "measured" : "predicted"}), ${Math.round(row.tokens_per_s).toLocaleString("en")} tokens/s`;
-  byId("command").textContent = row.command;
-  byId("copy").textContent = "Copy";
-  for (const line of byId("rows").children) line.classList.toggle("chosen", line.row === row);
-  charts.space.data.datasets[0].data = [pointOf(row)];
-  charts.space.update();
-  drawDetails(row);
+  emptied("alerts");
+  if (![...byId("rows").children].some((line) => line.row === row)) drawTable();
+  drawChoice();
 }
 
-document.title = byId("title").textContent = `${plan.model.name} on ${plan.devices} \u00d7 ${plan.device}`;
-byId("summary").textContent = `${plan.model.parameters.toLocaleString("en")} parameters, ${plan.global_batch} sequences of `
-  + `${plan.seq_len} tokens, ${plan.framework}. ${plan.fitting.toLocaleString("en")} of ${plan.evaluated.toLocaleString("en")} layouts fit.`;
-for (const note of [plan.shortfall, ...plan.notes].filter(Boolean)) add(byId("notes"), "li", note);
-COLUMNS.forEach(([title], at) => {
-  add(add(byId("head"), "th"), "button", title).onclick = () => {
-    Object.assign(state, { column: at, direction: at === state.column ? -state.direction : 1 });
-    drawTable();
+function applyFilters() {
+  const passed = passing();
+  // What the filters hide is never left on offer.
+  if (!passed.includes(state.chosen)) state.chosen = passed.find((row) => row.runs && !row.isYours) ?? passed[0];
+  state.shown = folded(passed);
+  const isPartial = varying().some((each) => !each.decides && boxesOf(each).some((box) => box.checked));
+  byId("count").textContent = (byId("free").validity.badInput ? "The free memory is not a number, and is ignored. " : "")
+    + `${whole(state.shown.length)} shown, of ${whole(passed.length)} that pass.`
+    + (isPartial ? " A layout that another of its kind beats is not listed. To see those too, pin these values in the search." : "");
+  chart.view = null;
+  drawTable();
+  drawChoice();
+}
+
+function writeAddress() {
+  const query = new URLSearchParams();
+  if (state.chosen) query.set("layout", state.chosen.address);
+  if (state.other) query.set("versus", state.other.address);
+  for (const box of varying().flatMap(boxesOf)) if (box.checked) query.append(box.name, box.value);
+  if (byId("free").value) query.set("free", byId("free").value);
+  if (byId("variants").checked) query.set("variants", "all");
+  history.replaceState(null, "", `#${query}`);
+}
+
+function readAddress() {
+  const query = new URLSearchParams(location.hash.slice(1)), alerts = emptied("alerts");
+  [state.chosen, state.other] = ["layout", "versus"].map((name) => {
+    const row = query.has(name) ? rows.find((each) => each.address === query.get(name)) : null;
+    if (row === undefined) add(alerts, "p", `The link names a layout that this page does not list: ${query.get(name)}`, { class: "note grave" });
+    return row;
+  });
+  for (const box of varying().flatMap(boxesOf)) {
+    box.checked = query.getAll(box.name).includes(box.value);
+    if (box.checked && box.closest("details")) byId("more").open = true;
+  }
+  byId("free").value = Number.isFinite(parseFloat(query.get("free"))) ? parseFloat(query.get("free")) : "";
+  byId("variants").checked = query.has("variants");
+  const linked = state.chosen;
+  applyFilters();
+  if (linked && linked !== state.chosen) add(alerts, "p", `The link's filters hide its layout, ${linked.name}.`, { class: "note grave" });
+}
+
+function drawHeader() {
+  const pins = Object.entries(plan.pins).map(([name, values]) => `${name}=${values.map((each) => each ?? "none").join(",")}`);
+  byId("summary").textContent = [
+    `${whole(plan.model.parameters)} parameters under ${plan.framework}, ${whole(plan.global_batch)} sequences of ${whole(plan.seq_len)} tokens a step.`,
+    pins.length ? `Pinned: ${pins.join(" ")}.` : "Nothing is pinned.",
+    plan.budget && `The run has ${plan.budget.tokens.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 6 })} tokens`
+      + (hasPrice() ? `, at ${plan.budget.price_per_device_hour} a device-hour.` : "."),
+    plan.trials && `${plural(plan.trials, "trial")}.`,
+  ].filter(Boolean).join(" ");
+  if (plan.shortfall) byId("decision").before(add(document.body, "p", plan.shortfall, { class: "note grave", id: "shortfall" }));
+  for (const note of plan.notes.filter((each) => each !== plan.unchecked)) add(byId("notes"), "p", note, { class: "note" });
+  byId("script").hidden = !plan.verdict;
+  byId("verdict").textContent = (plan.verdict ?? "") + (plan.changes.length ? " To get the best:" : "");
+  for (const change of plan.changes) add(byId("changes"), "li", change);
+  const kinds = plan.dimensions.filter((each) => each.identifies).map((each) => each.name).join(", ");
+  byId("listed").textContent = [
+    `${whole(plan.fitting)} of ${whole(plan.evaluated)} evaluated layouts fit.`,
+    plan.fitting ? `Layouts that agree in ${kinds} are of one kind, and #3.2 is a variant of #3. Listed are all that no other of their kind beats in both time and memory.`
+      : "The leanest are listed.",
+    ...plan.caveats,
+  ].join(" ");
+}
+
+function drawControls() {
+  for (const dimension of varying()) {
+    const group = add(byId(dimension.decides ? "main-filters" : "more-filters"), "fieldset");
+    add(group, "legend", dimension.name);
+    for (const { text } of dimension.values) {
+      const label = add(group, "label");
+      add(label, "input", "", { type: "checkbox", name: dimension.name, value: text });
+      label.append(` ${text}`);
+    }
+  }
+  byId("more").hidden = !byId("more-filters").children.length;
+  for (const [heading, kind, , key] of tableColumns()) {
+    const cell = add(byId("head"), "th", key ? "" : heading, { class: kind, scope: "col" });
+    if (!key) continue;
+    add(cell, "button", heading, { type: "button" }).onclick = () => {
+      Object.assign(state, { sort: heading, direction: heading === state.sort ? -state.direction : 1 });
+      drawTable();
+      drawChoice();
+    };
+  }
+  add(byId("head"), "th", "vs", { scope: "col", title: "The layout to compare with" });
+  byId("filters").oninput = applyFilters;
+  byId("filters").onsubmit = (event) => event.preventDefault();
+  byId("clear").onclick = () => {
+    byId("filters").reset();
+    applyFilters();
   };
+  byId("longer").onclick = () => {
+    state.length *= 4;
+    drawTable();
+    drawChoice();
+  };
+  byId("copy").onclick = () => {
+    // The clipboard API is absent on plain http, where a report is often served.
+    getSelection().selectAllChildren(byId("command"));
+    const isCopied = document.execCommand("copy");
+    if (isCopied) getSelection().removeAllRanges();
+    byId("copy").textContent = isCopied ? "Copied" : "Press Ctrl-C";
+  };
+}
+
+load().then(() => {
+  drawHeader();
+  drawControls();
+  watchChart(choose);
+  readAddress();
+  onhashchange = readAddress;
+  document.querySelector("main").ariaBusy = "false";
 });
-byId("only-fitting").checked = plan.fitting > 0;
-byId("filter").oninput = byId("only-fitting").onchange = drawTable;
-byId("copy").onclick = () => {
-  // The clipboard API is absent on plain http, where a report is often served.
-  getSelection().selectAllChildren(byId("command"));
-  byId("copy").textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl-C";
-};
-drawSpace();
-drawTable();
-choose(state.chosen);

@@ -13,7 +13,7 @@ from hf_autosettings._search.search import search
 
 @dataclass(frozen=True)
 class Budget:
-    """A whole training run. Days and cost leave out start-up, checkpoints and failures."""
+    """A whole training run. `Failures` adds the time of checkpoints and failures to it."""
 
     tokens: float
     price_per_device_hour: float | None = None
@@ -23,9 +23,9 @@ class Budget:
         given.number("tokens")
         given.number("price_per_device_hour", default=0, zero_ok=True)
 
-    def figures(self, candidate: Candidate) -> dict[str, Any]:
-        """`days`, `days_range` and, with a price, `cost`."""
-        layout, hours = candidate.layout, self.tokens / candidate.tokens_per_s / 3600
+    def figures(self, candidate: Candidate, lost_share: float = 0.0) -> dict[str, Any]:
+        """`days`, `days_range` and, with a price, `cost`, if that share of the wall time is lost."""
+        layout, hours = candidate.layout, self.tokens / candidate.tokens_per_s / 3600 / (1 - lost_share)
         device_hours = hours * layout.tp * layout.pp * layout.cp * layout.dp
         return {
             "days": hours / 24,

@@ -1,6 +1,6 @@
 """Costs a job's layouts: all of them, or only those that could be among the best few."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 
@@ -21,7 +21,7 @@ from hf_autosettings._spec.columns import Amount, Array, Layouts, distinct
 from hf_autosettings._spec.layout import DIMENSIONS, FULL, NONE, SELECTIVE, encode
 
 # Layouts that agree on these are variants of one another, and only the best of them is proposed.
-_IDENTITY = [name for name, about in DIMENSIONS.items() if about.identifies]
+IDENTITY = [name for name, about in DIMENSIONS.items() if about.identifies]
 _USUAL_VARIANTS = 500
 _FIRST_OUTLINES, _GROWTH, _MOST_OUTLINES = 48, 4, 768  # At once.
 
@@ -30,8 +30,11 @@ def evaluate_space(problem: Problem, pins: Pins) -> Space:
     return joined(list(_variants(with_pipelines(outlines(problem, pins)), None)))
 
 
-def evaluate_best(problem: Problem, pins: Pins, top: int) -> Space | None:
-    """Branch and bound: its `top` fastest that fit are those of the whole space. None if none fits."""
+def evaluate_best(problem: Problem, pins: Pins, top: int, to_beat_s: float = np.inf) -> Space | None:
+    """Branch and bound: its `top` fastest that fit are those of the whole space. None if none fits.
+
+    Of layouts that are slower than `to_beat_s`, any may be missed.
+    """
     build = outlines(problem, pins)
     bounds = best_case(build)
     least_s = bounds.step_time_s(_least_bubble(build))
@@ -39,21 +42,35 @@ def evaluate_best(problem: Problem, pins: Pins, top: int) -> Space | None:
     queue = queue[np.argsort(least_s[queue], kind="stable")]
     found: list[Space] = []
     leaders: list[Space] = []
-    size, to_beat_s = _FIRST_OUTLINES, np.inf
+    size = _FIRST_OUTLINES
     while len(queue := queue[least_s[queue] <= to_beat_s]):
         batch, queue, size = np.sort(queue[:size]), queue[size:], min(size * _GROWTH, _MOST_OUTLINES)
         with suppress(NoLegalLayout):
             for part in _variants(with_pipelines(build.branch(batch)), to_beat_s):
                 found.append(part)
-                leaders.append(_rows_of(part, ranking(part, part.estimates.fits, top)))
+                leaders.append(rows_of(part, ranking(part, part.estimates.fits, top)))
         if leaders:
             so_far = joined(leaders)
-            leaders = [_rows_of(so_far, ranking(so_far, so_far.estimates.fits, top))]
+            leaders = [rows_of(so_far, ranking(so_far, so_far.estimates.fits, top))]
             if len(times_s := leaders[0].estimates.step_time_s) == top:
-                to_beat_s = times_s[-1]
+                to_beat_s = min(to_beat_s, times_s[-1])
     if not (leaders and len(leaders[0].layouts)):
         return None
     return leaders[0]._replace(evaluated=sum(len(part.layouts) for part in found))
+
+
+def least_step_times(
+    problem: Problem, pins: Pins, counts: range, is_wanted: Callable[[Array], Array]
+) -> list[tuple[int, float]]:
+    """The device counts on which something could fit, each with a time that no layout on it beats."""
+    build = outlines(problem, pins, counts)
+    build.keep(np.broadcast_to(is_wanted(build.rows.devices), len(build.rows)), "the count is not wanted")
+    bounds = best_case(build)
+    could_fit = bounds.needed_gib() <= problem.job.device.memory_gib
+    devices, which = np.unique(build.rows.devices[could_fit], return_inverse=True)
+    least_s = np.full(len(devices), np.inf)
+    np.minimum.at(least_s, which, bounds.step_time_s(_least_bubble(build))[could_fit])
+    return list(zip(devices.tolist(), least_s.tolist(), strict=True))
 
 
 def _least_bubble(build: Builder) -> Amount:
@@ -128,7 +145,7 @@ def _least_recompute(space: Space, is_needed: bool) -> Layouts:
     return full.with_columns(recompute_layers=fewest).take(np.flatnonzero(fewest < chunk))
 
 
-def _rows_of(space: Space, rows: Array) -> Space:
+def rows_of(space: Space, rows: Array) -> Space:
     estimates = Estimates(**{name: column[rows] for name, column in vars(space.estimates).items()})
     return Space(space.problem, space.layouts.take(rows), estimates, len(rows))
 
@@ -153,5 +170,5 @@ def ranking(space: Space, eligible: Array, most: int | None = None) -> Array:
         if len(fastest) >= most:
             return fastest[:most]
     rows = rows[np.lexsort((estimates.needed_gib[rows], estimates.step_time_s[rows]))]
-    ordered = space.layouts.only(*_IDENTITY).take(rows)
+    ordered = space.layouts.only(*IDENTITY).take(rows)
     return np.asarray(rows[np.sort(distinct(list(vars(ordered).values()))[0])][:most])

@@ -1,12 +1,12 @@
 """One layout in detail: where its time and memory go, and why it is illegal, too big or not the best."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hf_autosettings._cost.memory import memory_of
-from hf_autosettings._cost.step_time import step_time_of, time_by_cause
+from hf_autosettings._cost.step_time import step_time_of, times_by_cause
 from hf_autosettings._search.builder import NoLegalLayout
 from hf_autosettings._search.evaluate import ranking
 from hf_autosettings._search.job import Job
@@ -16,6 +16,7 @@ from hf_autosettings._search.results import Candidate, Space, notes_of
 from hf_autosettings._search.rules import broken_rules, impossibilities
 from hf_autosettings._search.search import best_or_leanest, search
 from hf_autosettings._search.space import default_dtype
+from hf_autosettings._spec.columns import Array, Layouts
 from hf_autosettings._spec.device import GIB
 from hf_autosettings._spec.layout import DIMENSIONS, LAYOUT_COLUMNS, Layout, decode, options_of
 
@@ -69,20 +70,39 @@ class Explanation:
         }
 
 
-def breakdown(problem: Problem, layout: Layout) -> tuple[dict[str, float], tuple[Stage, ...]]:
-    load, constants = problem.cost.workload(problem.rows(layout), every_stage=True), problem.cost.constants
+class Breakdowns(NamedTuple):
+    """Of many layouts, one to a column. All but the times have a row for each stage."""
+
+    time_s: dict[str, Array]
+    layers: Array
+    micro_batch_s: Array
+    memory_gib: dict[str, Array]
+
+
+def breakdowns(problem: Problem, layouts: Layouts) -> Breakdowns:
+    load, constants = problem.cost.workload(layouts, every_stage=True), problem.cost.constants
     step, memory = step_time_of(load, constants), memory_of(load, constants)
+    causes, shape = times_by_cause(load, step), step.stage_s.shape
+    by_kind = {kind: size / GIB for kind, size in memory.by_kind.items()} | {"runtime": memory.runtime_gib}
+    return Breakdowns(
+        {name: causes[name] for name in CAUSES},
+        np.broadcast_to(load.stages.layers, shape),
+        step.stage_s,
+        {kind: np.broadcast_to(size, shape) for kind, size in by_kind.items()},
+    )
+
+
+def breakdown(problem: Problem, layout: Layout) -> tuple[dict[str, float], tuple[Stage, ...]]:
+    time_s, layers, micro_batch_s, memory_gib = breakdowns(problem, problem.rows(layout))
     stages = tuple(
         Stage(
-            int(load.stages.layers[stage, 0]),
-            float(step.stage_s[stage, 0]),
-            {kind: float(size[stage, 0]) / GIB for kind, size in memory.by_kind.items()}
-            | {"runtime": float(memory.runtime_gib[0])},
+            int(layers[stage, 0]),
+            float(micro_batch_s[stage, 0]),
+            {kind: float(size[stage, 0]) for kind, size in memory_gib.items()},
         )
         for stage in range(layout.pp)
     )
-    causes = time_by_cause(load, step)
-    return {name: causes[name] for name in CAUSES}, stages
+    return {name: float(seconds[0]) for name, seconds in time_s.items()}, stages
 
 
 def explain(

@@ -1,11 +1,12 @@
 """What a search returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from hf_autosettings._cost.estimate import Estimates
 from hf_autosettings._model.blocks.embedding import Embedding
+from hf_autosettings._model.logged_flops import logged_flops_per_token
 from hf_autosettings._model.model import flops_per_sequence
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.option_notes import option_notes
@@ -19,8 +20,9 @@ from hf_autosettings._spec.profile import error_key
 # table is left out of the fit (docs/cost-model.md), rounded up. It is doubled for a device that was never measured.
 _UNSEEN_DENSE_ERROR, _UNSEEN_EXPERTS_ERROR = 0.2, 0.3
 # With less of a device's memory free, published runs were often out of memory, or several times slower.
-_TIGHT_SHARE = 0.04
+TIGHT_SHARE = 0.04
 _MOST_USUAL_TOKENS = 2**30
+_MEGATRON_VOCAB_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Candidate:
     mfu: float
     measured: bool = False
     memory_measured: bool = False
+    tflops_per_device: float = 0.0  # As Megatron-LM logs it.
 
     def to_json(self) -> dict[str, Any]:
         figures = asdict(self)
@@ -93,6 +96,8 @@ class Plan:
     shortfall: Shortfall | None = None
     trials: int = 0  # Measurements that the result rests on, reused ones included.
     _pins: Pins = field(default_factory=dict, repr=False, compare=False)
+    # Every trial: its figures, or how it failed.
+    _tried: Mapping[Layout, Candidate | str] = field(default_factory=dict, repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
         job = self.job
@@ -118,6 +123,10 @@ def space_of(plan: Plan) -> Space:
 
 def pins_of(plan: Plan) -> Pins:
     return plan._pins
+
+
+def tried_of(plan: Plan) -> Mapping[Layout, Candidate | str]:
+    return plan._tried
 
 
 def _is_validated(job: Job) -> bool:
@@ -163,7 +172,7 @@ def _slips(job: Job) -> Iterator[str]:
 
 
 def _tight_fit(job: Job, proposed: Sequence[Candidate]) -> str | None:
-    margin_gib = _TIGHT_SHARE * job.device.memory_gib
+    margin_gib = TIGHT_SHARE * job.device.memory_gib
     tight = [f"#{rank}" for rank, each in enumerate(proposed, 1) if 0 <= each.headroom_gib < margin_gib]
     if not tight:
         return None
@@ -200,7 +209,10 @@ def throughput(job: Job, layout: Layout, step_time_s: float) -> dict[str, Any]:
     flops = (
         flops_per_sequence(job.model, job.seq_len, layout.mean_document_len or 0) * job.global_batch * passes
     )
+    padded_to = _MEGATRON_VOCAB_MULTIPLE * layout.tp
+    logged = logged_flops_per_token(job.model, job.seq_len, padded_to, layout.mtp_layers)
     return {
         "tokens_per_s": job.global_batch * job.seq_len / step_time_s,
         "mfu": flops / (step_time_s * job.devices * peak_tflops * 1e12),
+        "tflops_per_device": logged * job.global_batch * job.seq_len / (step_time_s * job.devices * 1e12),
     }

@@ -63,7 +63,11 @@ def measured_search(
     untried = [candidate for candidate in white.layouts if candidate.layout not in tried]
     best = [*sorted(measured, key=lambda candidate: candidate.step_time_s), *untried][:top]
     shortfall = None if best else white.shortfall
-    return replace(white, layouts=tuple(best), notes=tuple(notes), shortfall=shortfall, trials=len(tried))
+    results: dict[Layout, Candidate | str] = {layout: outcome.status for layout, outcome in tried.items()}
+    results |= {each.layout: each for each in measured}
+    return replace(
+        white, layouts=tuple(best), notes=tuple(notes), shortfall=shortfall, trials=len(tried), _tried=results
+    )
 
 
 def _most_promising_first(space: Space, with_variants: bool) -> Array:

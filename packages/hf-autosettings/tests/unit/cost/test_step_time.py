@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from cost_kit import ADAPTER, COPY, HIDDEN, LINK, SEQ_LEN, Toy, busy, fixed
-from hf_autosettings._cost.step_time import time_by_cause
+from hf_autosettings._cost.step_time import times_by_cause
 from hf_autosettings._model.blocks.embedding import Embedding
 
 BOUNDARY = 2 * SEQ_LEN * HIDDEN
@@ -24,7 +24,7 @@ def test_the_step_is_the_sum_of_its_causes():
         recompute="full",
         constants=constants,
     )
-    total_s = sum(time_by_cause(toy.load, toy.step).values())
+    total_s = sum(times_by_cause(toy.load, toy.step).values()).item()
     assert toy.cost.estimate(toy.rows).step_time_s == approx([total_s])
 
 

@@ -11,7 +11,7 @@ from hf_autosettings._model.blocks.attention import Attention
 from hf_autosettings._model.blocks.embedding import Embedding, Head
 from hf_autosettings._model.blocks.experts import Experts
 from hf_autosettings._model.blocks.latent_attention import LatentAttention
-from hf_autosettings._model.blocks.linear_attention import GatedDeltaNet
+from hf_autosettings._model.blocks.linear_attention import GatedDeltaNet, full_attention_period
 from hf_autosettings._model.blocks.mamba import Mamba
 from hf_autosettings._model.blocks.mlp import Mlp
 from hf_autosettings._model.blocks.residuals import Residuals
@@ -115,8 +115,9 @@ def _newer_parts(model: Model) -> Flags:
     if linear := model.stack.find(GatedDeltaNet):
         flags |= {
             "experimental-attention-variant": "gated_delta_net",
-            "linear-attention-freq": _pattern(model.stack.in_layers(GatedDeltaNet), ())
-            or f"([1]*{model.layers})",
+            # With a list and MTP, Megatron's count of FLOPs fails after the first step.
+            "linear-attention-freq": full_attention_period(model.stack)
+            or _pattern(model.stack.in_layers(GatedDeltaNet), ()),
             "linear-num-key-heads": linear.key_heads,
             "linear-num-value-heads": linear.value_heads,
             "linear-key-head-dim": linear.key_dim,

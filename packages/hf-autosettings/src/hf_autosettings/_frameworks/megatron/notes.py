@@ -7,6 +7,7 @@ from hf_autosettings._frameworks.chunks import planned_chunks
 from hf_autosettings._frameworks.megatron.flags import inexpressible
 from hf_autosettings._frameworks.megatron.layout_flags import layout_flags
 from hf_autosettings._frameworks.words import words_in
+from hf_autosettings._model.blocks.linear_attention import GatedDeltaNet, full_attention_period
 from hf_autosettings._model.blocks.mlp import Mlp
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.problem import Problem
@@ -22,7 +23,9 @@ def notes(problem: Problem, layout: Layout) -> Iterator[str]:
 
 
 def _megatron(problem: Problem, layout: Layout) -> Iterator[str]:
-    has_experts = problem.job.model.experts is not None
+    has_experts, stack = problem.job.model.experts is not None, problem.job.model.stack
+    if layout.mtp_layers and stack.find(GatedDeltaNet) and not full_attention_period(stack):
+        yield "With MTP, Megatron 0.19 stops on a list for --linear-attention-freq. Train with --mtp-layers 0."
     if layout.zero > 1:
         yield "Megatron's FSDP saves and loads only fsdp_dtensor checkpoints. Convert any that you start from."
     if layout.schedule == "zb-v" and len(set(planned_chunks(problem.job.model, layout))) > 1:
@@ -45,7 +48,12 @@ def _megatron(problem: Problem, layout: Layout) -> Iterator[str]:
             "CUDA_DEVICE_MAX_CONNECTIONS=32 favours ep_overlap. Before Blackwell, tp and cp overlap best with 1, "
             "so measure both."
         )
-    shown_gib, free_gib = (each.free_memory_gib(layout) for each in (problem, problem.as_emitted()))
+    if (emitted := problem.as_emitted()) is not problem:
+        yield from loss_note(problem.free_memory_gib(layout), emitted.free_memory_gib(layout))
+
+
+def loss_note(shown_gib: float, free_gib: float) -> Iterator[str]:
+    """From the free memory as planned, and under the emitted command."""
     if shown_gib - free_gib >= 0.05 or free_gib < 0 <= shown_gib:
         outcome = f"{free_gib:.1f} GiB stays free" if free_gib >= 0 else "the layout is predicted not to fit"
         yield (

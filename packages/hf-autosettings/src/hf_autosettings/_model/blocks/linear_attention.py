@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hf_autosettings._model.config import Config
 from hf_autosettings._model.norm import RMS_NORM
-from hf_autosettings._model.stack import MIXER, Block
+from hf_autosettings._model.stack import MIXER, Block, Stack
 from hf_autosettings._model.work import Shard, Work, all_reduce, linear
 from hf_autosettings._spec.columns import Amount
 from hf_autosettings._spec.framework import Framework
@@ -92,3 +92,11 @@ class GatedDeltaNet(Block):
             saved_bytes=inputs,
             scratch_bytes=2 * (solved + states),  # Computed again, with their gradients.
         )
+
+
+def full_attention_period(stack: Stack) -> int | None:
+    """N, if every Nth layer has full attention and all others are linear."""
+    linear_layers = list(map(bool, stack.in_layers(GatedDeltaNet)))
+    period = [*linear_layers, False].index(False) + 1
+    is_regular = all(bool((at + 1) % period) == is_linear for at, is_linear in enumerate(linear_layers))
+    return period if is_regular and any(linear_layers) else None
