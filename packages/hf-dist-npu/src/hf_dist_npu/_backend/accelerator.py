@@ -56,6 +56,10 @@ class Accelerator:
     def synchronize(self) -> None:
         self._runtime.synchronize()
 
+    def is_busy(self, device: "torch.device") -> bool:
+        """Whether the device has work that it has not finished, such as a collective."""
+        return self.device_type != "cpu" and not self._runtime.default_stream(device).query()
+
     def seed(self, seed: int) -> None:
         if self.device_type != "cpu":
             self._runtime.manual_seed(seed)

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from hf_dist_npu._backend.accelerator import BACKEND_VARIABLE, Accelerator
@@ -50,7 +51,7 @@ def launch_environment(accelerator: Accelerator, devices: Sequence[int]) -> dict
     return environment
 
 
-def join(accelerator: Accelerator) -> World:
+def join(accelerator: Accelerator, timeout: timedelta | None = None) -> World:
     """In a rank of hf-spawn or torchrun."""
     import torch.distributed as dist
 
@@ -59,5 +60,5 @@ def join(accelerator: Accelerator) -> World:
     if local_rank >= len(devices):
         raise ValueError(f"Local rank {local_rank} has no device among {list(devices)}. Start fewer ranks.")
     device = accelerator.select(devices[local_rank])
-    dist.init_process_group(accelerator.backend)
+    dist.init_process_group(accelerator.backend, timeout=timeout)
     return World(accelerator, device, dist.get_rank(), dist.get_world_size())

@@ -12,8 +12,9 @@ from _pytest.skipping import evaluate_skip_marks
 from hf_dist_npu._backend import leases
 from hf_dist_npu._backend.accelerator import Accelerator, BackendError, detect
 from hf_dist_npu._backend.devices import usable_devices
-from hf_dist_npu._pytest import merge
+from hf_dist_npu._pytest import junit, merge
 from hf_dist_npu._pytest.pool import Pool, PoolError
+from hf_dist_npu._pytest.run import Run
 
 _MOST_RANKS = 256
 
@@ -50,47 +51,85 @@ class Dispatcher:
         self._accelerator: Accelerator | None = None
         self._pools: dict[int, Pool] = {}
         self._leases: dict[int, leases.Lease] = {}
+        self._problems: list[str] = []  # for the next teardown to report
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         hook = item.ihook
         hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        reports: list[pytest.TestReport] = []
-        here = _local_report(item, "setup", lambda: reports.extend(self._run_on_ranks(item, nextitem)))
-        # Tests before this one may have left fixtures in this process that the next does not need.
-        teardown = _local_report(item, "teardown", partial(item.session._setupstate.teardown_exact, nextitem))
-        reports = reports or [here]
-        if reports[-1].when != "teardown":
+        runs: list[Run] = []
+        here = _local_report(item, "setup", lambda: runs.append(self._run_on_ranks(item, nextitem)))
+        reports = merge.reports_of(item, runs[0]) if runs else [here]
+        if runs:
+            self._take_in(runs[0], item.nodeid)
+        # Tests before this one may have left fixtures, here or in other pools, that the next does not need.
+        teardown = _local_report(item, "teardown", partial(self._tear_down, item, nextitem))
+        if not reports or reports[-1].when != "teardown":
+            teardown.user_properties = reports[-1].user_properties if reports else []
             reports.append(teardown)
         elif teardown.failed:
+            if reports[-1].failed:
+                teardown.longrepr = f"{reports[-1].longrepr}\n\n{teardown.longrepr}"
+            teardown.user_properties, teardown.sections = reports[-1].user_properties, reports[-1].sections
             reports[-1] = teardown
         for report in reports:
             hook.pytest_runtest_logreport(report=report)
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        if runs and runs[0].exit_request:
+            reason, status = runs[0].exit_request
+            pytest.exit(reason, status or None if any(report.failed for report in reports) else status)
 
-    def close(self) -> None:
+    def unwind(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        """Ends the ranks' fixtures that `nextitem` does not share. As in pytest, an error is `item`'s."""
+        __tracebackhide__ = True
+        for pool in self._pools.values():
+            self._take_in(pool.unwind(nextitem.listchain() if nextitem else []), item.nodeid, late=True)
+        if problems := self._take_problems():
+            pytest.fail(problems, pytrace=False)
+
+    def finish(self) -> str:
+        """Ends the ranks. Returns what went wrong that no test has reported."""
+        self._release()
+        return self._take_problems()
+
+    def _tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        try:
+            item.session._setupstate.teardown_exact(nextitem)
+        finally:
+            self.unwind(item, nextitem)
+
+    def _take_in(self, run: Run | None, nodeid: str = "", *, late: bool = False) -> None:
+        """All that ranks have said besides their reports."""
+        if run:
+            merge.record_warnings(self._session.config, run, nodeid)
+            junit.record(self._session.config, run.junit, nodeid)
+            self._problems += run.problems() if late else run.errors
+
+    def _take_problems(self) -> str:
+        problems, self._problems = self._problems, []
+        return "\n".join(problems)
+
+    def _release(self) -> None:
         self._close_pools()
         while self._leases:
             self._leases.popitem()[1].release()
 
     def _close_pools(self) -> None:
         while self._pools:
-            self._pools.popitem()[1].close()
+            self._take_in(self._pools.popitem()[1].close(), late=True)
 
-    def _run_on_ranks(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
+    def _run_on_ranks(self, item: pytest.Item, nextitem: pytest.Item | None) -> Run:
         if skipped := evaluate_skip_marks(item):
             raise pytest.skip.Exception(skipped.reason, _use_item_location=True)
         try:
             size, timeout_s = _settings(item)
-            next_chain = nextitem.listchain() if nextitem else []
-            shared_scopes = sum(node in next_chain for node in item.listchain())
-            return merge.reports_of(item, self._pool(size).run(item.nodeid, shared_scopes, timeout_s))
+            return self._pool(size).run(item, nextitem.listchain() if nextitem else [], timeout_s)
         except (ValueError, TimeoutError, PoolError, BackendError) as error:
             problem = str(error)
         pytest.fail(problem, pytrace=False)
 
     def _pool(self, size: int) -> Pool:
         if size in self._pools and self._pools[size].has_ended:
-            self._pools.pop(size).close()
+            self._take_in(self._pools.pop(size).close(), late=True)
         if size in self._pools:
             return self._pools[size]
         config = self._session.config
@@ -105,7 +144,7 @@ class Dispatcher:
             if more := leases.try_lease_devices(accelerator, usable, missing):
                 self._leases |= more
             else:
-                self.close()  # to wait while holding some could deadlock with another run
+                self._release()  # to wait while holding some could deadlock with another run
                 self._leases = leases.lease_devices(accelerator, usable, size, self._say)
         devices = [device for device in usable if device in self._leases] if usable else range(size)
         files = {

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _world as torch_world
 
 from hf_dist_npu._backend.world import World
+from hf_dist_npu._pytest import stale_groups
 
 
 class Isolation:
@@ -21,11 +22,14 @@ class Isolation:
         self._default_group = dist.group.WORLD
         self._environment = dict(os.environ)
         self._folder = os.getcwd()
+        self._group_count = torch_world.group_count
+        self._raw_environment: dict[bytes, bytes] | None = None  # as last restored
         # What each living class, module or session fixture has made: its groups, and its variables.
         self._kept: dict[object, tuple[set[Any], dict[str, str | None]]] = {}
 
     @contextlib.contextmanager
     def keeping(self, fixture: object) -> Iterator[None]:
+        self._raw_environment = None
         groups, before = set(torch_world.pg_map), dict(os.environ)
         try:
             yield
@@ -37,7 +41,8 @@ class Isolation:
             self._kept[fixture] = (set(torch_world.pg_map) - groups, changed)
 
     def release(self, fixture: object) -> None:
-        self._kept.pop(fixture, None)
+        if self._kept.pop(fixture, None):
+            self._raw_environment = None
 
     def seed(self, test_name: str) -> None:
         """The same for a test whatever ran before it, and different on each rank."""
@@ -50,19 +55,27 @@ class Isolation:
 
     def restore(self) -> int | None:
         """Returns a number that ranks share if they are still in step; None if the world is gone."""
+        self._restore_environment()
+        os.chdir(self._folder)
+        if dist.group.WORLD is not self._default_group:
+            return None
+        kept = {self._default_group}.union(*(groups for groups, _ in self._kept.values()))
+        doomed = [group for group in torch_world.pg_map if group not in kept]
+        if doomed or torch_world.group_count != self._group_count:  # a test may destroy its own, too
+            stale_groups.destroy(doomed)
+        self._group_count = torch_world.group_count
+        return int(self._group_count)
+
+    def _restore_environment(self) -> None:
+        raw = vars(os.environ)["_data"]  # decoding it all would cost as much as a small test
+        if raw == self._raw_environment:
+            return
         wanted: dict[str, str | None] = {**dict.fromkeys(os.environ), **self._environment}
-        kept_groups = {self._default_group}
-        for groups, variables in self._kept.values():
-            kept_groups |= groups
+        for _, variables in self._kept.values():
             wanted |= variables
         for name, value in wanted.items():
             if value is None:
                 os.environ.pop(name, None)
             elif os.environ.get(name) != value:
                 os.environ[name] = value
-        os.chdir(self._folder)
-        if dist.group.WORLD is not self._default_group:
-            return None
-        for group in [group for group in torch_world.pg_map if group not in kept_groups]:
-            dist.destroy_process_group(group)
-        return int(torch_world.group_count)
+        self._raw_environment = dict(raw)

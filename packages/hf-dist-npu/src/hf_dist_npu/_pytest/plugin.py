@@ -1,5 +1,6 @@
 """The pytest plugin's hooks and fixtures. Loading it imports neither torch nor the pool."""
 
+from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,10 +45,27 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     return True
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_sessionfinish(session: pytest.Session) -> None:
-    if dispatcher := session.config.stash.get(_DISPATCHER, None):
-        dispatcher.close()
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, None, None]:
+    """An unmarked test may be the last of a module whose fixtures ranks hold."""
+    try:
+        return (yield)
+    finally:
+        if dispatcher := item.config.stash.get(_DISPATCHER, None):
+            dispatcher.unwind(item, nextitem)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
+    """Ranks end inside pytest-cov's wrapper of this hook, which gathers what they saved."""
+    try:
+        return (yield)
+    finally:
+        dispatcher = session.config.stash.get(_DISPATCHER, None)
+        if dispatcher and (problems := dispatcher.finish()):
+            # Unlike a test's report, this one may come after the last test under pytest-xdist too.
+            report = pytest.CollectReport("the end of the distributed ranks", "failed", problems, None)
+            session.config.hook.pytest_collectreport(report=report)
 
 
 def _rank_session(request: pytest.FixtureRequest) -> "RankSession":

@@ -16,8 +16,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,39 +26,18 @@ import pytest
 import hf_spawn
 from hf_dist_npu._backend import world
 from hf_dist_npu._backend.accelerator import Accelerator
-from hf_dist_npu._pytest.protocol import Orders, Task, socket_address
+from hf_dist_npu._pytest import junit
+from hf_dist_npu._pytest.protocol import Orders, Task, Unwind, socket_address
+from hf_dist_npu._pytest.run import Rank, Run, ask_watchers
 
 _START_TIMEOUT_S = 600.0
 _END_TIMEOUT_S = 30.0
 _CRASH_REPORT_S = 2.0
-# Once one rank has left a test early, the others may be waiting for it in a collective.
-_GRACE_S = {"failed": 2.0, "xfailed": 2.0, "skipped": 10.0}
+_SAVE_COVERAGE_S = 30.0
 
 
 class PoolError(Exception):
     """The ranks could not be started."""
-
-
-@dataclass
-class Run:
-    """One test on all ranks."""
-
-    reports: dict[int, list[dict[str, Any]]]  # serialised, by rank, the first to go wrong first
-    unfinished: list[int] = field(default_factory=list)
-    disaster: str = ""  # a crash or a hang, explained
-    lost_output: list[tuple[str, str]] = field(default_factory=list)  # what the unfinished had printed
-
-
-@dataclass
-class _Rank:
-    number: int
-    pid: int
-    connection: Connection
-    captures: dict[str, BinaryIO]
-
-
-def outcome_of(report: dict[str, Any]) -> str:
-    return "xfailed" if report["outcome"] == "skipped" and "wasxfail" in report else str(report["outcome"])
 
 
 class Pool:
@@ -66,17 +45,20 @@ class Pool:
         self, config: pytest.Config, accelerator: Accelerator, devices: Sequence[int], files: list[str]
     ) -> None:
         self._size = len(devices)
-        self._ranks: list[_Rank] = []
+        self._config = config
+        self._ranks: list[Rank] = []
+        self._scopes: list[Any] = []  # the session, module and so on whose fixtures the ranks still hold
+        self._timeout_s = _END_TIMEOUT_S  # of the last test
         self._tests = 0
         self._replacements = 0
         self._broken = ""
         self._folder = Path(tempfile.mkdtemp(prefix="hf-dist-npu-"))  # private, and the socket with it
         arguments = [str(argument) for argument in config.invocation_params.args]
         if config.pluginmanager.hasplugin("pytest_cov"):
-            arguments.insert(0, "--no-cov")
+            arguments.insert(0, "--cov-append")  # or each rank would erase the others' data
         if config.pluginmanager.hasplugin("cacheprovider"):  # or ranks would overwrite the list for --lf
             arguments[:0] = ["-o", f"cache_dir={self._folder / 'cache'}"]
-        self._orders = Orders(arguments, files, list(sys.path))
+        self._orders = Orders(arguments, files, list(sys.path), junit.family(config))
         self._listener = socket.socket(socket.AF_UNIX)
         with socket_address(self._folder) as address:
             self._listener.bind(address)
@@ -98,22 +80,39 @@ class Pool:
         """hf-spawn does not restart ranks that all exit with status 0."""
         return not self._broken and self._launcher.poll() is not None
 
-    def run(self, nodeid: str, shared_scopes: int, timeout_s: float) -> Run:
+    def run(self, item: pytest.Item, next_scopes: Sequence[Any], timeout_s: float) -> Run:
+        # Ranks may have died since their last test, or have been told of another next test.
+        before = self.unwind(item.listchain())
         try:
-            if self._ranks and wait([rank.connection for rank in self._ranks], 0):  # one died while idle
-                self._replace_ranks()
             if not self._ranks:
                 self._await_ranks()
             self._tests += 1
-            return self._run(Task(nodeid, shared_scopes, self._tests), timeout_s)
+            self._timeout_s = timeout_s
+            self._scopes = [node for node in item.listchain()[:-1] if node in next_scopes]
+            run = self._order(Task(item.nodeid, len(self._scopes), self._tests), timeout_s)
+        except BaseException:
+            self._replace_ranks()
+            raise
+        run.absorb(before)
+        return run
+
+    def unwind(self, next_scopes: Sequence[Any]) -> Run | None:
+        """Ends the fixtures of the scopes that are over."""
+        kept = [node for node in self._scopes if node in next_scopes]
+        if not self._ranks or (kept == self._scopes and not any(map(_is_closed, self._ranks))):
+            return None
+        self._scopes = kept
+        try:
+            return self._order(Unwind(len(kept)), max(self._timeout_s, _END_TIMEOUT_S))
         except BaseException:
             self._replace_ranks()
             raise
 
-    def close(self) -> None:
+    def close(self) -> Run | None:
         try:
-            self._dismiss()
+            return self._dismiss() if self._ranks else None
         finally:
+            self._save_coverage()
             self._listener.close()
             if not self._ranks:
                 self._launcher.kill()
@@ -126,17 +125,18 @@ class Pool:
 
     def _await_ranks(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
-        joining: list[Connection] = []
+        joining: dict[Connection, Connection] = {}  # with the line to each one's watcher
         while not self._broken and len(self._ranks) < self._size:
             for ready in wait([self._listener, *joining], 0.2):
                 if isinstance(ready, Connection):
-                    joining.remove(ready)
                     with contextlib.suppress(EOFError, OSError):
-                        self._admit(ready)
+                        self._admit(ready, joining.pop(ready))
                 else:
-                    joining.append(Connection(self._listener.accept()[0].detach()))
-                    with contextlib.suppress(OSError):
-                        joining[-1].send(self._orders)
+                    connection = Connection(self._listener.accept()[0].detach())
+                    joining[connection], theirs = Pipe()
+                    with theirs, contextlib.suppress(OSError):
+                        connection.send(self._orders)
+                        send_handle(connection, theirs.fileno(), 0)
             if self._failure() or self._launcher.poll() is not None or time.monotonic() > deadline:
                 self._launcher.kill()
                 log = (self._folder / "launcher.log").read_text(errors="replace")
@@ -145,54 +145,32 @@ class Pool:
             raise PoolError(f"The {self._size} ranks could not start: {self._broken}")
         self._ranks.sort(key=lambda rank: rank.number)
 
-    def _admit(self, connection: Connection) -> None:
+    def _admit(self, connection: Connection, watcher: Connection) -> None:
         number, pid, capture_fds = connection.recv()
         captures: dict[str, BinaryIO] = {}
         for name, fd in capture_fds.items():  # our own handles, which outlive a crash
             with contextlib.suppress(OSError):
                 captures[name] = Path(f"/proc/{pid}/fd/{fd}").open("rb")  # noqa: SIM115
-        self._ranks.append(_Rank(number, pid, connection, captures))
+        self._ranks.append(Rank(number, pid, connection, watcher, captures))
 
-    def _run(self, task: Task, timeout_s: float) -> Run:
-        reports: dict[int, list[dict[str, Any]]] = {rank.number: [] for rank in self._ranks}
-        left_early: dict[int, None] = {}
-        states = set()
-        busy: dict[Any, _Rank] = {rank.connection: rank for rank in self._ranks}
-        hung_at = give_up_at = time.monotonic() + timeout_s
-        disaster = ""
-        try:
-            for connection in busy:
-                connection.send(task)
-            while busy and (ready := wait(busy, min(max(give_up_at - time.monotonic(), 0), 86_400))):
-                for connection in ready:
-                    rank, (kind, value) = busy[connection], busy[connection].connection.recv()
-                    if kind == "done":
-                        states.add(value)
-                        del busy[connection]
-                        continue
-                    reports[rank.number].append(value)
-                    if (grace_s := _GRACE_S.get(outcome_of(value))) and not is_strict_xpass(value):
-                        left_early[rank.number] = None
-                        give_up_at = min(give_up_at, time.monotonic() + grace_s)
-            if busy and give_up_at == hung_at:
-                disaster = f"Hung: not finished after {timeout_s:g} s.\n{self._stacks()}"
-        except (EOFError, OSError):
-            disaster = f"Crashed: {self._await_crash_report()}"
-        except pytest.fail.Exception as timeout:  # pytest-timeout's alarm
-            disaster = f"Hung: {timeout}\n{self._stacks()}"
-
-        run = Run({number: reports[number] for number in {**left_early, **reports}}, disaster=disaster)
-        for rank in busy.values():
-            run.unfinished.append(rank.number)
-            for name, file in rank.captures.items():
-                if text := file.read().decode(errors="replace"):
-                    run.lost_output.append((f"Captured {name} call [rank {rank.number}]", text))
-        histories = {tuple(map(outcome_of, each)) for each in reports.values()}
-        in_step = len(histories) == len(states) == 1 and None not in states
-        if busy or not in_step or any("failed" in history for history in histories):
-            if not busy:
-                self._dismiss()
+    def _order(self, order: Task | Unwind, timeout_s: float) -> Run:
+        run = self._follow(order, timeout_s)
+        if not run.left_ranks_in_step:
+            if not run.unfinished and not run.disaster:
+                run.absorb(self._dismiss())
             self._replace_ranks()
+        return run
+
+    def _follow(self, order: Task | Unwind, timeout_s: float) -> Run:
+        run = Run(self._config, self._ranks)
+        try:
+            if not run.follow(order, timeout_s):
+                run.disaster = f"Hung: not finished after {timeout_s:g} s.\n{self._stacks()}"
+        except (EOFError, OSError):
+            run.disaster = f"Crashed: {self._await_crash_report()}"
+        except pytest.fail.Exception as timeout:  # pytest-timeout's alarm
+            run.disaster = f"Hung: {timeout}\n{self._stacks()}"
+        run.read_lost_output()
         return run
 
     def _stacks(self) -> str:
@@ -207,16 +185,17 @@ class Pool:
         return None
 
     def _await_crash_report(self) -> str:
-        gone = [rank for rank in self._ranks if _is_closed(rank.connection)]
+        gone = [rank for rank in self._ranks if _is_closed(rank)]
         if self._await_failure(_CRASH_REPORT_S):
             return self._explain(self._failure())
         # To hf-spawn, an exit with status 0 or 75 is no failure, and it lets the others go on.
+        self._save_coverage()
         self._kill_ranks()
         self._await_failure(_END_TIMEOUT_S)
         cause = self._failure()
         if cause and cause["rank"] in [rank.number for rank in gone]:
             return self._explain(cause)
-        return f"rank {', '.join(str(rank.number) for rank in gone)} exited in the middle of the test."
+        return f"rank {', '.join(str(rank.number) for rank in gone)} exited before its work was done."
 
     def _await_failure(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -237,14 +216,13 @@ class Pool:
         stack = next((thread for thread in threads if thread.startswith("Current thread")), "")
         return f"rank {cause['rank']} {cause['message']}\n{_without_pytest(stack or cause['traceback'])}"
 
-    def _dismiss(self) -> None:
+    def _dismiss(self) -> Run:
         """Let idle ranks tear down their wider fixtures."""
-        deadline = time.monotonic() + _END_TIMEOUT_S
-        with contextlib.suppress(OSError):
-            for rank in self._ranks:
-                rank.connection.send(None)
-            for rank in self._ranks:
-                rank.connection.poll(max(deadline - time.monotonic(), 0))
+        return self._follow(Unwind(0, for_good=True), max(self._timeout_s, _END_TIMEOUT_S))
+
+    def _save_coverage(self) -> None:
+        if self._config.pluginmanager.hasplugin("_cov"):
+            ask_watchers(self._ranks, "save coverage", _SAVE_COVERAGE_S)
 
     def _replace_ranks(self) -> None:
         if len(self._ranks) < self._size:
@@ -253,6 +231,7 @@ class Pool:
             self._launcher.wait()
             return
         if not self._failure() and self._launcher.poll() is None:
+            self._save_coverage()
             self._kill_ranks()
         self._replacements += 1
         self._forget_ranks()
@@ -260,19 +239,17 @@ class Pool:
     def _forget_ranks(self) -> None:
         for rank in self._ranks:
             rank.connection.close()
+            rank.watcher.close()
             for file in rank.captures.values():
                 file.close()
         self._ranks = []
+        self._scopes = []
 
 
-def _is_closed(connection: Connection) -> bool:
+def _is_closed(rank: Rank) -> bool:
     watch = select.poll()
-    watch.register(connection, select.POLLRDHUP)
+    watch.register(rank.connection, select.POLLRDHUP)
     return bool(watch.poll(0))
-
-
-def is_strict_xpass(report: dict[str, Any]) -> bool:
-    return str(report["longrepr"]).startswith("[XPASS(strict)]")
 
 
 def _without_pytest(stacks: str) -> str:
