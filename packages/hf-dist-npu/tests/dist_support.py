@@ -21,6 +21,6 @@ def own_device_ids(count):
     return [os.getpid() * 100 + n for n in range(count)]
 
 
-def python(*args, **options):
+def python(*args, timeout=250, **options):
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=250, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)

@@ -51,8 +51,11 @@ def reports_of(item: pytest.Item, run: Run) -> list[pytest.TestReport]:
         teardowns = {rank: data for rank, data in teardowns.items() if _kind(data) != "echo"}
     teardown = _merged(item, run, teardowns)
 
-    accounted_for = any(not report.passed for report in (setup, call) if report) or run.exit_request
-    accounted_for = accounted_for or any(report.failed for report in (*inner, teardown) if report)
+    accounted_for = (
+        run.exit_request
+        or any(not report.passed for report in (setup, call) if report)
+        or any(report.failed for report in (*inner, teardown) if report)
+    )
     disaster = run.disaster
     if run.unfinished and not (disaster or accounted_for):
         disaster = f"Hung: ranks {run.unfinished} waited for a rank that had left a subtest or a fixture."

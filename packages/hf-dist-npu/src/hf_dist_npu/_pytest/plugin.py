@@ -34,15 +34,22 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    stash = item.config.stash
-    if RANK_SESSION in stash or not item.get_closest_marker("distributed"):
+    if not _goes_to_ranks(item):
         return None
-    if _DISPATCHER not in stash:
-        from hf_dist_npu._pytest.dispatcher import Dispatcher
-
-        stash[_DISPATCHER] = Dispatcher(item.session)
-    stash[_DISPATCHER].run(item, nextitem)
+    _dispatcher(item.session).run(item, nextitem)
     return True
+
+
+def _goes_to_ranks(item: pytest.Item) -> bool:
+    return RANK_SESSION not in item.config.stash and bool(item.get_closest_marker("distributed"))
+
+
+def _dispatcher(session: pytest.Session) -> "Dispatcher":
+    from hf_dist_npu._pytest.dispatcher import Dispatcher
+
+    if _DISPATCHER not in session.config.stash:
+        session.config.stash[_DISPATCHER] = Dispatcher(session)
+    return session.config.stash[_DISPATCHER]
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -58,6 +65,8 @@ def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     """Ranks end inside pytest-cov's wrapper of this hook, which gathers what they saved."""
+    if any(map(_goes_to_ranks, session.items)):
+        _dispatcher(session)  # now, so that pytest-timeout's alarm cannot interrupt the import
     try:
         return (yield)
     finally:
