@@ -1,1 +1,1 @@
-from dist_support import on_gloo  # noqa: F401
+from dist_support import on_gloo, suite  # noqa: F401

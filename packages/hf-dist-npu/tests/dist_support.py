@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -24,3 +25,33 @@ def own_device_ids(count):
 def python(*args, timeout=250, **options):
     command = [sys.executable, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+HEAD = """
+import os, random, time, warnings
+from pathlib import Path
+import pytest, torch, torch.distributed as dist
+pytestmark = pytest.mark.distributed(world_size=2)
+
+def record(name, value):
+    Path(f"{name}.{dist.get_rank()}").write_text(str(value))
+"""
+
+
+@pytest.fixture
+def suite(pytester):
+    def run(source, *args, **counts):
+        pytester.makepyfile(test_inner=HEAD + source)
+        result = pytester.runpytest_subprocess(
+            "--junitxml=out.xml", "-rs", "--strict-markers", *args, timeout=250
+        )
+        result.assert_outcomes(**counts)
+        cases = ElementTree.parse(pytester.path / "out.xml").iter("testcase")
+        result.said = {c.get("name"): " ".join(f"{e.get('message')} {e.text}" for e in c) for c in cases}
+        return result
+
+    return run
+
+
+def recorded(pytester, name):
+    return [path.read_text() for path in sorted(pytester.path.glob(f"{name}.*"))]

@@ -18,10 +18,10 @@ def pytest_runtest_logreport(report):
 def pytest_warning_recorded(warning_message, when, nodeid):
     if when == "runtest":
         seen.setdefault(f"warnings of {nodeid}", []).append(warning_message.category.__name__)
-def pytest_sessionfinish(session):
+def pytest_sessionfinish():
     if "RANK" not in os.environ:
         with open("seen.json", "w") as file:
-            json.dump({**seen, "failures": session.testsfailed}, file)
+            json.dump(seen, file)
 """
 HEAD = """
 import os, sys, threading, unittest, warnings, pytest

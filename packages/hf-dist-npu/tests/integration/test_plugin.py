@@ -4,43 +4,13 @@ import os
 import subprocess
 import sys
 import time
-from xml.etree import ElementTree
 
 import psutil
 import pytest
 
-from dist_support import own_device_ids, python
+from dist_support import HEAD, own_device_ids, python, recorded
 
 pytest_plugins = ["pytester"]
-
-HEAD = """
-import os, random, time, warnings
-from pathlib import Path
-import pytest, torch, torch.distributed as dist
-pytestmark = pytest.mark.distributed(world_size=2)
-
-def record(name, value):
-    Path(f"{name}.{dist.get_rank()}").write_text(str(value))
-"""
-
-
-@pytest.fixture
-def suite(pytester):
-    def run(source, *args, **counts):
-        pytester.makepyfile(test_inner=HEAD + source)
-        result = pytester.runpytest_subprocess(
-            "--junitxml=out.xml", "-rs", "--strict-markers", *args, timeout=250
-        )
-        result.assert_outcomes(**counts)
-        cases = ElementTree.parse(pytester.path / "out.xml").iter("testcase")
-        result.said = {c.get("name"): " ".join(f"{e.get('message')} {e.text}" for e in c) for c in cases}
-        return result
-
-    return run
-
-
-def recorded(pytester, name):
-    return [path.read_text() for path in sorted(pytester.path.glob(f"{name}.*"))]
 
 
 def test_pytests_features_work_on_every_rank_of_one_lasting_pool(suite, pytester):
