@@ -92,12 +92,13 @@ def runtime(folder):
 
 
 def dist_npu(folder):
-    from hf_dist_npu._checks.links import Member, findings
+    from hf_dist_npu._checks.findings import slowness
+    from hf_dist_npu._checks.links import Expected, Judge, Member
 
     yield "bench", ask("hf-dist-npu", "bench", "--ranks", 2, "--max-bytes", "1K")
     yield "doctor", ask("hf-dist-npu", "doctor", "--ranks", 2, "--tolerance", 1000)
     members = [Member(rank, 0, "host", "cpu") for rank in range(4)]
-    yield "doctor", {"findings": findings(members, [], [100, 100, 100, 1], 2.5)}
+    yield "doctor", {"findings": slowness(members, [], [100, 100, 100, 1], Judge(2.5, Expected()))}
 
 
 def autosettings(folder):

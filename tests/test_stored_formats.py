@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from hf_dist_npu._checks.expected import expect
 from public_json import ROOT, SAMPLES, ask, paths, run, watch
 
 JOB = ["--model", ROOT / "examples/config.json", "--devices", 2, "--global-batch", 16, "--seq-len", 64]
@@ -111,6 +112,7 @@ def test_a_device_file_is_planned_for(samples):
             "profile-1.json",
             ["hf-autosettings", "predict", "trials-1/trials.csv", "--profile", "profile-1.json"],
         ),
+        ("doctor-1.json", ["hf-dist-npu", "doctor", "--baseline", "doctor-1.json"]),
         ("device-1.json", ["hf-autosettings", "search", *JOB, "--device", "device-1.json"]),
         (
             "bench-1.json",
@@ -129,6 +131,15 @@ def test_a_device_file_is_planned_for(samples):
 def test_a_version_from_the_future_is_refused(samples, file, command):
     (samples / file).write_text(json.dumps(json.loads((samples / file).read_text()) | {"version": 99}))
     run(*command, statuses=(2,))
+
+
+def test_a_doctors_report_serves_as_a_baseline(samples):
+    old, expected = (
+        json.loads((samples / "doctor-1.json").read_text()),
+        expect(None, samples / "doctor-1.json", None),
+    )
+    assert (expected.backend, expected.between_nodes_gb_s) == ("gloo", None)
+    assert expected.within_node_gb_s == max(link["bandwidth_gb_s"] for link in old["links"])
 
 
 def test_a_history_is_reported_and_carries_on(samples):

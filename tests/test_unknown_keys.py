@@ -10,6 +10,7 @@ import pytest
 
 import hf_autosettings as planner
 from hf_autosettings._trials.process import TrialProcess
+from hf_dist_npu._checks.expected import expect
 from hf_runtime._manager import state_file
 from public_json import SAMPLES, ask, run
 
@@ -64,6 +65,7 @@ READERS = {
     "life-state-1/life-state.json": life_state,
     "failure-1.json": first_cause,
     "bench-1.json": lambda: planner.calibrate(TABLE, network=["bench-1.json"]),
+    "doctor-1.json": lambda: expect(None, Path("doctor-1.json"), None),
     "profile-1.json": lambda: job(profile="profile-1.json").profile,
     "profile-2.json": lambda: job(profile="profile-2.json").profile,
     "device-1.json": lambda: job("device-1.json").device,

@@ -7,6 +7,8 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,15 @@ from hf_dist_npu import __version__
 from hf_dist_npu._backend.accelerator import ACCELERATORS, BackendError, detect
 from hf_dist_npu._backend.world import is_launched
 from hf_dist_npu._checks import bench, doctor
+from hf_dist_npu._checks.expected import expect
+from hf_dist_npu._checks.links import Judge
 from hf_dist_npu._checks.ranks import Ranks, Report
 
 _EXAMPLES = """\
 examples:
-  hf-dist-npu doctor
+  hf-dist-npu doctor --device h100-sxm-80gb
+  hf-spawn --nnodes 64 --nproc-per-node 8 ... -m hf_dist_npu doctor --baseline last-week.json
+  hf-spawn --health-check 'hf-dist-npu doctor --quick' ... train.py
   hf-dist-npu bench --ranks 8 --max-bytes 1G --output network.json
   hf-spawn --nnodes 4 --nproc-per-node 8 ... -m hf_dist_npu bench --output network.json
 
@@ -47,10 +53,21 @@ def _parser() -> argparse.ArgumentParser:
         "--max-bytes", type=_size, metavar="B", help="largest size (default 256M; 16M on CPUs)"
     )
     doctor_parser = commands.add_parser(
-        "doctor", help="check the software, and name slow devices and links", **style
+        "doctor", help="check the software, and name bad nodes, devices and links", **style
     )
     doctor_parser.add_argument(
         "--tolerance", type=float, default=2.5, help="how many times slower is slow (2.5)"
+    )
+    doctor_parser.add_argument(
+        "--quick", action="store_true", help="fewer tests, as a health check of a node"
+    )
+    source = doctor_parser.add_mutually_exclusive_group()
+    source.add_argument("--device", metavar="NAME", help="expect this device's speeds, as h100-sxm-80gb")
+    source.add_argument(
+        "--baseline", type=Path, metavar="FILE", help="expect the speeds of an earlier report"
+    )
+    doctor_parser.add_argument(
+        "--network-gbps", type=float, metavar="G", help="expect each device's adapter to have this many Gb/s"
     )
     for command in (bench_parser, doctor_parser):
         command.add_argument("--ranks", type=int, metavar="N", help="default: all devices, or 4 on CPUs")
@@ -67,19 +84,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         _check(options)
-        ranks = Ranks(options.ranks, arguments, _say)
-        if options.command == "bench":
-            report = _run_bench(options, ranks)
-        else:
-            report = doctor.run(
-                ranks, options.backend, options.tolerance, links_only=bool(options.raw_report)
-            )
+        run = _run_bench if options.command == "bench" else _run_doctor
+        report = run(options, Ranks(options.ranks, arguments, _say))
         if report is None:
             return 0
         if options.raw_report:
             options.raw_report.write_text(json.dumps(report))
             return 0
-        render = bench.to_text if options.command == "bench" else doctor.to_text
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        render = bench.to_text if options.command == "bench" else partial(doctor.to_text, colour=colour)
         try:
             print(json.dumps(report, indent=2) if options.json else render(report), flush=True)
         except BrokenPipeError:  # the reader, such as head, has seen enough, and the file is still wanted
@@ -113,6 +126,13 @@ def _check(options: argparse.Namespace) -> None:
     writes = options.output and (not is_launched() or os.environ["RANK"] == "0")
     if writes and (options.output.is_dir() or not os.access(options.output.absolute().parent, os.W_OK)):
         raise ValueError(f"--output {options.output} cannot be written. Name a file in a folder that exists.")
+
+
+def _run_doctor(options: argparse.Namespace, ranks: Ranks) -> Report | None:
+    baseline = options.baseline if not is_launched() or os.environ["RANK"] == "0" else None
+    judge = Judge(options.tolerance, expect(options.device, baseline, options.network_gbps))
+    ranks = replace(ranks, on_cpus=2) if options.quick else ranks
+    return doctor.run(ranks, options.backend, judge, quick=options.quick, links_only=bool(options.raw_report))
 
 
 def _run_bench(options: argparse.Namespace, ranks: Ranks) -> Report | None:

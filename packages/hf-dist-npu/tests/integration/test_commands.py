@@ -1,6 +1,5 @@
-import itertools
 import json
-import random
+import shlex
 import subprocess
 import sys
 
@@ -9,7 +8,6 @@ import pytest
 from dist_support import python
 from hf_dist_npu import _cli
 from hf_dist_npu._checks import software
-from hf_dist_npu._checks.links import Link, Member, findings, pairs_to_test
 
 
 @pytest.mark.parametrize(
@@ -22,6 +20,10 @@ from hf_dist_npu._checks.links import Link, Member, findings, pairs_to_test
         ("bench --output /no/such/folder/x.json", "--output"),
         ("bench --backend hccl", "torch_npu"),
         ("doctor --tolerance 0.5", "--tolerance"),
+        ("doctor --device H100", "h100-pcie-80gb, h100-sxm-80gb"),
+        ("doctor --device h100-sxm-80gb --baseline old.json", "not allowed with"),
+        ("doctor --baseline /no/such/report.json", "cannot be read"),
+        ("doctor --network-gbps nan", "--network-gbps"),
     ],
 )
 def test_bad_input_exits_2_and_names_the_cause(args, named, capsys):
@@ -57,28 +59,6 @@ def test_bench_fails_when_a_collective_gives_wrong_numbers(tmp_path):
     assert "broadcast of 1024 bytes is wrong on ranks [1]" in run.stderr
 
 
-def diagnose(nodes, per_node, slow_pairs=(), slow_compute=None, late_pairs=(), seed=0):
-    noise = random.Random(seed)
-    members = [Member(rank, rank // per_node, "host", "cpu") for rank in range(nodes * per_node)]
-    links = []
-    for pair in pairs_to_test(members):
-        far = pair[0] // per_node != pair[1] // per_node
-        speed = (20 if far else 200) * noise.uniform(0.7, 1.3) / (5 if pair in slow_pairs else 1)
-        links.append(Link(pair, far, 0.01 if pair in late_pairs else 1e-5, speed))
-    gflops = [noise.uniform(90, 110) / (5 if member.rank == slow_compute else 1) for member in members]
-    return [(found["kind"], found["ranks"]) for found in findings(members, links, gflops, 2.5)]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_slow_link_a_slow_device_and_even_links_are_told_apart(seed):
-    assert diagnose(2, 4, seed=seed) == []
-    assert diagnose(2, 4, {(1, 6)}, seed=seed) == [("link", [1, 6])]
-    assert diagnose(1, 4, late_pairs={(0, 3)}, seed=seed) == [("link", [0, 3])]
-    assert diagnose(1, 4, {(0, 2), (1, 2), (2, 3)}, seed=seed) == [("device", [2])]
-    assert diagnose(1, 4, slow_compute=3, seed=seed) == [("device", [3])]
-    assert diagnose(8, 8, {(1, 9), (9, 17), (9, 25), (9, 57)}, seed=seed) == [("device", [9])]
-
-
 def test_nodes_with_different_versions_are_named():
     nodes = [[software.Check("CANN", True, version)] for version in ("8.0", "8.0", "9.1")]
     assert [check.detail for check in software.merge(nodes) if not check.ok] == [
@@ -86,63 +66,37 @@ def test_nodes_with_different_versions_are_named():
     ]
 
 
-@pytest.fixture
-def mesh():
-    """Three network namespaces, each pair joined by its own cable of 200 Mbit/s."""
-    holders = []
-
-    def inside(node, *command):
-        return ["nsenter", "--net", "--target", str(holders[node].pid), *map(str, command)]
-
-    def shape(a, b, rate):
-        for node, other in ((a, b), (b, a)):
-            queue = f"tc qdisc replace dev to{other} root tbf rate {rate} burst 256k latency 2s"
-            subprocess.run(inside(node, *queue.split()), check=True)
-
-    try:
-        for node in range(3):
-            hold = ["unshare", "--net", "sh", "-c", "echo; exec sleep 900"]
-            holders.append(subprocess.Popen(hold, stdout=subprocess.PIPE))
-            assert holders[-1].stdout.readline(), "this test needs root, unshare and iproute2"
-            home = (
-                f"ip link set lo up; ip link add name home type veth; ip addr add 10.8.0.{node + 1} dev home"
-            )
-            subprocess.run(
-                inside(node, "sh", "-ec", f"{home}; ip link set home up; ip link set veth0 up"), check=True
-            )
-        for a, b in itertools.combinations(range(3), 2):
-            cable = f"ip link add name to{b} type veth peer name to{a} netns {holders[b].pid}"
-            subprocess.run(inside(a, *cable.split()), check=True)
-            for node, other in ((a, b), (b, a)):
-                route = f"ip link set to{other} up; ip route add 10.8.0.{other + 1} dev to{other}"
-                subprocess.run(inside(node, "sh", "-ec", route), check=True)
-            shape(a, b, "200mbit")
-        yield inside, shape
-    finally:
-        for holder in holders:
-            holder.kill()
-            holder.communicate()
+def test_doctor_names_the_rank_with_one_wrong_bit_in_a_product(tmp_path):
+    (tmp_path / "flawed.py").write_text(
+        "import os, sys, torch, hf_dist_npu._cli as cli\n"
+        "def mm(a, b):\n"
+        "    product = a @ b\n"
+        "    if not a.equal(a.round()):  # whole numbers come out right, so only a comparison can tell\n"
+        "        product.view(torch.int32)[17, 3] ^= 1\n"
+        "    return product\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    torch.mm = mm\n"
+        "sys.exit(cli.main(['doctor', '--quick', '--tolerance=1000', '--json']))"
+    )
+    run = python("-m", "hf_spawn", "--nproc-per-node=3", tmp_path / "flawed.py")
+    assert run.returncode == 1
+    findings = json.loads(run.stdout)["findings"]
+    assert [(found["kind"], found["ranks"]) for found in findings] == [("corruption", [1])]
 
 
-@pytest.mark.stress
-def test_on_three_nodes_bench_runs_and_doctor_names_only_a_slowed_link(mesh, monkeypatch):
-    inside, shape = mesh
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "home")
-
-    def run(*args):
-        launcher = [sys.executable, "-m", "hf_spawn", "--nnodes=3", "--master-addr=10.8.0.1"]
-        commands = [
-            inside(n, *launcher, f"--node-rank={n}", "-m", "hf_dist_npu", *args, "--json") for n in range(3)
-        ]
-        nodes = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
-        try:
-            outputs = [node.communicate(timeout=200)[0] for node in nodes]
-        finally:
-            for node in nodes:
-                node.kill()
-        return json.loads(b"".join(outputs))
-
-    assert run("bench", "--max-bytes", "1K")["nodes"] == 3
-    assert run("doctor")["findings"] == []
-    shape(0, 2, "40mbit")
-    assert [(found["kind"], found["ranks"]) for found in run("doctor")["findings"]] == [("link", [0, 2])]
+def test_as_a_health_check_doctor_stops_a_node_that_has_become_slow(tmp_path):
+    """The first attempt passes, and forges a baseline that the check before the second cannot meet."""
+    (tmp_path / "train.py").write_text(
+        "import json, pathlib\n"
+        "report = json.loads(pathlib.Path('now.json').read_text())\n"
+        "report['links'][0]['bandwidth_gb_s'] *= 1e6\n"
+        "pathlib.Path('old.json').write_text(json.dumps(report))\n"
+        "print('trained')\n"
+        "raise SystemExit(3)"
+    )
+    doctor = f"{shlex.quote(sys.executable)} -m hf_dist_npu doctor --quick --tolerance 1000 --output now.json"
+    check = f"{doctor} $(test -e old.json && echo --baseline old.json)"
+    run = python("-m", "hf_spawn", "--max-restarts=2", "--health-check", check, "train.py", cwd=tmp_path)
+    assert (run.returncode, run.stdout.count("trained")) == (1, 1), run.stderr
+    assert "failed its health check" in run.stderr
+    assert "slow cluster: 1 of 1 links within nodes fall short" in run.stderr

@@ -4,7 +4,9 @@ import importlib
 import importlib.util
 import logging
 import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -52,6 +54,12 @@ class Accelerator:
             _log.warning("not bound to the NUMA node of %s:%d: %s", self.device_type, device_id, error)
         self._runtime.set_device(device_id)
         return torch.device(self.device_type, device_id)
+
+    def model(self, device: "torch.device") -> str:
+        if self.device_type != "cpu":
+            return str(self._runtime.get_device_name(device))
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        return " ".join(re.findall(r"(?m)^(?:model name|flags|CPU part|Features)\s*: (.*)", first))
 
     def synchronize(self) -> None:
         self._runtime.synchronize()

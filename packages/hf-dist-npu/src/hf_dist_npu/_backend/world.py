@@ -5,13 +5,15 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hf_dist_npu._backend.accelerator import BACKEND_VARIABLE, Accelerator
 from hf_dist_npu._backend.devices import LIST_VARIABLE, usable_devices
 
 if TYPE_CHECKING:
     import torch
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,31 @@ class World:
 
     def largest(self, value: float) -> float:
         return max(row[0] for row in self.table([value]))
+
+    def gather(self, value: _T) -> list[_T]:
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def leave(self) -> None:
+        """No rank closes its connections while another still uses them, and the store's host goes last."""
+        import torch.distributed as dist
+
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"hf-dist-npu/{attempt}", dist.distributed_c10d._get_default_store())
+        self.accelerator.synchronize()
+        for stage, waits in (("finished", True), ("heard", self.rank == 0)):
+            if store.add(stage, 1) == self.size:
+                store.set(f"all {stage}", "")
+            if waits:
+                store.wait([f"all {stage}"])
+        # Older torch frees a group with the GIL held, and waits for gloo's threads, which need the GIL to
+        # free a tensor. A backend that outlives its group is freed without the GIL.
+        backend = dist.distributed_c10d._get_default_group()._get_backend(self.device)
+        dist.destroy_process_group()
+        del backend
 
 
 def is_launched() -> bool:

@@ -2,44 +2,77 @@
 
 import os
 from dataclasses import asdict
-from typing import Any
 
 from hf_dist_npu._backend.accelerator import detect
 from hf_dist_npu._backend.world import World, is_launched
-from hf_dist_npu._checks import links, software
+from hf_dist_npu._checks import heat_map, software
+from hf_dist_npu._checks.expected import FORMAT, VERSION
+from hf_dist_npu._checks.links import Judge
 from hf_dist_npu._checks.ranks import Ranks, Report
 
+_MOST_FINDINGS_SHOWN = 20
 
-def run(ranks: Ranks, backend: str | None, tolerance: float, *, links_only: bool) -> Report | None:
+
+def run(ranks: Ranks, backend: str | None, judge: Judge, *, quick: bool, links_only: bool) -> Report | None:
     """`links_only` is for ranks whose parent has checked the software, and puts the report together."""
 
     def examine(world: World) -> Report:
-        import torch.distributed as dist
+        from hf_dist_npu._checks import measure
 
-        by_rank: list[Any] = [None] * world.size
-        dist.all_gather_object(by_rank, checks)
-        checks[:] = software.merge(by_rank)
-        return links.examine(world, int(os.environ.get("GROUP_RANK", 0)), tolerance)
+        checks[:] = software.merge(world.gather(checks))
+        return measure.examine(world, world.gather(judge)[0], quick=quick)  # only rank 0 reads a baseline
 
     once_a_node = not links_only and (not is_launched() or os.environ["LOCAL_RANK"] == "0")
-    checks = software.check(backend) if once_a_node else []
-    measured: Report | None = {"devices": [], "links": [], "findings": []}
+    checks = software.check(backend, quick=quick) if once_a_node else []
+    measured: Report | None = {"devices": [], "links": [], "rounds": 0, "findings": []}
     if all(check.ok for check in checks):
-        accelerator = detect(backend)
-        if ranks.count(accelerator) > 1:
-            measured = ranks.run(accelerator, examine)
+        accelerator, expected = detect(backend), judge.expected
+        measured = ranks.run(accelerator, examine)
+        if expected.backend not in (None, accelerator.backend):
+            detail = f"{expected.source} is for {expected.backend}, but this ran on {accelerator.backend}"
+            checks.append(software.Check("expected", False, detail))
     if measured is None or links_only:
         return measured
-    healthy = all(check.ok for check in checks) and not measured["findings"]
-    listed = [asdict(check) for check in checks]
-    return {"format": "hf-dist-npu-doctor", "version": 1, "healthy": healthy, "checks": listed, **measured}
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "healthy": all(check.ok for check in checks) and not measured["findings"],
+        "checks": [asdict(check) for check in checks],
+        "expected": asdict(judge.expected),
+        **measured,
+    }
 
 
-def to_text(report: Report) -> str:
+def to_text(report: Report, *, colour: bool = False) -> str:
+    """The findings come last, since hf-spawn shows only the end of a failed health check."""
     lines = [f"{'ok  ' if c['ok'] else 'FAIL'}  {c['name']}: {c['detail']}" for c in report["checks"]]
-    if speeds := [link["bandwidth_gb_s"] for link in report["links"]]:
-        lines.append(f"      {len(speeds)} link(s) tested: {min(speeds):.3g} to {max(speeds):.3g} GB/s")
-    lines += [f"FAIL  {finding['message']}" for finding in report["findings"]]
-    if report["healthy"]:
-        lines.append("ok    nothing is slow" if len(speeds) > 1 else "      too few links to compare")
+    findings, expected = report["findings"], report["expected"]
+    if report["devices"] and not any(finding["kind"] == "corruption" for finding in findings):
+        results = len({device["product_digest"] for device in report["devices"]})
+        scope = "every rank" if results == 1 else "ranks with the same chip and torch"
+        lines.append(f"ok    arithmetic: a matrix product gives the same bits on {scope}")
+    for between_nodes, key, where in (
+        (False, "within_node_gb_s", "within nodes"),
+        (True, "between_nodes_gb_s", f"between nodes, in {report['rounds']} round(s)"),
+    ):
+        alike = [link for link in report["links"] if link["between_nodes"] == between_nodes]
+        if speeds := [link["bandwidth_gb_s"] for link in alike]:
+            unchecked = "only compared with each other" if len(speeds) > 1 else "nothing to compare it with"
+            wanted = f"{expected[key]:.3g} expected" if expected[key] else unchecked
+            span = f"{min(speeds):.3g} to {max(speeds):.3g} GB/s"
+            lines.append(f"      {len(speeds)} link(s) tested {where}: {span}; {wanted}")
+    if report["links"]:
+        lines += heat_map.draw(report, colour=colour)
+    lines += [f"FAIL  {finding['message']}" for finding in findings[:_MOST_FINDINGS_SHOWN]]
+    if len(findings) > _MOST_FINDINGS_SHOWN:
+        lines.append(f"FAIL  and {len(findings) - _MOST_FINDINGS_SHOWN} more, which the JSON report lists")
+    if report["healthy"] and expected["source"]:
+        lines.append(f"ok    nothing is slow, going by {expected['source']}")
+    elif report["healthy"]:
+        verdict = (
+            "ok    nothing is slower than the rest"
+            if len(report["links"]) > 1
+            else "      too few links to compare"
+        )
+        lines.append(f"{verdict}; --device or --baseline says what to expect")
     return "\n".join(lines)

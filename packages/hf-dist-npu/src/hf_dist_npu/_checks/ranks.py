@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +12,17 @@ from hf_dist_npu._backend.accelerator import Accelerator
 from hf_dist_npu._backend.devices import usable_devices
 from hf_dist_npu._backend.leases import lease_devices
 from hf_dist_npu._backend.world import World, is_launched, join, launch_command, launch_environment
+from hf_dist_npu._checks.bench import WrongResult
 
 Report = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Ranks:
-    wanted: int | None  # None: one for each device, or 4 on CPUs
+    wanted: int | None  # None: one for each device, or `on_cpus`
     arguments: Sequence[str]  # of this command, which new ranks run again
     say: Callable[[str], None]
+    on_cpus: int = 4
 
     def count(self, accelerator: Accelerator) -> int:
         if is_launched():
@@ -29,18 +30,18 @@ class Ranks:
         devices = usable_devices(accelerator)
         if devices and (self.wanted or 0) > len(devices):
             raise ValueError(f"--ranks {self.wanted} needs more devices than the usable ones, {devices}.")
-        return self.wanted or (len(devices) if devices else 4)
+        return self.wanted or (len(devices) if devices else self.on_cpus)
 
     def run(self, accelerator: Accelerator, work: Callable[[World], Report]) -> Report | None:
         """What `work` returns on rank 0; None in any other rank."""
         if is_launched():
-            import torch.distributed as dist
-
             world = join(accelerator)
-            report = work(world)
-            # Older gloo's teardown holds the GIL while it waits for threads that need it to free our last tensor.
-            time.sleep(0.2)
-            dist.destroy_process_group()
+            try:
+                report = work(world)
+            except WrongResult:  # which all ranks raise together
+                world.leave()
+                raise
+            world.leave()
             return report if world.rank == 0 else None
         ranks, devices = self.count(accelerator), usable_devices(accelerator)
         leases = lease_devices(accelerator, devices, ranks, self.say) if devices else {}

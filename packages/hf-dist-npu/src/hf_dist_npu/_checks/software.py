@@ -22,7 +22,7 @@ class Check:
     detail: str
 
 
-def check(backend: str | None) -> list[Check]:
+def check(backend: str | None, *, quick: bool = False) -> list[Check]:
     forced = forced_backend(backend)
     torch_version, npu_version = _version("torch"), _version("torch_npu")
     checks = [Check("torch", bool(torch_version), torch_version or "not installed")]
@@ -33,7 +33,7 @@ def check(backend: str | None) -> list[Check]:
         home = os.environ.get("ASCEND_HOME_PATH", "")
         missing = "ASCEND_HOME_PATH names no folder. Install CANN, and source its set_env.sh."
         checks.append(Check("CANN folder", os.path.isdir(home), home if os.path.isdir(home) else missing))
-    checks += _probe_apart(forced)
+    checks += (quick and _backend_here(forced)) or _probe_apart(forced)
     present = {"NPU": hf_numa.num_npus(), "GPU": hf_numa.num_gpus()}
     if not forced and Check("backend", True, "gloo") in checks:
         for kind, name in (("NPU", "hccl"), ("GPU", "nccl")):
@@ -68,6 +68,14 @@ def _version(distribution: str) -> str | None:
 def _release(version: str) -> list[str]:
     """2.6.0+cpu and 2.6.0.post3 are the same release."""
     return version.replace("rc", ".").partition("+")[0].split(".")[:3]
+
+
+def _backend_here(backend: str | None) -> list[Check]:
+    """Saves an import of torch; the ranks will run kernels. Empty if it takes the probe to say what is wrong."""
+    try:
+        return [Check("backend", True, detect(backend).backend)]
+    except Exception:  # noqa: BLE001
+        return []
 
 
 def _probe_apart(backend: str | None) -> list[Check]:

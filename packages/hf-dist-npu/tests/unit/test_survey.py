@@ -1,0 +1,149 @@
+"""doctor's pairing, findings and heat map, on simulated clusters."""
+
+import random
+from dataclasses import asdict
+
+import pytest
+
+from hf_dist_npu._checks import heat_map
+from hf_dist_npu._checks.findings import Product, corruption, slowness
+from hf_dist_npu._checks.links import Expected, Judge, Link, Member
+from hf_dist_npu._checks.pairing import Survey
+
+NOTHING = Expected()
+SHEET = Expected("a sheet", None, 100, 200, 20)
+
+
+class Cluster:
+    """Links of 200 GB/s within a node and 20 between nodes. What is slow is five times slower."""
+
+    def __init__(self, sizes, is_slow=lambda a, b: False, *, late=(), expected=NOTHING, quick=False, seed=0):
+        nodes = [node for node, size in enumerate(sizes) for _ in range(size)]
+        self.members = [Member(rank, node, f"host{node}", "cpu") for rank, node in enumerate(nodes)]
+        self.judge, self.steps = Judge(2.5, expected), 0
+        noise = random.Random(seed)
+
+        def link(a, b):
+            far = a.node != b.node
+            speed = (20 if far else 200) * noise.uniform(0.8, 1.2) / (5 if is_slow(a, b) else 1)
+            return Link((a.rank, b.rank), (a.node, b.node), 0.01 if (a.rank, b.rank) in late else 1e-5, speed)
+
+        def measure(pairs):
+            self.steps += 1
+            busy = [node for a, b in pairs for node in {nodes[a], nodes[b]}]
+            assert len(busy) == len(set(busy))
+            return [link(self.members[a], self.members[b]) for a, b in pairs]
+
+        self.survey = Survey(self.members, self.judge, measure)
+        self.survey.within_nodes(quick=quick)
+        self.survey.between_nodes()
+        self.links = list(self.survey.links.values())
+
+    def findings(self, gflops=None):
+        return slowness(self.members, self.links, gflops or [100] * len(self.members), self.judge)
+
+    def named(self, gflops=None):
+        return [(found["kind"], found["ranks"]) for found in self.findings(gflops)]
+
+    def picture(self, colour=False):
+        report = {"devices": list(map(asdict, self.members)), "links": list(map(Link.to_json, self.links))}
+        return heat_map.draw({**report, "expected": asdict(self.judge.expected)}, colour=colour)
+
+
+def pairs(*slow):
+    return lambda a, b: (a.rank, b.rank) in slow
+
+
+def nodes(*bad):
+    return lambda a, b: a.node != b.node and (a.node in bad or b.node in bad)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_slow_link_a_slow_device_and_even_links_are_told_apart(seed):
+    assert Cluster([4, 4], seed=seed).named() == []
+    assert Cluster([4, 4], pairs((1, 6)), seed=seed).named() == [("link", [1, 6])]
+    assert Cluster([4], late={(0, 3)}, seed=seed).named() == [("link", [0, 3])]
+    assert Cluster([4], pairs((0, 2), (1, 2), (2, 3)), seed=seed).named() == [("device", [2])]
+    assert Cluster([4], seed=seed).named([90, 110, 100, 20]) == [("device", [3])]
+    adapter = Cluster([8] * 8, lambda a, b: a.node != b.node and 9 in (a.rank, b.rank), seed=seed)
+    assert adapter.named() == [("device", [9])]
+
+
+def test_the_quick_ring_has_a_link_for_each_rank_and_still_names_a_device():
+    cluster = Cluster([8], lambda a, b: 7 in (a.rank, b.rank), quick=True)
+    assert (len(cluster.links), cluster.named()) == (8, [("device", [7])])
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_fifth_of_the_nodes_may_be_bad_and_all_are_named_in_three_rounds(seed):
+    draw = random.Random(seed)
+    sizes = [draw.choice([1, 2] if seed % 2 else [2]) for _ in range(draw.randint(3, 12 if seed % 3 else 80))]
+    bad = sorted(draw.sample(range(len(sizes)), draw.randint(0, max(len(sizes) // 5, 1))))
+    cluster = Cluster(sizes, nodes(*bad), expected=SHEET if seed % 5 == 0 else NOTHING, seed=seed)
+    assert [found["node"] for found in cluster.findings()] == bad
+    assert cluster.survey.rounds <= 3
+    tested = {rank for link in cluster.links if link.between_nodes for rank in link.ranks}
+    assert len(tested) == sum(sizes)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_however_many_are_bad_the_cluster_fails_and_no_good_node_is_named(seed):
+    draw = random.Random(seed)
+    count = draw.randint(2, 30)
+    bad = draw.sample(range(count), draw.randint(1, count))
+    findings = Cluster([1] * count, nodes(*bad), expected=SHEET, seed=seed).findings()
+    assert {found["ranks"][0] for found in findings if found["kind"] == "device"} <= set(bad)
+    assert {rank for found in findings for rank in found["ranks"]} >= set(bad)
+
+
+def test_a_large_cluster_takes_as_many_steps_as_a_small_one():
+    small, large = (Cluster([4] * count, nodes(5)) for count in (16, 512))
+    assert small.named() == large.named() == [("device", [20, 21, 22, 23])]
+    assert small.steps == large.steps
+
+
+def test_slow_paths_between_two_switches_are_found_and_no_node_is_blamed():
+    named = Cluster([1] * 16, lambda a, b: a.node // 8 != b.node // 8).named()
+    assert named == [("link", [node, node + 8]) for node in range(8)]
+
+
+def test_a_link_that_was_slow_only_once_is_not_named():
+    first_time = iter([True])
+    assert Cluster([1] * 16, lambda a, b: next(first_time, False)).named() == []
+
+
+def test_only_an_expectation_shows_that_all_are_slow():
+    everyone = list(range(32))
+    assert Cluster([2] * 16, nodes(*range(16))).named() == []
+    assert Cluster([2] * 16, nodes(*range(16)), expected=SHEET).named() == [("cluster", everyone)]
+    assert Cluster([2] * 16, expected=SHEET).named([20] * 32) == [("cluster", everyone)]
+    assert Cluster([2] * 16, expected=SHEET).named() == []
+
+
+def test_the_heat_map_marks_the_slow_pair_or_node():
+    def low(lines):
+        cells = [(row, *cell) for row, line in enumerate(lines[2:]) for cell in enumerate(line.split()[1:])]
+        return [(row, column) for row, column, text in cells if text != "." and int(text) < 40]
+
+    small = Cluster([4], pairs((1, 3)))
+    assert low(small.picture()) == [(1, 3), (3, 1)]
+    assert "".join(small.picture(colour=True)).count("48;5;196m") == 2
+    assert low(Cluster([2] * 40, nodes(21)).picture()) == [(1, 5)]
+    assert len(low(Cluster([2] * 40, nodes(*range(40)), expected=SHEET).picture())) == 40
+
+
+@pytest.mark.parametrize(
+    ("products", "named"),
+    [
+        ("aa aa aa", []),
+        ("aa bb aa", [[1]]),
+        ("aa ab", [[1]]),  # not repeatable
+        ("aa bb", [[0, 1]]),  # no majority
+        ("aa! bb", [[0]]),  # the whole numbers are wrong
+        ("aa aa bb*", []),  # another chip
+    ],
+)
+def test_corruption_is_blamed_on_the_ranks_that_can_be_shown_wrong(products, named):
+    results = [Product(str("*" in each), tuple(each[:2]), "!" not in each) for each in products.split()]
+    members = [Member(rank, 0, "host", "cpu") for rank in range(len(results))]
+    assert [found["ranks"] for found in corruption(members, results)] == named
