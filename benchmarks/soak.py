@@ -1,38 +1,33 @@
 """Trains examples/train.py through seeded faults, beside a run that has none.
 
-Every loss that it prints must be the other run's, bit for bit, and nothing may be left behind.
+It takes a snapshot at every step. Three fifths of the faults hit jobs on one node, under the manager, and the rest
+jobs on two nodes with a spare. Every loss that they print must be the other run's, bit for bit, and nothing may be
+left behind.
 """
 
 import argparse
 import contextlib
 import json
-import os
 import random
-import re
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
-GLOBAL_BATCH = 16
+from jobs.soaked import EXAMPLES, Job, OneNode, SoakError, TwoNodes, module, send
+
+GLOBAL_BATCH = 4
 DEVICES = 2
 SAVE_EVERY = 3
-STEPS_PER_FAULT = 12  # Two saves show that the job is back, and the fault comes before the fourth or so.
-PATIENCE_S = 180
-
-
-class SoakError(Exception):
-    pass
-
-
-def module(name: str, *words: object) -> list[str]:
-    return [sys.executable, "-m", name, *map(str, words)]
+FAULTS_PER_JOB = 50
+PRINT_EVERY = 20  # as the example does
 
 
 def plan() -> dict:
@@ -44,121 +39,32 @@ def plan() -> dict:
     return json.loads(found)["layouts"][0]
 
 
-class Job:
-    """The example under a manager and a launcher, with a folder and a TMPDIR of its own."""
-
-    def __init__(self, folder: Path, layout: dict, steps: int, save_every: int, hang_timeout_s: float):
-        self.folder, self.size = folder, layout["dp"]
-        self.checkpoints, self.temporary, self.log = folder / "checkpoints", folder / "tmp", folder / "log"
-        self.temporary.mkdir(parents=True)
-        self.checkpoints.mkdir()
-        restarts = ["--max-restarts", 10_000]
-        self._command = [
-            *module("hf_runtime", "run", "--state-dir", folder / "job", *restarts, "--"),
-            *module("hf_spawn", "--standalone", "--nproc-per-node", self.size, *restarts),
-            *map(str, ["--hang-timeout", hang_timeout_s, EXAMPLES / "train.py", "--steps", steps]),
-            *map(str, ["--global-batch", GLOBAL_BATCH, "--micro-batch", layout["micro_batch"]]),
-            *map(str, ["--save-every", save_every, "--checkpoints", self.checkpoints]),
-        ]
-        self._pids: set[int] = set()
-        self._shared_files: set[str] = set()
-        self.start()
-
-    def start(self) -> None:
-        # torch makes its compiler's cache in TMPDIR on import, and means it to stay.
-        private = {"TMPDIR": str(self.temporary), "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "cache")}
-        with self.log.open("ab") as log:
-            self.manager = subprocess.Popen(self._command, env=os.environ | private, stdout=log, stderr=log)
-        self._pids.add(self.manager.pid)
-
-    def wait_for(self, what: str, find: Callable, pause_s: float = 0.005):
-        deadline = time.monotonic() + PATIENCE_S
-        while not (found := find()):
-            if self.manager.poll() is not None or time.monotonic() > deadline:
-                raise SoakError(f"no sign of {what}; the manager's exit status is {self.manager.poll()}")
-            time.sleep(pause_s)
-        return found
-
-    def ranks(self) -> list[psutil.Process]:
-        """All of them once they train, which is when they map the manager's suspend flag. Else none."""
-        found = []
-        for process in psutil.Process(self.manager.pid).children(recursive=True):
-            self._pids.add(process.pid)
-            with contextlib.suppress(OSError):
-                maps = Path(f"/proc/{process.pid}/maps").read_text()
-                self._shared_files.update(re.findall(r"/dev/shm/\S+", maps))
-                if "/SYSV" in maps and process.ppid() != self.manager.pid:
-                    found.append(process)
-        return found if len(found) == self.size else []
-
-    def wait_for_new_ranks(self, old: list[psutil.Process]) -> list[psutil.Process]:
-        return self.wait_for("new ranks", lambda: not set(now := self.ranks()) & set(old) and now, 0.05)
-
-    def last_save(self) -> str:
-        return max((name for name in os.listdir(self.checkpoints) if name.startswith("step-")), default="")
-
-    def wait_for_save(self) -> float:
-        """Returns how long that took."""
-        began, last = time.monotonic(), self.last_save()
-        self.wait_for("a save", lambda: self.last_save() > last)
-        return time.monotonic() - began
-
-    def is_saving(self) -> bool:
-        return any(name.startswith(".incomplete-") for name in os.listdir(self.checkpoints))
-
-    def losses(self, steps: int) -> set[tuple[int, str]]:
-        """Waits for the end. A step that was done twice counts once, if its loss was the same."""
-        if status := self.manager.wait(PATIENCE_S + steps):
-            raise SoakError(f"the job ended with status {status}")
-        lines = re.findall(r"(?m)^step (\d+) loss (\S+)$", self.log.read_text())
-        return {(int(step), loss) for step, loss in lines}
-
-    def processes(self) -> list[psutil.Process]:
-        everyone = psutil.process_iter(["environ"])
-        return [
-            each for each in everyone if (each.info["environ"] or {}).get("TMPDIR") == str(self.temporary)
-        ]
-
-    def leftovers(self) -> list[str]:
-        """Sockets are among these: one with a name is a file in TMPDIR, and any other needs a process."""
-        segments = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
-        files = [*self.temporary.iterdir(), *self.checkpoints.glob(".*"), *map(Path, self._shared_files)]
-        files += [path for path in (self.folder / "job").iterdir() if path.name not in ("state.json", "lock")]
-        return [
-            *(f"process {process.pid}" for process in self.processes()),
-            *(f"segment {fields[1]}" for fields in segments if int(fields[4]) in self._pids),
-            *(f"file {path}" for path in files if path.exists()),
-        ]
-
-    def close(self) -> None:
-        self.manager.terminate()  # It takes its socket and segments with it.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.manager.wait(30)
-        send(self.processes(), signal.SIGKILL)
-
-
-def send(processes: list[psutil.Process], number: int) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
-
-
 def suspend(job: Job, ranks: list[psutil.Process], victim: int, luck: float) -> None:
-    job.manager.send_signal(signal.SIGUSR2)
+    job.commands[0].send_signal(signal.SIGUSR2)
 
 
 def kill_rank(job: Job, ranks: list[psutil.Process], victim: int, luck: float) -> None:
     ranks[victim].kill()
 
 
+def kill_keeper(job: Job, ranks: list[psutil.Process], victim: int, luck: float) -> None:
+    keepers = job.keepers()
+    keepers[victim % len(keepers)].kill()
+
+
 def kill_launcher(job: Job, ranks: list[psutil.Process], victim: int, luck: float) -> None:
-    next(parent for parent in ranks[victim].parents() if parent.ppid() == job.manager.pid).kill()
+    next(parent for parent in ranks[victim].parents() if parent.ppid() == job.commands[0].pid).kill()
 
 
-def kill_manager(job: Job, ranks: list[psutil.Process], victim: int, luck: float) -> None:
-    job.manager.kill()
-    job.manager.wait()
+def kill_manager(job: OneNode, ranks: list[psutil.Process], victim: int, luck: float) -> None:
+    manager = job.commands.pop()
+    manager.kill()
+    manager.wait()
     job.start()
+
+
+def lose_node(job: TwoNodes, ranks: list[psutil.Process], victim: int, luck: float) -> None:
+    job.replace_node_of(ranks[victim])
 
 
 def hang(job: Job, ranks: list[psutil.Process], victim: int, luck: float) -> None:
@@ -180,49 +86,105 @@ def kill_in_save(job: Job, ranks: list[psutil.Process], victim: int, luck: float
         delay_s /= 4
 
 
-FAULTS = [suspend, kill_rank, kill_launcher, kill_manager, hang, kill_in_save]
+# The first eight are one of each kind.
+FAULTS = [
+    *((OneNode, each) for each in (suspend, kill_rank, kill_launcher, kill_manager, hang, kill_in_save)),
+    (TwoNodes, lose_node),
+    (OneNode, kill_keeper),
+    *((TwoNodes, each) for each in (kill_rank, hang, lose_node, kill_rank, kill_in_save, lose_node, hang)),
+    *((OneNode, each) for each in (kill_rank, hang, kill_in_save, kill_rank, kill_rank)),
+]
 
 
-def inject(job: Job, count: int, seed: int) -> None:
-    dice = random.Random(seed)
-    faults = [FAULTS[number % len(FAULTS)] for number in range(count)]
+def inject(job: Job, faults: list[Callable], dice: random.Random) -> None:
     dice.shuffle(faults)
     ranks = job.wait_for_new_ranks([])
+    job.wait_for_save()
+    period_s = job.wait_for_save()
     for number, fault in enumerate(faults, 1):
-        job.wait_for_save()
-        time.sleep(dice.random() * min(job.wait_for_save(), 0.5))
+        job.wait_for_save()  # which shows that the job is back
+        time.sleep(dice.random() * min(period_s, 2))
         ranks = job.wait_for_new_ranks([])  # A busy machine can look like a hang, and cost a restart.
         began, last = time.monotonic(), job.last_save()
+        if number == len(faults):
+            job.end_after((int(last[5:13]) // PRINT_EVERY + 3) * PRINT_EVERY)
         fault(job, ranks, dice.randrange(job.size), dice.random())
         ranks = job.wait_for_new_ranks(ranks)
-        print(
-            f"{number:4} {fault.__name__:13} after {last}, training again in {time.monotonic() - began:.1f} s"
-        )
+        what = f"{job.folder.name:12}{number:4} {fault.__name__:13}"
+        print(f"{what} after {last}, training again in {time.monotonic() - began:.1f} s")
 
 
-def soak(folder: Path, faults: int, seed: int, hang_timeout_s: float) -> None:
-    layout, steps = plan(), STEPS_PER_FAULT * (faults + 6)
-    print(f"{steps} steps with dp={layout['dp']} micro_batch={layout['micro_batch']}, seed {seed}")
+def train(job: OneNode | TwoNodes, faults: list[Callable], seed: str) -> set[tuple[int, str]]:
+    began = time.monotonic()
+    with contextlib.closing(job):
+        try:
+            job.start()
+            if faults:
+                inject(job, faults, random.Random(seed))
+            losses = job.losses()
+        except SoakError as error:
+            raise SoakError(f"{error}. The log ends:\n{job.log.read_text()[-4000:]}") from None
+        if left := job.leftovers():
+            raise SoakError(f"left behind: {', '.join(left)}")
+    name, (last, loss) = job.folder.name, max(losses, default=(0, ""))
+    print(f"{name}: {len(faults)} faults, step {last} loss {loss}, in {time.monotonic() - began:.0f} s")
+    if resumes := job.resumes():
+        unsaved = sum(step % SAVE_EVERY > 0 for step in resumes)
+        print(f"{name}: {unsaved} of {len(resumes)} resumes were from a step between two periodic saves")
+    if last != job.steps:
+        raise SoakError("the last loss is missing")
+    return losses
+
+
+def parts_of(count: int) -> list[tuple[type, list[Callable]]]:
+    """The jobs that share the faults."""
+    by_kind = {}
+    for number in range(count):
+        kind, fault = FAULTS[number % len(FAULTS)]
+        by_kind.setdefault(kind, []).append(fault)
+    starts = range(0, count, FAULTS_PER_JOB)
+    parts = [(kind, faults[at : at + FAULTS_PER_JOB]) for at in starts for kind, faults in by_kind.items()]
+    return [(kind, faults) for kind, faults in parts if faults]
+
+
+def soak(folder: Path, count: int, seed: int, hang_timeout_s: float, at_once: int) -> None:
+    layout, parts = plan(), parts_of(count)
+    print(f"dp={layout['dp']} micro_batch={layout['micro_batch']}, seed {seed}")
     subprocess.run(module("hf_dist_npu", "doctor", "--backend", "gloo", "--ranks", layout["dp"]), check=True)
-    results = []
-    for name, count in (("faults", faults), ("straight", 0)):
-        began = time.monotonic()
-        settings = (SAVE_EVERY, hang_timeout_s) if count else (steps, PATIENCE_S)
-        with contextlib.closing(Job(folder / name, layout, steps, *settings)) as job:
-            try:
-                if count:
-                    inject(job, count, seed)
-                results.append(job.losses(steps))
-            except SoakError as error:
-                raise SoakError(f"{error}. The log ends:\n{job.log.read_text()[-4000:]}") from None
-            if left := job.leftovers():
-                raise SoakError(f"left behind: {', '.join(left)}")
-        print(f"{count} faults: step %d loss %s" % max(results[-1]), f"in {time.monotonic() - began:.0f} s")
-    soaked, straight = results
-    # A line may be missing: what the job prints after its manager is killed has no reader.
-    if not soaked <= straight or max(soaked)[0] != steps:
-        raise SoakError(f"the last loss is missing, or these differ: {sorted(soaked - straight)[:4]}")
-    print(f"All {len(soaked)} printed losses are the same, bit for bit, and nothing is left behind.")
+    script = [EXAMPLES / "train.py", "--global-batch", GLOBAL_BATCH, "--micro-batch", layout["micro_batch"]]
+    expected: set[tuple[int, str]] = set()
+    lock = threading.Lock()
+
+    def straight(steps: int) -> set[tuple[int, str]]:
+        """The losses of a run without faults, saves or snapshots, at least up to `steps`."""
+        with lock:
+            if max(expected, default=(0,))[0] < steps:
+                never = ["--save-every", steps + 1, "--snapshot-every", steps + 1]
+                job = OneNode(folder / f"straight-{steps}", layout["dp"], [*script, *never])
+                job.end_after(steps)
+                expected.update(train(job, [], ""))
+            return set(expected)
+
+    def run_part(number: int, kind: type, faults: list[Callable]) -> int | None:
+        """How many losses it printed. None if it failed."""
+        name = f"{kind.__name__}-{number}"
+        words = ["--hang-timeout", hang_timeout_s, *script, "--save-every", SAVE_EVERY]
+        try:
+            losses = train(job := kind(folder / name, layout["dp"], words), faults, f"{seed}-{number}")
+            # A line may be missing: what the job prints after its manager is killed has no reader.
+            if different := losses - straight(job.steps):
+                raise SoakError(f"these losses differ: {sorted(different)[:4]}")
+        except SoakError as error:
+            print(f"{name} failed: {error}")
+            return None
+        print(f"{name} passed")
+        return len(losses)
+
+    with ThreadPoolExecutor(at_once) as pool:
+        runs = [pool.submit(run_part, number, *part) for number, part in enumerate(parts)]
+    if None in (printed := [each.result() for each in runs]):
+        sys.exit(f"The soak failed in {printed.count(None)} of {len(printed)} jobs.")
+    print(f"All {sum(printed)} printed losses are the same, bit for bit, and nothing is left behind.")
 
 
 def main() -> None:
@@ -230,15 +192,13 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--hang-timeout", type=float, default=6, metavar="SECONDS")
+    parser.add_argument("--at-once", type=int, default=1, metavar="JOBS")
     args = parser.parse_args()
-    if args.faults < 1:
-        parser.error("--faults must be 1 or more")
+    if min(args.faults, args.at_once) < 1:
+        parser.error("--faults and --at-once must be 1 or more")
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory(prefix="hf-soak-") as scratch:
-        try:
-            soak(Path(scratch), args.faults, args.seed, args.hang_timeout)
-        except SoakError as error:
-            sys.exit(f"The soak failed: {error}")
+        soak(Path(scratch), args.faults, args.seed, args.hang_timeout, args.at_once)
 
 
 if __name__ == "__main__":

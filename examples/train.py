@@ -1,8 +1,8 @@
 """A small transformer that learns English from Python's own reference manual, byte by byte.
 
-It is plain torch. The lines that make it survive preemption are marked `# hf`:
+It is plain torch. The lines that make it survive crashes, hangs and preemption are marked `# hf`:
 
-    hf-runtime run --suspend-after 10 -- hf-spawn --nproc-per-node 2 examples/train.py
+    hf-runtime run --suspend-after 10 -- hf-spawn --nproc-per-node 2 --max-restarts 3 examples/train.py
 """
 
 import argparse
@@ -41,12 +41,13 @@ class Transformer(nn.Module):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, fromfile_prefix_chars="@")
     parser.add_argument("--checkpoints", default="checkpoints")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--global-batch", type=int, default=16)
     parser.add_argument("--micro-batch", type=int, default=4)
     parser.add_argument("--save-every", type=int, default=100)
+    parser.add_argument("--snapshot-every", type=int, default=1)
     args = parser.parse_args()
     config = json.loads(Path(__file__).with_name("config.json").read_text())
 
@@ -82,6 +83,8 @@ def main() -> None:
         if rank == 0 and (step % 20 == 0 or step == args.steps):
             print(f"step {step} loss {loss.item()!r}", flush=True)
 
+        if step % args.snapshot_every == 0:
+            checkpointer.snapshot(step, state)  # hf
         if hf_runtime.should_suspend() and step < args.steps:  # hf
             checkpointer.save(step, state)  # hf
             hf_runtime.go_suspend()  # hf
