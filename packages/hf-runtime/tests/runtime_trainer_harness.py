@@ -51,6 +51,7 @@ def _rank_main(job, folder, options, scratch, rank, ranks, port):
         world = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
         world |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in world.items()})
+    os.environ.update(options.pop("env", {}))
     module = next(sys.modules[name] for name in JOB_MODULES if hasattr(sys.modules[name], job))
     result = getattr(module, job)(folder, **options)
     (scratch / str(rank)).write_bytes(pickle.dumps(result))

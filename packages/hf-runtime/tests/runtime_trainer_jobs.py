@@ -105,7 +105,7 @@ def weights_of(model):
 
 def with_transformers(
     folder, notice_at=None, crash_at=None, *, scores=None, patience=None, stream=False, dies_saving=False,
-    attached=True, **settings,
+    attached=True, snapshot_every=None, resumes=True, **settings,
 ):  # fmt: skip
     import transformers
 
@@ -146,7 +146,8 @@ def with_transformers(
         compute_metrics=score,
         callbacks=[Epochs(), *([transformers.EarlyStoppingCallback(patience)] if patience else [])],
     )
-    trainer.train(resume_from_checkpoint=hf_runtime.attach(trainer) if attached else None)
+    checkpoint = hf_runtime.attach(trainer, snapshot_every=snapshot_every) if attached else None
+    trainer.train(resume_from_checkpoint=checkpoint if resumes else None)
     timed = ("_runtime", "_per_second")
     history = [
         {k: v for k, v in entry.items() if not k.endswith(timed)} for entry in trainer.state.log_history
@@ -175,7 +176,7 @@ def sharded_strategy(kind, whole_file):
 def with_lightning(
     folder, notice_at=None, crash_at=None, *, scheduler=("step", "step"), saver=None, patience=None,
     stateful=True, stream=False, workers=0, logger=False, sharding=None, attached=True,
-    reads_log_dir=False, **settings,
+    reads_log_dir=False, snapshot_every=None, resumes=True, **settings,
 ):  # fmt: skip
     import lightning
     import torchmetrics
@@ -251,9 +252,9 @@ def with_lightning(
     )
     if reads_log_dir:
         assert trainer.logger.log_dir
-    checkpoint = hf_runtime.attach(trainer) if attached else None
+    checkpoint = hf_runtime.attach(trainer, snapshot_every=snapshot_every) if attached else None
     pickle.dumps(trainer.callbacks)  # as `ddp_spawn` does
-    trainer.fit(model, loader, DataLoader(Samples(2), 2), ckpt_path=checkpoint)
+    trainer.fit(model, loader, DataLoader(Samples(2), 2), ckpt_path=checkpoint if resumes else None)
     best = saver is not None and Path(trainer.checkpoint_callback.best_model_path).name
     return {"weights": weights_of(model), "step": trainer.global_step, "best": best}
 

@@ -2,8 +2,10 @@
 
 import importlib.util
 import itertools
+import os
 import shutil
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -189,6 +191,76 @@ def test_a_crash_resumes_exactly_from_a_periodic_checkpoint(
     before = len(trained_steps(cut))
     assert attempt(0, job, cut, ranks, **options).results == whole.results
     assert trained_steps(cut)[before] == saved + 1
+
+
+@pytest.fixture
+def keeping():
+    """The environment of a launcher that lets snapshots outlive an attempt. Their keeper ends with the test."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as launcher:
+        launcher.bind(f"\0{(name := os.urandom(8).hex())}")
+        launcher.listen()
+        yield {"HF_SPAWN_KEEPER_SOCKET": name}
+
+
+def check_crashes(attempt, folder, keeping, job, options, ranks, crashes):
+    whole, cut = attempt(0, job, folder / "whole", ranks, **options), folder / "cut"
+    options = options | {"snapshot_every": 1, "env": keeping}
+    crashes = [step for step in crashes if step <= trained_steps(folder / "whole")[-1]]
+    for step in crashes:
+        attempt(-signal.SIGKILL, job, cut, ranks, crash_at=step, **options)
+    assert attempt(0, job, cut, ranks, **options).results == whole.results
+    assert not list(cut.glob("_snapshots/*"))
+    if ranks == 1:  # an epoch starts again if its first step was cut short
+        done, expected = (
+            [a for a, _ in itertools.groupby(journals(each)[0])] for each in (cut, folder / "whole")
+        )
+        assert done == expected
+    else:  # rank 0 may be stopped before its last snapshot
+        assert len(trained_steps(cut)) <= len(trained_steps(folder / "whole")) + 2 * len(crashes)
+
+
+@pytest.mark.parametrize(
+    ("job", "options", "ranks"),
+    [
+        (*SETUPS["transformers, early stop"], 1),
+        (*SETUPS["transformers, by epoch"], 2),
+        (*SETUPS["lightning, plateau by epoch"], 1),
+        (LIGHTNING, {}, 2),
+        (LIGHTNING, {"sharding": ("fsdp2", False)}, 2),
+        pytest.param(LIGHTNING, {"sharding": ("fsdp1", False)}, 2, marks=pytest.mark.stress),
+        *(
+            pytest.param(*setup, 1, marks=pytest.mark.stress, id=name)
+            for name, setup in SETUPS.items()
+            if setup[0] != ACCELERATE
+        ),
+    ],
+)
+def test_a_crash_resumes_exactly_from_a_snapshot(attempt, tmp_path, keeping, job, options, ranks):
+    check_crashes(attempt, tmp_path, keeping, job, options, ranks, (4, 6))
+
+
+@pytest.mark.parametrize(
+    ("job", "options"),
+    [(TRANSFORMERS, {"save_steps": 4}), (LIGHTNING, {"saver": {"every_n_train_steps": 4}})],
+)
+def test_a_newer_checkpoint_and_a_deliberate_start_both_beat_a_snapshot(
+    attempt, tmp_path, keeping, job, options
+):
+    options = options | {"snapshot_every": 3, "env": keeping}
+    for crash_at, resumes in ((5, True), (8, True), (2, False), (6, True)):
+        attempt(-signal.SIGKILL, job, tmp_path, crash_at=crash_at, resumes=resumes, **options)
+    assert trained_steps(tmp_path) == [1, 2, 3, 4, 5, 6, 7, 1, 5]
+
+
+@pytest.mark.parametrize("job", [TRANSFORMERS, LIGHTNING])
+def test_the_stored_snapshot_of_a_failed_job_resumes(attempt, tmp_path, job):
+    if not SAMPLES.exists():
+        pytest.skip("needs the repository's samples")
+    attempt(0, job, tmp_path / "whole")
+    batches = [line for line in journals(tmp_path / "whole")[0] if line.startswith("train")]
+    shutil.copytree(SAMPLES.with_name("checkpoint-trainer-snapshots-1") / job[5:], tmp_path / "cut")
+    attempt(0, job, tmp_path / "cut", snapshot_every=1)
+    assert [line for line in journals(tmp_path / "cut")[0] if line.startswith("train")] == batches[4:]
 
 
 def test_a_finished_trainer_takes_no_further_step(attempt, tmp_path):
@@ -423,3 +495,5 @@ def test_a_stored_sample_resumes_also_with_unknown_keys_but_not_from_the_future(
 def test_anything_else_is_refused():
     with pytest.raises(TypeError, match="transformers or Lightning"):
         hf_runtime.attach(object())
+    with pytest.raises(ValueError, match="from 1 up"):
+        hf_runtime.attach(object(), snapshot_every=0)

@@ -4,7 +4,9 @@ import ctypes
 import functools
 import math
 import warnings
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +22,9 @@ from hf_runtime._errors import CheckpointError
 # FSDP1 hands us these, and torch warns at every look at one.
 warnings.filterwarnings("ignore", message=".*deprecating ShardedTensor", module=r"hf_runtime\.")
 _PLACEMENTS = {"shard": Shard, "replicate": Replicate, "partial": Partial}
+_SHARDED, _PLAIN = (DTensor, ShardedTensor), (torch.Tensor, torch.nn.Parameter)
+_T = TypeVar("_T")
+_by_mesh: dict[int, dict[Any, Any]] = {}
 
 
 class Chunk(NamedTuple):
@@ -92,11 +97,29 @@ def is_parameter(value: Any) -> bool:
 
 
 def is_sharded(tensor: Any) -> bool:
-    return isinstance(tensor, DTensor | ShardedTensor)
+    return isinstance(tensor, _SHARDED)
+
+
+def _is_plain(value: Any) -> bool:
+    """The commonest case, which a snapshot meets thousands of times in each step."""
+    return type(value) in _PLAIN and value.layout is torch.strided and not value.is_nested
+
+
+def _once(mesh: Any, question: Any, answer: Callable[[], _T]) -> _T:
+    """A mesh never changes, and takes longer to answer than a megabyte takes to copy."""
+    if id(mesh) not in _by_mesh:
+        _by_mesh[id(mesh)] = {}
+        weakref.finalize(mesh, _by_mesh.pop, id(mesh), None)
+    known = _by_mesh[id(mesh)]
+    if (found := known.get(question)) is None:
+        found = known[question] = answer()
+    return found
 
 
 def is_dense(value: Any) -> bool:
     """Whether it goes to the tensor files. Sparse, quantised and empty tensors are pickled."""
+    if _is_plain(value):
+        return bool(value.numel()) and not value.is_quantized
     if is_sharded(value):
         return math.prod(value.shape) > 0
     return (
@@ -111,7 +134,9 @@ def is_dense(value: Any) -> bool:
 def pieces(tensor: Any) -> list[Piece]:
     """This rank's non-empty pieces. They share the tensor's memory."""
     found: list[tuple[Any, torch.Tensor]]
-    if isinstance(tensor, ShardedTensor):
+    if _is_plain(tensor):
+        found = [((0,) * tensor.ndim, tensor)]
+    elif isinstance(tensor, ShardedTensor):
         found = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
     elif not isinstance(tensor, DTensor):
         found = [([0] * tensor.ndim, tensor)]
@@ -120,8 +145,11 @@ def pieces(tensor: Any) -> list[Piece]:
     elif hasattr(local := tensor._local_tensor, "local_shards"):  # TorchRec's tables
         found = list(zip(local.local_offsets(), local.local_shards(), strict=True))  # type: ignore[attr-defined]
     else:
-        shape, offsets = compute_local_shape_and_global_offset(
-            tensor.shape, tensor.device_mesh, tensor.placements
+        whole, mesh, placements = tensor.shape, tensor.device_mesh, tensor.placements
+        shape, offsets = _once(
+            mesh,
+            (whole, *((type(each), _as_plain(each)) for each in placements)),
+            lambda: compute_local_shape_and_global_offset(whole, mesh, placements),
         )
         if local.shape != shape and (local.numel() or math.prod(shape)):
             raise CheckpointError(
@@ -143,6 +171,8 @@ def _data(local: torch.Tensor) -> torch.Tensor:
 
 def _unwrapped(tensor: Any) -> torch.Tensor | None:
     """The plain tensor that holds all of its value; None if there is no such tensor."""
+    if type(tensor) is torch.Tensor and not tensor.requires_grad:
+        return tensor
     if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         plain: torch.Tensor = torch.Tensor.as_subclass(tensor.detach(), torch.Tensor)
         return plain
@@ -157,9 +187,13 @@ def _unwrapped(tensor: Any) -> torch.Tensor | None:
 def identity(tensor: Any) -> tuple[Any, ...]:
     """Equal for views of the same elements, such as a parameter and its entry in a state dict."""
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    if is_sharded(local) or not has_shape(local) or local.layout != torch.strided or local.is_nested:
-        return (id(tensor),)
-    if (plain := _unwrapped(local)) is None:
+    if _is_plain(local):
+        plain = local
+    elif is_sharded(local) or not has_shape(local) or local.layout != torch.strided or local.is_nested:
+        plain = None
+    else:
+        plain = _unwrapped(local)
+    if plain is None:
         return (id(tensor),)
     memory = (plain.untyped_storage()._cdata, plain.storage_offset(), plain.stride())
     return (*memory, plain.shape, plain.dtype, plain.is_conj(), plain.is_neg())
@@ -172,7 +206,7 @@ def sharding(tensor: Any) -> Sharding | None:
 
 
 def mesh_layout(mesh: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return tuple(mesh.shape), _shared(tuple(mesh.mesh.flatten().tolist()))
+    return _once(mesh, "layout", lambda: (tuple(mesh.shape), _shared(tuple(mesh.mesh.flatten().tolist()))))
 
 
 @functools.lru_cache(maxsize=64)
@@ -182,6 +216,8 @@ def _shared(ranks: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _as_plain(placement: Any) -> tuple[Any, ...]:
+    if type(placement) is Shard:
+        return ("shard", placement.dim)
     if isinstance(placement, _StridedShard):
         return ("strided", placement.dim, placement.split_factor)
     if placement.is_shard():
@@ -194,6 +230,8 @@ def leader(tensor: Any, rank: int) -> int:
 
     Each replica counts as a whole of its own, since only its bytes can show that it equals the others.
     """
+    if type(tensor) in _PLAIN:
+        return rank
     if isinstance(tensor, ShardedTensor):
         return min(dist.get_process_group_ranks(tensor._process_group))
     if not isinstance(tensor, DTensor):
@@ -201,7 +239,8 @@ def leader(tensor: Any, rank: int) -> int:
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate() or [0] * mesh.ndim
     placed = zip(coordinate, tensor.placements, strict=True)
-    return int(mesh.mesh[tuple(at if each.is_replicate() or each.is_partial() else 0 for at, each in placed)])
+    place = tuple(at if each.is_replicate() or each.is_partial() else 0 for at, each in placed)
+    return _once(mesh, place, lambda: int(mesh.mesh[place]))
 
 
 def empty_like(tensor: Any, dtype: torch.dtype) -> Any:

@@ -2,28 +2,40 @@
 
 from typing import Any
 
+from hf_runtime._errors import as_integer
 
-def attach(trainer: Any) -> str | None:
+
+def attach(trainer: Any, *, snapshot_every: int | None = None) -> str | None:
     """Makes `trainer` save and suspend on a notice. Returns the checkpoint to resume from, if any.
 
     `trainer.train(resume_from_checkpoint=hf_runtime.attach(trainer))` for `transformers`, and
     `trainer.fit(model, ckpt_path=hf_runtime.attach(trainer))` for Lightning. For an `Accelerator`, call it
     after `prepare`, and pass a path that it returns to `load_state`.
+
+    With `snapshot_every`, a Trainer also takes a snapshot in memory after that many steps. Given what this
+    returns, it then resumes from its last snapshot, unless the checkpoint is newer.
     """
+    if snapshot_every is not None and as_integer(snapshot_every, "`snapshot_every`") < 1:
+        raise ValueError(f"`snapshot_every` must be a number of steps from 1 up, not {snapshot_every}.")
     kinds = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(trainer).__mro__}
     if ("transformers", "Trainer") in kinds:
         from hf_runtime._trainers import for_transformers
 
-        return for_transformers.attach(trainer)
+        return for_transformers.attach(trainer, snapshot_every)
     if ("accelerate", "Accelerator") in kinds:
         from hf_runtime._trainers import for_accelerate
 
+        if snapshot_every is not None:
+            raise ValueError(
+                "`snapshot_every` is for the Trainers of transformers and Lightning. In a loop of your own, "
+                "call `Checkpointer.snapshot`."
+            )
         return for_accelerate.attach(trainer)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if (package.partition(".")[0], "Trainer") in kinds:
             from hf_runtime._trainers import for_lightning
 
-            return for_lightning.attach(trainer, package)
+            return for_lightning.attach(trainer, package, snapshot_every)
     raise TypeError(
         f"Pass a Trainer of transformers or Lightning, or an Accelerator, not a {type(trainer).__name__}."
     )

@@ -14,7 +14,7 @@ from hf_runtime._files import sync
 from hf_runtime._notice import watchers
 from hf_runtime._notice.listener import listener
 from hf_runtime._peers.tree import distributed
-from hf_runtime._trainers import notes, resume
+from hf_runtime._trainers import lightning_snapshots, notes, resume
 from hf_runtime._trainers.hooks import around
 from hf_runtime._trainers.lightning_checkpoints import KEY, SUSPENDED, newest_whole, root_of
 from hf_runtime._trainers.lightning_loops import Loops
@@ -23,7 +23,9 @@ _log = logging.getLogger("hf_runtime")
 _SAVER_STATE = ("_last_global_step_saved", "_defer_save_until_validation")
 
 
-def attach(trainer: Any, package: str) -> str | None:
+def attach(trainer: Any, package: str, snapshot_every: int | None) -> str | None:
+    if snapshot_every:
+        lightning_snapshots.check(trainer)
     if not any(isinstance(callback, _SuspendHooks) for callback in trainer.callbacks):
         hooks = _callback(package)
         hooks.known = {
@@ -43,17 +45,26 @@ def attach(trainer: Any, package: str) -> str | None:
         _log.warning(
             "`attach` cannot resume from %s. Use a folder on a file system that all nodes share.", place
         )
-    return newest_whole(trainer)
+    path = newest_whole(trainer)
+    hooks = next(callback for callback in trainer.callbacks if isinstance(callback, _SuspendHooks))
+    hooks.snapshot_every, hooks.offered = snapshot_every, [path]
+    return path
 
 
 def _callback(package: str) -> Any:
     # Lightning pickles callbacks for `ddp_spawn`, and a class made here has no name to import.
-    members = {"__reduce__": lambda self: (_callback, (package,), {"known": self.known})}
+    kept = ("known", "snapshot_every", "offered")
+    members = {
+        "__reduce__": lambda self: (_callback, (package,), {name: getattr(self, name) for name in kept})
+    }
     return type("SuspendCallback", (_SuspendHooks, importlib.import_module(package).Callback), members)()
 
 
 class _SuspendHooks:
     known: dict[str, Any]  # each `ModelCheckpoint` that `attach` saw, and the folder that it was given
+    snapshot_every: int | None
+    offered: list[str | None]  # what `attach` returned, until a fit begins
+    _snapshots: lightning_snapshots.LightningSnapshots | None = None
     _loops: Loops | None = None
     _is_fitting = False
     _sanity_steps = 0
@@ -68,6 +79,10 @@ class _SuspendHooks:
             if self._loops is None:
                 self._loops = Loops(trainer, lambda: self._poll(trainer))
                 _show_phases(trainer)
+            if self.snapshot_every:
+                self._snapshots = self._snapshots or lightning_snapshots.LightningSnapshots(trainer)
+                self._snapshots.begin(self.snapshot_every, self.offered)
+            self.offered = []
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if listener().backend.takes_signals:
@@ -104,12 +119,16 @@ class _SuspendHooks:
             "began_at": self._began_at,
             "batches": trainer.fit_loop.epoch_loop.batch_progress.total.processed,
             "point": point,
-            "ranks": _from_all_ranks(self._loops.capture()) if point else [],
+            "ranks": [],
             "savers": {
                 saver.state_key: {name: getattr(saver, name) for name in _SAVER_STATE if hasattr(saver, name)}
                 for saver in trainer.checkpoint_callbacks
             },
         }
+        if self._snapshots and self._snapshots.is_taking:  # each rank keeps its own, and waits for no other
+            checkpoint[KEY] |= {"ranks": [self._loops.capture()], "world_size": trainer.world_size}
+        elif point:
+            checkpoint[KEY]["ranks"] = _from_all_ranks(self._loops.capture())
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._loops is None or not self._is_fitting:
@@ -143,9 +162,17 @@ class _SuspendHooks:
 
     def _poll(self, trainer: Any) -> None:
         # The tuner takes the callbacks away for its trial steps, whose weights it will discard.
-        if self in trainer.callbacks and should_suspend():
+        if self not in trainer.callbacks:
+            return
+        store = self._snapshots.store if self._snapshots and self.snapshot_every else None
+        if self._snapshots and store and store.is_due(trainer.global_step):
+            with watchers.phase("snapshotting"):
+                self._snapshots.take()
+        if should_suspend():
             with watchers.phase("saving"):
                 _save(trainer)
+            if store:
+                store.trainer_saved(trainer.global_step)
             go_suspend()
 
     def _continue_savers(self, trainer: Any, checkpoint: dict[str, Any]) -> None:

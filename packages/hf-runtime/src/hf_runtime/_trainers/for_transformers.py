@@ -19,6 +19,7 @@ from hf_runtime._trainers import draws, notes
 from hf_runtime._trainers.hooks import around
 from hf_runtime._trainers.position import Position
 from hf_runtime._trainers.transformers_checkpoints import STATE_FILE, newest_whole
+from hf_runtime._trainers.transformers_snapshots import TrainerSnapshots
 from hf_runtime._trainers.transformers_weights import load_renamed
 
 _log = logging.getLogger("hf_runtime")
@@ -36,7 +37,7 @@ _INEXACT_SETTINGS = {
 }
 
 
-def attach(trainer: Any) -> str | None:
+def attach(trainer: Any, snapshot_every: int | None) -> str | None:
     for name, effect in _INEXACT_SETTINGS.items():
         if getattr(trainer.args, name):
             _log.warning("With `%s`, %s. Turn it off to resume exactly.", name, effect)
@@ -46,7 +47,10 @@ def attach(trainer: Any) -> str | None:
     if not any(isinstance(callback, SuspendCallback) for callback in callbacks):
         # First, so that a job suspends before other callbacks begin an epoch.
         callbacks.insert(0, SuspendCallback(trainer))
-    return newest_whole(trainer.args)
+    path = newest_whole(trainer.args)
+    ours = next(callback for callback in callbacks if isinstance(callback, SuspendCallback))
+    ours.snapshots = TrainerSnapshots(trainer, snapshot_every, path) if snapshot_every else None
+    return path
 
 
 class SuspendCallback(TrainerCallback):
@@ -54,7 +58,11 @@ class SuspendCallback(TrainerCallback):
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self.snapshots: TrainerSnapshots | None = None
         self._forget()
+        if hasattr(trainer, "_prepare_for_training"):
+            around(trainer, "_inner_training_loop", self._choose_source)
+            around(trainer, "_prepare_for_training", self._prepare)
         around(trainer, "get_batch_samples", self._fetch)
         around(trainer, "_save_checkpoint", self._save)
         self._loading: str | None = None
@@ -127,10 +135,17 @@ class SuspendCallback(TrainerCallback):
 
     def _poll(self) -> None:
         step, self._polled_step = self._polled_step, self._trainer.state.global_step
-        if step != self._polled_step and should_suspend():
+        if step == self._polled_step:
+            return
+        if self.snapshots and self.snapshots.store.is_due(self._polled_step):
+            with watchers.phase("snapshotting"):
+                self.snapshots.take(self._make_note())
+        if should_suspend():
             with watchers.phase("saving"):
                 self._save_to_suspend()
                 self._trainer.accelerator.wait_for_everyone()
+            if self.snapshots:
+                self.snapshots.store.trainer_saved(self._polled_step)
             go_suspend()
 
     def _save_to_suspend(self) -> None:
@@ -170,8 +185,13 @@ class SuspendCallback(TrainerCallback):
 
     def _write_note(self) -> None:
         trainer = self._trainer
-        if not hasattr(trainer, "_tr_loss"):
-            return
+        if hasattr(trainer, "_tr_loss"):
+            notes.write(
+                self._folder(), trainer.args.process_index, trainer.args.world_size, self._make_note()
+            )
+
+    def _make_note(self) -> Any:
+        trainer = self._trainer
         note = {
             "layout": _layout(trainer),
             "samples": _samples(trainer),
@@ -182,9 +202,23 @@ class SuspendCallback(TrainerCallback):
             "loss_logged": trainer._total_loss_scalar,
             "step_logged": trainer._globalstep_last_logged,
         }
-        notes.write(self._folder(), trainer.args.process_index, trainer.args.world_size, draws.storable(note))
+        return draws.storable(note)
+
+    def _choose_source(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.snapshots:
+            kwargs["resume_from_checkpoint"] = self.snapshots.choose(kwargs.get("resume_from_checkpoint"))
+        return original(*args, **kwargs)
+
+    def _prepare(self, original: Any, max_steps: int, loader: Any, checkpoint: Any) -> Any:
+        if not (self.snapshots and self.snapshots.chosen):
+            return original(max_steps, loader, checkpoint)
+        prepared = original(max_steps, loader, None)
+        self.snapshots.load()
+        return prepared
 
     def _load_weights(self, original: Any, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> Any:
+        if self.snapshots and self.snapshots.replaces(resume_from_checkpoint):
+            return None
         self._loading = resume_from_checkpoint
         try:
             return original(resume_from_checkpoint, *args, **kwargs)
@@ -204,11 +238,17 @@ class SuspendCallback(TrainerCallback):
     ) -> tuple[int, int]:
         """The epoch to begin with, and the batches to skip. The Trainer only infers them from the step."""
         self._forget()
-        self._epoch, skipped = original(max_steps, per_epoch, epochs, checkpoint, *rest)
         self._resumed_from = checkpoint
-        if checkpoint is None:
-            return self._epoch, skipped
-        self._note = _note_that_fits(self._trainer, Path(checkpoint))
+        if self.snapshots and self.snapshots.chosen:
+            with self.snapshots.state_folder() as folder:
+                self._epoch, skipped = original(max_steps, per_epoch, epochs, folder, *rest)
+            note = self.snapshots.chosen["note"]
+        else:
+            self._epoch, skipped = original(max_steps, per_epoch, epochs, checkpoint, *rest)
+            if checkpoint is None:
+                return self._epoch, skipped
+            note = _read_note(self._trainer, Path(checkpoint))
+        self._note = note and _if_it_fits(note, self._trainer, checkpoint)
         if self._trainer.state.global_step >= max_steps:
             return epochs, 0  # the Trainer would take one step too many
         if self._note is not None and not self._trainer.args.ignore_data_skip:
@@ -263,7 +303,7 @@ def _samples(trainer: Any) -> int | None:
     return len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
 
 
-def _note_that_fits(trainer: Any, folder: Path) -> dict[str, Any] | None:
+def _read_note(trainer: Any, folder: Path) -> dict[str, Any] | None:
     rank, ranks = trainer.args.process_index, notes.ranks_of(folder)
     if ranks is None:
         _log.warning(
@@ -272,7 +312,10 @@ def _note_that_fits(trainer: Any, folder: Path) -> dict[str, Any] | None:
             folder,
         )
         return None
-    note = notes.read(folder, rank % ranks, ranks)
+    return notes.read(folder, rank % ranks, ranks)
+
+
+def _if_it_fits(note: dict[str, Any], trainer: Any, folder: str) -> dict[str, Any] | None:
     if note["samples"] != _samples(trainer):
         _log.warning(
             "%s was saved with a data set of another size. Samples may be skipped or repeated.", folder

@@ -18,6 +18,7 @@ _CHANGES_SETUP = re.compile(
 # These import torch's compiler on first use, which takes each rank as long again as torch itself.
 _NEEDS_COMPILER = re.compile(
     rb"torch\.optim|import optim|DistributedDataParallel|fully_shard|torch\.compile|transformers|lightning"
+    rb"|Checkpointer"
 )
 _MOST_FILES = 200
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")

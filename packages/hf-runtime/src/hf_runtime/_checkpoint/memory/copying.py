@@ -15,27 +15,41 @@ from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.memory.arena import Arena
 from hf_runtime._checkpoint.memory.client import Client
 from hf_runtime._checkpoint.memory.records import Action, Mark, Place, Sharing
-from hf_runtime._checkpoint.state.capture import Capture
+from hf_runtime._checkpoint.state.capture import Capture, Taken
 
 _CHUNK_BYTES = 4 << 20
-_BATCHES = 32
+_BATCHES, _LEAST_BATCH_BYTES = 32, 2 << 20
 _SMALL_BYTES = 256 << 10  # below this, a call into torch costs more than its threads gain
 _SAMPLE_BYTES = 32
 
 
 class _Source(NamedTuple):
     name: tuple[Any, ...]
-    flat: torch.Tensor
+    dense: torch.Tensor
     start: int
     size_bytes: int
+    address: int | None
+    """None on a device."""
 
     @property
     def tensor(self) -> torch.Tensor:
-        return self.flat[self.start : self.start + self.size_bytes]
+        return tensors.as_bytes(self.dense)[self.start : self.start + self.size_bytes]
+
+
+class Layout:
+    """Where the tensors lie seldom changes, and is quicker to compare than to pickle."""
+
+    def __init__(self) -> None:
+        self._taken: list[Taken] | None = None
+
+    def pickled(self, taken: list[Taken]) -> bytes:
+        if taken != self._taken:
+            self._pickled, self._taken = pickle.dumps(taken), taken
+        return self._pickled
 
 
 class Copy:
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, last: Layout) -> None:
         self._sources: list[_Source] = []
         self._bounce: torch.Tensor | None = None
         places: dict[Any, Place] = {}
@@ -46,21 +60,24 @@ class Copy:
             return places[identity]
 
         taken = [
-            each._replace(pieces=[(offsets, place(name, offsets, tensor)) for offsets, tensor in each.pieces])
-            for name, each in capture.taken.items()
+            Taken(stored, leader, [(at, place(name, at, tensor)) for at, tensor in pieces], *flags)
+            for name, (stored, leader, pieces, *flags) in capture.taken.items()
         ]
-        self._layout = pickle.dumps((capture.pickled, taken))
+        self._layout = pickle.dumps((capture.pickled, last.pickled(taken)))
         self.sizes = {source.size_bytes for source in self._sources}
         self.size_bytes = sum(source.size_bytes for source in self._sources)
 
     def _add(self, name: tuple[Any, ...], tensor: torch.Tensor) -> Place:
-        order, dense = tuple(range(tensor.ndim)), tensor.resolve_conj().resolve_neg()
+        order, dense = tuple(range(tensor.ndim)), tensor
+        if dense.is_conj() or dense.is_neg():
+            dense = dense.resolve_conj().resolve_neg()
         if not dense.is_contiguous():  # such as channels_last, which then needs no second copy
             order = tuple(sorted(order, key=dense.stride().__getitem__, reverse=True))
             dense = dense.permute(order).contiguous()
-        flat, first = tensors.as_bytes(dense), len(self._sources)
-        for start in range(0, size := flat.numel(), _CHUNK_BYTES):
-            self._sources.append(_Source(name, flat, start, min(_CHUNK_BYTES, size - start)))
+        first = len(self._sources)
+        for start in range(0, size := dense.nbytes, _CHUNK_BYTES):
+            address = dense.data_ptr() + start if dense.is_cpu else None
+            self._sources.append(_Source(name, dense, start, min(_CHUNK_BYTES, size - start), address))
         return Place(tuple(tensor.shape), order, range(first, len(self._sources)))
 
     def run(self, client: Client, arena: Arena, rank: int, mark: Mark, ranks: int, *, is_alone: bool) -> None:
@@ -85,9 +102,9 @@ class Copy:
                             keys[number] = None
                             left.append(number)
                 finally:
-                    for device in {self._sources[number].flat.device for number in written}:
-                        if device.type == "cuda":
-                            torch.cuda.current_stream(device).synchronize()
+                    copied = (self._sources[number].dense for number in written)
+                    for device in {each.device for each in copied if each.is_cuda}:
+                        torch.cuda.current_stream(device).synchronize()
         client.call("commit", rank, mark, written, ranks, self._layout)
 
     def _batches(self, numbers: list[int]) -> Iterator[list[int]]:
@@ -95,7 +112,7 @@ class Copy:
         for number in numbers:
             batch.append(number)
             size_bytes += self._sources[number].size_bytes
-            if size_bytes >= max(self.size_bytes / _BATCHES, _SMALL_BYTES) or number == numbers[-1]:
+            if size_bytes >= max(self.size_bytes / _BATCHES, _LEAST_BATCH_BYTES) or number == numbers[-1]:
                 yield batch
                 batch, size_bytes = [], 0
 
@@ -103,12 +120,11 @@ class Copy:
         """A few bytes of each chunk tell which other rank's is worth comparing with."""
         samples: dict[int, bytes] = {}
         on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
-        for number, (_, flat, start, size_bytes) in enumerate(self._sources):
-            count = min(size_bytes, _SAMPLE_BYTES)
-            if flat.is_cpu:
-                samples[number] = ctypes.string_at(flat.data_ptr() + start, count)
+        for number, source in enumerate(self._sources):
+            if source.address is not None:
+                samples[number] = ctypes.string_at(source.address, min(source.size_bytes, _SAMPLE_BYTES))
             else:
-                on_devices.setdefault(flat.device, {})[number] = flat[start : start + count]
+                on_devices.setdefault(source.dense.device, {})[number] = source.tensor[:_SAMPLE_BYTES]
         for heads in on_devices.values():
             joined = torch.cat(list(heads.values())).cpu()
             for number, head in zip(heads, joined.split([len(each) for each in heads.values()]), strict=True):
@@ -116,11 +132,11 @@ class Copy:
         return [(each.name, each.start, samples[number]) for number, each in enumerate(self._sources)]
 
     def _equals(self, arena: Arena, offset: int, source: _Source) -> bool:
-        if source.flat.is_cpu:
-            return arena.equals(offset, source.flat.data_ptr() + source.start, source.size_bytes)
+        if source.address is not None:
+            return arena.equals(offset, source.address, source.size_bytes)
         if self._bounce is None:
             self._bounce = torch.empty(
-                _CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=source.flat.is_cuda
+                _CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=source.dense.is_cuda
             )
         self._bounce[: source.size_bytes].copy_(source.tensor)
         return arena.equals(offset, self._bounce.data_ptr(), source.size_bytes)
@@ -129,9 +145,9 @@ class Copy:
 def _write(arena: Arena, offset: int, source: _Source) -> None:
     size_bytes = source.size_bytes
     arena.reserve(offset, size_bytes)
-    if source.flat.is_cuda:
+    if source.address is not None and (size_bytes < _SMALL_BYTES or torch.get_num_threads() == 1):
+        ctypes.memmove(arena.address(offset, size_bytes), source.address, size_bytes)
+        return
+    if source.dense.is_cuda:
         arena.pin(offset, size_bytes)
-    if source.flat.is_cpu and size_bytes < _SMALL_BYTES:
-        ctypes.memmove(arena.address(offset, size_bytes), source.flat.data_ptr() + source.start, size_bytes)
-    else:
-        arena.tensor(offset, size_bytes).copy_(source.tensor, non_blocking=source.flat.is_cuda)
+    arena.tensor(offset, size_bytes).copy_(source.tensor, non_blocking=source.dense.is_cuda)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import select
-import shutil
 import signal
 import socket
 import sys
@@ -30,7 +29,6 @@ class _Keeper:
         self._listener, self._node = listener, os.urandom(8).hex()
         self.lock = threading.Lock()
         self.shelves: dict[str, Shelf] = {}
-        self.scratch: set[str] = set()
         self.clients = self.clients_ever = 0
         self.has_failed = False
         """Whether a rank of the latest attempt left without saying that its script had finished."""
@@ -65,8 +63,6 @@ class _Keeper:
                 result = failure = None
                 if name == "finished":
                     has_finished = True
-                elif name == "remove_at_end":
-                    self.scratch.update(arguments)
                 else:
                     try:
                         with self.lock:
@@ -96,10 +92,7 @@ def main() -> None:
     kind, detail, descriptor = sys.argv[1:]
     keeper = _Keeper(socket.socket(fileno=int(descriptor)))
     watch = {"hf-spawn": _under_hf_spawn, "torchrun": _under_torchrun, "ranks": _without_launcher}[kind]
-    say = watch(keeper, detail)
-    for folder in list(keeper.scratch):
-        shutil.rmtree(folder, ignore_errors=True)
-    if say:
+    if say := watch(keeper, detail):
         with keeper.lock:
             for shelf in keeper.shelves.values():
                 rescue.write_newest(shelf, say)

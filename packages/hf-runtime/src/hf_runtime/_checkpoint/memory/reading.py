@@ -1,5 +1,6 @@
 """One rank's snapshot, read from the arena: as a capture to write to disk, or straight into live tensors."""
 
+import ctypes
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -43,6 +44,13 @@ class _Chunked(tensors.Lazy):
         if target.dtype != self.dtype or not dense.is_contiguous() or dense.is_conj() or dense.is_neg():
             target.copy_(self.load())
             return
+        if dense.is_cpu and torch.get_num_threads() == 1:  # so torch would add only its overhead
+            address = dense.data_ptr()
+            for offset, size_bytes in self._extents:
+                ctypes.memmove(address, self._arena.address(offset, size_bytes), size_bytes)
+                address += size_bytes
+            torch.autograd.graph.increment_version(target)
+            return
         parts = tensors.as_bytes(dense).split([size for _, size in self._extents])
         for part, extent in zip(parts, self._extents, strict=True):
             part.copy_(self._arena.tensor(*extent))
@@ -54,7 +62,7 @@ class Snapshot:
     def __init__(self, arena: Arena, record: Record) -> None:
         pickled, taken = pickle.loads(record.layout)
         self.capture = Capture(pickled, {}, [])
-        for each in taken:
+        for each in pickle.loads(taken):
             pieces = [(at, _Chunked(arena, record, place, each.stored.dtype)) for at, place in each.pieces]
             self.capture.taken[each.stored.key] = each._replace(pieces=pieces)
 

@@ -27,7 +27,7 @@ def _write_newest(shelf: Shelf) -> str | None:
     run, inventory, storage = shelf.run, shelf.inventory(), SharedFolder(shelf.directory)
 
     def saved_step() -> int:
-        return next((entry.step for entry in storage.entries() if is_sound(entry)), -1)
+        return max(shelf.saved_elsewhere, next((e.step for e in storage.entries() if is_sound(e)), -1))
 
     if run is None or all(mark.step <= saved_step() for mark in inventory.held):
         return None

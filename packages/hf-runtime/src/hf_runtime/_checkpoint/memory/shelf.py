@@ -45,6 +45,8 @@ class Shelf:
         self.anchor: Mark | None = None
         """The newest snapshot that has a replica of every rank."""
         self.superseded: set[Mark] = set()
+        self.saved_elsewhere = -1
+        """The step of this run that a trainer has saved in its own format."""
         self.by_key: dict[Hashable, _Chunk] = {}
         self.sessions: set[Session] = set()
         self.newest: Mark | None = None
@@ -142,6 +144,7 @@ class Session:
         shelf = self._shelf
         if shelf.run != run:
             shelf.run, shelf.floors, shelf.anchor = run, {}, run.base if is_replicated else None
+            shelf.saved_elsewhere = -1
             for key in [key for key in shelf.snapshots if not run.owns(key[1])]:
                 shelf.drop(shelf.snapshots.pop(key).chunks.values())
         self._rank, shelf.retention = rank, retention
@@ -255,6 +258,9 @@ class Session:
         shelf = self._shelf
         shelf.superseded |= {mark for _, mark in shelf.snapshots if mark.step == step}
         shelf.pin_folder()
+
+    def saved_elsewhere(self, step: int) -> None:
+        self._shelf.saved_elsewhere = step
 
     def close(self) -> None:
         for key in list(self._drafts):

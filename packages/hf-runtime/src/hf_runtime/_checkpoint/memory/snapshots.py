@@ -18,7 +18,7 @@ from hf_runtime._checkpoint.collective.ranks import Ranks
 from hf_runtime._checkpoint.memory import client, owners, recovery, transfer
 from hf_runtime._checkpoint.memory.arena import Arena, NoRoomError
 from hf_runtime._checkpoint.memory.client import Client
-from hf_runtime._checkpoint.memory.copying import Copy
+from hf_runtime._checkpoint.memory.copying import Copy, Layout
 from hf_runtime._checkpoint.memory.pool import FOLDER
 from hf_runtime._checkpoint.memory.reading import Snapshot
 from hf_runtime._checkpoint.memory.records import Inventory, Mark, Record, Run
@@ -55,6 +55,7 @@ class Snapshots:
         self._is_replicated = self._has_other_nodes = False
         self._replicator: Replicator | None = None
         self._has_warned = False
+        self._layout = Layout()
         self.retention: tuple[int | None, int | None] = (None, None)
         self.newest: Mark | None = None
         """The last that this run has begun."""
@@ -109,7 +110,7 @@ class Snapshots:
                 stores = (self._store(f"{run.number}/tree"), self._store(f"{run.number}/ring"))
                 self._replicator = Replicator(keeper, arena, stores, rank, run)
         self.newest = mark = Mark(run.number, last.lap + (step <= last.step) if last else 0, step)
-        copy = Copy(capture)
+        copy = Copy(capture, self._layout)
         kept, released = keeper.call("begin", rank, mark, copy.sizes)
         try:
             arena.forget(released)
@@ -151,8 +152,8 @@ class Snapshots:
     def saved(self, step: int) -> None:
         self._tell("saved", step)
 
-    def remove_at_end(self, folder: Path) -> None:
-        self._tell("remove_at_end", str(folder))
+    def saved_elsewhere(self, step: int) -> None:
+        self._tell("saved_elsewhere", step)
 
     def _tell(self, *call: Any) -> None:
         if self._keeper:
