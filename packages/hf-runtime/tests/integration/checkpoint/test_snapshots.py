@@ -1,0 +1,296 @@
+"""Snapshots in real jobs: ranks, launchers and nodes are killed, and the state must come back bit for bit."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hf_runtime import Checkpointer
+from runtime_checkpoint_kit import by_name, needs_fsdp_on_cpu, refusal, torch, warnings_logged
+from runtime_harness import PATIENCE_S, is_alive, on_ranks, python, run, started, unshare, until
+
+SPAWN = [sys.executable, "-m", "hf_spawn"]
+JOB = """
+import os, signal, sys, time, torch, torch.distributed as dist, hf_runtime
+folder, attempt = sys.argv[1], int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+store, rank, ranks = next(dist.rendezvous("env://"))
+dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank, world_size=ranks)
+checkpointer = hf_runtime.Checkpointer(folder)
+
+def at(step):
+    draw = lambda seed, count: torch.rand(count, generator=torch.Generator().manual_seed(seed))
+    return {"shared": draw(step, 2**21), "own": draw(1000 * step + rank + 1, 2**16), "step": step}
+
+def say(*words):
+    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+
+def resume(**options):
+    step = checkpointer.restore(state := at(0), **options) or 0
+    assert all(torch.equal(state[key], at(step)[key]) for key in ("shared", "own")) and state["step"] == step
+    if rank == 0:
+        say("resumed", step)
+    return step
+
+def train(*steps):
+    for step in steps:
+        checkpointer.snapshot(step, at(step))
+        dist.barrier()
+        hf_runtime.should_suspend()
+
+def die():
+    dist.barrier()
+    signal.raise_signal(signal.SIGKILL) if rank == ranks - 1 else time.sleep(600)
+"""
+
+
+@pytest.fixture
+def job(tmp_path):
+    def write(code):
+        (tmp_path / "job.py").write_text(JOB + textwrap.dedent(code))
+        return [tmp_path / "job.py", tmp_path / "saved"]
+
+    return write
+
+
+@pytest.fixture
+def hf_spawn():
+    return pytest.importorskip("hf_spawn")
+
+
+def resumes(output):
+    return list(map(int, re.findall(r"resumed (\d+)", output)))
+
+
+def on_disk(folder):
+    return sorted(path.name for path in (folder / "saved").iterdir())
+
+
+def processes_of(folder):
+    """Those that were started with `TMPDIR=folder`. Without one, no snapshot's memory is left."""
+    everyone = psutil.process_iter(["environ"])
+    return [p for p in everyone if (p.info["environ"] or {}).get("TMPDIR") == str(folder) and is_alive(p.pid)]
+
+
+def shared_file():
+    (path,) = (p for p in Path("/proc/self/fd").iterdir() if os.path.realpath(p).startswith("/dev/shm/#"))
+    return path.stat()
+
+
+def test_kills_a_rollback_and_a_last_failure(job, tmp_path, hf_spawn):
+    script = job("""
+        if attempt == 0:
+            resume(); train(1, 2); checkpointer.save(2, at(2)); train(3, 4)
+            if rank == 1:  # dies with a part of step 5 written, which rank 0 has whole
+                from hf_runtime._checkpoint.memory import copying
+                write = copying._write
+                copying._write = lambda *all: (write(*all), time.sleep(0.5), signal.raise_signal(signal.SIGKILL))
+            train(5)
+        elif attempt == 1:
+            resume(); die()
+        elif attempt == 2:
+            resume(); train(5, 6); resume(step=2); die()
+        else:
+            resume(); train(3); die()
+    """)
+    flags = ["--standalone", "--nproc-per-node", 2, "--log-dir", tmp_path / "logs"]
+    done = run([*SPAWN, *flags, "--max-restarts", 3, *script], status=1, TMPDIR=tmp_path)
+    assert resumes(done.stdout) == [0, 4, 4, 2, 2]
+    assert "the snapshot of step 3 is saved" in done.stderr
+    assert on_disk(tmp_path) == ["step-00000002", "step-00000003"]
+    assert not processes_of(tmp_path)
+    spent = hf_spawn.read_report(tmp_path / "logs")["time_s"]
+    assert min(spent["saving"], spent["restoring"]) > 0
+    assert '"snapshotting"' in (tmp_path / "logs/events.jsonl").read_text()
+
+    done = run(
+        [*SPAWN, *flags, *job("resume(); train(4); hf_runtime.go_suspend()")],
+        75,
+        HF_RUNTIME_BACKEND="signals",
+    )
+    assert resumes(done.stdout) == [3]
+    assert on_disk(tmp_path)[-1] == "step-00000004"
+
+
+def test_another_job_sees_no_snapshot_and_a_killed_launcher_leaves_none(job, tmp_path, hf_spawn):
+    script = job("""
+        resume()
+        if len(sys.argv) > 2:
+            train(1); say("waiting"); time.sleep(600)
+        train(2)
+    """)
+    with started([*SPAWN, "--standalone", *script, "wait"], TMPDIR=tmp_path) as first:
+        assert [first.stdout.readline() for _ in range(2)] == ["resumed 0\n", "waiting\n"]
+        assert resumes(run([*SPAWN, "--standalone", *script]).stdout) == [0]
+        assert any("memory.keeper" in " ".join(each.cmdline()) for each in processes_of(tmp_path))
+        first.kill()
+        until(lambda: not processes_of(tmp_path))
+    assert on_disk(tmp_path) == []
+
+
+def test_torchrun_restarts_from_memory_and_its_last_failure_is_saved(job, tmp_path):
+    script = job(
+        "step = resume(); assert not os.path.exists(folder) or not os.listdir(folder); train(step + 3); die()"
+    )
+    flags = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "--max-restarts", 1]
+    done = run([sys.executable, "-m", "torch.distributed.run", *flags, *script], status=1, TMPDIR=tmp_path)
+    assert resumes(done.stdout) == [0, 3]
+    until(lambda: not processes_of(tmp_path))
+    assert on_disk(tmp_path) == ["step-00000006"]
+
+
+def test_too_little_shared_memory_is_one_message_with_the_size(tmp_path):
+    code = f"""
+        import torch
+        checkpointer = Checkpointer({str(tmp_path)!r})
+        try:
+            for step in (1, 2):
+                checkpointer.snapshot(step, {{"x": torch.full((10 * 2**20,), float(step))}})
+        except CheckpointError as error:
+            print(error)
+        print(checkpointer.restore(state := {{}}), state["x"].unique().tolist())
+    """
+    small = [*unshare("--mount"), "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"]
+    message, restored = run([*small, *python(code)]).stdout.splitlines()
+    assert re.match(r"Step 2 has no snapshot: .* need 82 MiB .* has 64 MiB .*--shm-size", message)
+    assert restored == "1 [1.0]"
+
+
+def sharded_job(rank, folder):
+    from torch.distributed.fsdp import fully_shard
+
+    def build(seed):
+        torch.manual_seed(seed)
+        model = fully_shard(
+            torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Dropout(), torch.nn.Linear(7, 1))
+        )
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    def step(state):
+        state["optimizer"].zero_grad()
+        state["model"](torch.randn(3, 5) + rank).sum().backward()
+        state["optimizer"].step()
+        return by_name(*state.values())
+
+    checkpointer, state = Checkpointer(folder), build(0)
+    step(state)
+    checkpointer.snapshot(1, state)
+    expected = step(state)
+    with torch.no_grad():
+        next(state["model"].parameters()).to_local()[0] = torch.nan if rank else 0
+    checkpointer.snapshot(2, state)
+    with warnings_logged() as warnings:
+        restored = checkpointer.restore(state := build(1))
+    return restored, step(state) == expected, os.listdir(folder), [each[:8] for each in warnings]
+
+
+@needs_fsdp_on_cpu
+def test_shards_and_draws_come_back_exactly_and_a_diverged_snapshot_is_passed_over(tmp_path):
+    assert on_ranks(2, sharded_job, tmp_path) == [(1, True, [], ["Skipping"]), (1, True, [], [])]
+    until(lambda: os.listdir(tmp_path) == ["step-00000001"])  # the ranks were killed, so it is written
+
+
+def replicated_job(rank, folder):
+    checkpointer, state = Checkpointer(folder), {"x": torch.zeros(2**22)}
+    checkpointer.restore(state)
+    for step in range(1, 7):
+        state["x"].fill_(step)
+        for turn in range(2):  # in turn, which would never end if a snapshot waited for the other rank
+            if turn == rank:
+                checkpointer.snapshot(step, state)
+            torch.distributed.barrier()
+    held = shared_file().st_blocks * 512 / state["x"].nbytes
+    checkpointer.save(6, state, background=True)
+    state["x"].fill_(7)
+    state["x"][-1] = 7 + rank  # so the ranks' last chunks differ only where no sample looks
+    checkpointer.snapshot(7, state)
+    checkpointer.wait()
+    newest, saved = {}, {}
+    assert (checkpointer.restore(newest), checkpointer.restore(saved, step=6)) == (7, 6)
+    values = newest["x"][-1].item(), saved["x"].unique().tolist()
+    return held, oct(shared_file().st_mode), checkpointer._buffers, values
+
+
+def test_replicas_are_held_once_and_a_background_save_reads_the_same_memory(tmp_path):
+    assert on_ranks(2, replicated_job, tmp_path) == [
+        (2, "0o100600", [], (7 + rank, [6])) for rank in range(2)
+    ]
+
+
+def deleting_job(rank, folder):
+    checkpointer = Checkpointer(folder)
+    checkpointer.snapshot(1, {"x": 1})
+    problem = refusal(checkpointer.snapshot, 2, {"x": lambda: 0})
+    first = checkpointer.restore({})
+    shutil.rmtree(folder)
+    return problem, first, checkpointer.restore({})
+
+
+def test_a_refused_snapshot_keeps_the_last_and_deleting_the_folder_voids_it(tmp_path):
+    ((problem, *steps),) = on_ranks(1, deleting_job, tmp_path / "saved")
+    assert "x does not survive pickling" in problem
+    assert steps == [1, None]
+
+
+# The store's machine, with a bridge to three nodes. All of it ends with the shell.
+NETWORK = """
+ip link set lo up; ip link add switch type bridge; ip addr add 10.9.0.9/24 dev switch; ip link set switch up
+mount -t tmpfs none /run
+for i in 1 2 3; do
+    ip netns add n$i; ip link add port$i type veth peer name wire netns n$i; ip link set port$i master switch up
+    ip -n n$i addr add 10.9.0.$i/24 dev wire; ip -n n$i link set wire up; ip -n n$i link set lo up
+done
+exec "$@"
+"""
+STORE = (
+    "import torch.distributed as d; s = d.TCPStore('10.9.0.9', 29400, is_master=True); print('up'); input()"
+)
+
+
+@pytest.mark.parametrize("lost_rank", [0, pytest.param(2, marks=pytest.mark.stress)])
+def test_a_spare_takes_over_a_killed_node_without_the_disk(job, tmp_path, hf_spawn, lost_rank):
+    if os.geteuid() or subprocess.run("unshare --net ip link add type bridge", shell=True).returncode:
+        pytest.skip("needs root, unshare and iproute2")
+    script = job("""
+        step = resume()
+        assert not os.path.exists(folder) or not os.listdir(folder)
+        if attempt:
+            train(step + 1); sys.exit()
+        for step in range(1, 6):
+            train(step)
+            time.sleep(0.5)
+        train(6)
+        if rank == int(sys.argv[2]):
+            open(f"{folder}.new", "w").write(os.environ["NODE"]); os.rename(f"{folder}.new", f"{folder}.victim")
+        time.sleep(600)
+    """)
+    flags = ["--nnodes", 2, "--nproc-per-node", 2, "--max-restarts", 1, "--rdzv-backend", "c10d"]
+    flags += ["--rdzv-endpoint", "10.9.0.9:29400", "--rdzv-conf", "is_host=0,keep_alive_interval=2"]
+    with contextlib.ExitStack() as stack:
+        network = ["unshare", "--net", "--mount", "sh", "-ec", NETWORK, "sh", sys.executable, "-uc", STORE]
+        store, nodes = stack.enter_context(started(network)), {}
+        assert store.stdout.readline() == "up\n"
+        for node in "123":
+            enter = ["nsenter", f"--net=/proc/{store.pid}/root/run/netns/n{node}"]
+            apart = ["unshare", "--mount", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]
+            memory = ["sh", "-c", 'mount -t tmpfs none /dev/shm && "$@"; exit', "sh"]
+            launcher = [*SPAWN, *flags, "--local-addr", f"10.9.0.{node}", *script, lost_rank]
+            command = [*enter, *apart, *memory, *launcher]
+            nodes[node] = stack.enter_context(
+                started(command, NODE=node, GLOO_SOCKET_IFNAME="wire", TMPDIR=tmp_path)
+            )
+        until((victim := tmp_path / "saved.victim").exists)
+        (lost := nodes.pop(victim.read_text())).kill()
+        assert [each.wait(PATIENCE_S) for each in nodes.values()] == [0, 0]
+        first, second = sorted(resumes("".join(each.stdout.read() for each in (lost, *nodes.values()))))
+    print(f"The node was killed after step 6, and the job went on after step {second}.")
+    assert first == 0
+    assert 4 <= second <= 6
+    assert on_disk(tmp_path) == []
+    assert not processes_of(tmp_path)
