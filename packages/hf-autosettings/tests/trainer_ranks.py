@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from hf_autosettings import Layout, load_model
 from hf_autosettings._model.blocks.embedding import Embedding
+from hf_autosettings._trainer import train
 from hf_autosettings._trainer.data_parallel import local
 from hf_autosettings._trainer.network import Decoder
-from hf_autosettings._trainer.train import Trainer
 from hf_autosettings._trainer.weights import materialise
 
 BATCH, SEQ_LEN = 8, 32
@@ -74,7 +74,7 @@ class Held(list):
 
 def check(config, layout):
     model = load_model(config)
-    trainer = Trainer(model, Layout(**layout), BATCH, SEQ_LEN, torch.device("cpu"))
+    trainer = train.Trainer(model, Layout(**layout), BATCH, SEQ_LEN, torch.device("cpu"))
     trainer.step(0)
     saved = SavedTensors(trainer.decoder)
     with torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda held: held[0]):
@@ -108,6 +108,8 @@ def check(config, layout):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     torch.set_num_threads(1)  # On a busy machine, threads spin for each other.
+    # Each gloo group keeps a thread that polls, so the cases share their meshes.
+    train.init_device_mesh = functools.cache(train.init_device_mesh)
     dist.init_process_group("gloo")
     results = {name: check(*case) for name, case in json.loads((folder / "cases.json").read_text()).items()}
     (folder / f"rank-{dist.get_rank()}.json").write_text(json.dumps(results))
