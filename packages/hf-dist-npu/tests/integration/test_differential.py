@@ -85,8 +85,19 @@ if hasattr(pytest, "Subtests"):
     PLACES["unittest_subtest"] = "class Test_NAME(unittest.TestCase):\n def test(self):" + SUBTESTS.format(
         subtest="self.subTest"
     )
-EVERY_CASE = [(place, fault) for place in PLACES for fault in FAULTS]
-HARMLESS = [("call", "skips"), ("call", "warns"), ("strict_xfail", "fails"), ("setup", "xfails")]
+EVERY_CASE = [
+    (place, fault)
+    for place in PLACES
+    for fault in FAULTS
+    # Plain pytest does not recover from this in a fixture, and fails the next test too.
+    if not (fault == "exits_0" and "teardown" in place and "unittest" not in place)
+]
+HARMLESS = [
+    ("teardown_after_a_skip", "passes"),
+    ("call", "warns"),
+    ("strict_xfail", "fails"),
+    ("setup", "xfails"),
+]
 EASILY_LOST = [
     ("unittest_subtest", "fails"),
     ("subtest", "fails"),
@@ -131,7 +142,7 @@ def test_failures_that_are_easily_lost_are_reported_as_in_plain_pytest(tmp_path)
 
 
 def test_a_suite_that_plain_pytest_passes_is_passed(tmp_path):
-    assert compare(tmp_path, HARMLESS, size=2, seed=1, share_that_meet=0) == 0
+    assert compare(tmp_path, HARMLESS, size=2, seed=1, share_that_meet=1) == 0
 
 
 @pytest.mark.stress

@@ -46,6 +46,8 @@ class Watcher:
     def _waited_s(self) -> float:
         """For how long the test has been seen in one and the same wait for other ranks."""
         frame = sys._current_frames()[self._main]
+        while frame.f_back and _module(frame).startswith("hf_spawn."):  # it wraps waits, to time them
+            frame = frame.f_back
         place = (frame, frame.f_lasti) if self._is_waiting(frame) else None
         if place is None or place != self._place:
             self._place, self._since = place, time.monotonic()
@@ -55,9 +57,13 @@ class Watcher:
         # NCCL and HCCL make a rank wait wherever it next reads a result.
         if self.world and self.world.accelerator.is_busy(self.world.device):
             return True
-        in_torch = str(frame.f_globals.get("__name__")).startswith(_WAITING_MODULES)
+        in_torch = _module(frame).startswith(_WAITING_MODULES)
         # Work.wait() has no frame of its own, but the caller holds the Work.
         return (in_torch or _holds_unfinished_work(frame)) and _is_asleep()
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _holds_unfinished_work(frame: FrameType) -> bool:
