@@ -95,9 +95,11 @@ def test_as_a_health_check_doctor_stops_a_node_that_has_become_slow(tmp_path):
         "raise SystemExit(3)"
     )
     doctor = f"{shlex.quote(sys.executable)} -m hf_dist_npu doctor --quick --tolerance 1000 --output now.json"
-    check = f"{doctor} $(test -e old.json && echo --baseline old.json)"
+    in_a_job = "SLURM_NODEID=1 SLURM_NNODES=4 SLURM_NODELIST=localhost HF_SPAWN_HISTORY_DIR=history"
+    check = f"{in_a_job} {doctor} $(test -e old.json && echo --baseline old.json)"
     flags = ["--no-preload", "--max-restarts=2", "--health-check", check]
     run = python("-m", "hf_spawn", *flags, "train.py", cwd=tmp_path)
     assert (run.returncode, run.stdout.count("trained")) == (1, 1), run.stderr
     assert "failed its health check" in run.stderr
     assert "slow cluster: 1 of 1 links within nodes fall short" in run.stderr
+    assert not (tmp_path / "history").exists()

@@ -73,6 +73,7 @@ def launch_command(ranks: int, *arguments: str) -> list[str]:
 
 def launch_environment(accelerator: Accelerator, devices: Sequence[int]) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    environment.pop("HF_SPAWN_HISTORY_DIR", None)  # a health check's ranks are no attempt of the job
     environment[BACKEND_VARIABLE] = accelerator.backend
     environment[LIST_VARIABLE] = ",".join(map(str, devices))
     return environment
