@@ -55,6 +55,18 @@ def test_steps_saves_and_restores_are_told_in_their_phases(launcher, tmp_path):
     assert told[3:] == [("saving", 2), ("restoring", 2)]
 
 
+def test_a_save_in_the_script_s_own_code_is_booked_as_saving_once_the_job_is_to_suspend(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import signal, time, hf_runtime
+hf_runtime.should_suspend(); signal.raise_signal(signal.SIGUSR2)
+while not hf_runtime.should_suspend():
+    pass
+time.sleep(1); hf_runtime.go_suspend()
+""")
+    run([*LAUNCHER, "--log-dir", tmp_path, tmp_path / "job.py"], status=75, HF_RUNTIME_BACKEND="signals")
+    assert hf_spawn.read_report(tmp_path)["time_s"]["saving"] > 0.8
+
+
 def test_steps_that_only_hf_spawn_sees_are_life_until_they_stop(tmp_path):
     (tmp_path / "job.py").write_text(QUIET + "time.sleep(600)")
     command = [*CLI, "run", "--state-dir", tmp_path, "--", *LAUNCHER, tmp_path / "job.py", tmp_path, "true"]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -236,6 +237,36 @@ def test_a_refused_snapshot_keeps_the_last_and_deleting_the_folder_voids_it(tmp_
     ((problem, *steps),) = on_ranks(1, deleting_job, tmp_path / "saved")
     assert "x does not survive pickling" in problem
     assert steps == [1, None]
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize(("restarts", "loses_node"), [(1, True), (0, True), (0, False)])
+def test_two_nodes_write_their_last_snapshot_to_shrink_or_to_end(
+    job, tmp_path, hf_spawn, restarts, loses_node
+):
+    script = job("""
+        whole, at = at, lambda step: whole(step) | {"own": torch.zeros(1)}
+        if not resume():
+            for step in range(1, 5):
+                train(step); time.sleep(1)
+            say("waiting")
+            time.sleep(600) if sys.argv[2] == "True" else die()
+    """)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        flags = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{probe.getsockname()[1]}"]
+    flags += ["--nnodes", "1:2", "--max-restarts", restarts, "--local-addr", "127.0.0.1", "--rdzv-conf"]
+    commands = ([*SPAWN, *flags, f"is_host={n},keep_alive_interval=2", *script, loses_node] for n in (1, 0))
+    with started(next(commands)) as host, started(next(commands)) as other:
+        assert "waiting\n" in other.stdout
+        if loses_node:
+            other.kill()
+        else:
+            assert other.wait(PATIENCE_S) == 1
+        assert host.wait(PATIENCE_S) == 1 - restarts
+        assert [step for step in resumes(host.stdout.read()) if step] == [4] * restarts
+    assert on_disk(tmp_path) == ["step-00000004"]
+    Checkpointer(tmp_path / "saved").restore(state := {})
+    assert torch.equal(state["shared"], torch.rand(2**21, generator=torch.Generator().manual_seed(4)))
 
 
 # The store's machine, with a bridge to three nodes. All of it ends with the shell.
