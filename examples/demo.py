@@ -1,25 +1,33 @@
-"""Takes one job through the packages: plan, measure, launch, suspend and resume. `nox -s demo` runs it."""
+"""Takes one job through the packages: plan it, then train it through a kill, a hang and a suspend.
+
+`nox -s demo` runs it.
+"""
 
 import argparse
+import contextlib
 import json
+import re
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+
+import psutil
 
 HERE = Path(__file__).parent
 GLOBAL_BATCH, MOST_RANKS = 16, 4
 
 
 def command(*words: object) -> list[str]:
-    """Shows a command, and returns it for this Python, whose scripts need not be on the PATH."""
+    """Shows a command, and returns it with this Python's scripts, which need not be on the PATH."""
     print(f"\n$ {shlex.join(map(str, words))}", flush=True)
-    modules = [
-        [sys.executable, "-m", str(word).replace("-", "_")] if str(word).startswith("hf-") else [str(word)]
-        for word in words
-    ]
-    return [part for module in modules for part in module]
+    scripts = sysconfig.get_path("scripts")
+    return [(word.startswith("hf-") and shutil.which(word, path=scripts)) or word for word in map(str, words)]
 
 
 def run(*words: object) -> None:
@@ -30,31 +38,38 @@ def ask(*words: object) -> dict:
     return json.loads(subprocess.run(command(*words, "--json"), check=True, stdout=subprocess.PIPE).stdout)
 
 
-def train(
-    launcher: list[object], script: list[object], folder: Path, suspend_at: int | None
-) -> tuple[str, bool]:
-    """The last loss, as printed, and whether the job resumed."""
-    manager = ["--state-dir", folder / "job"]
-    words = command(
-        "hf-runtime", "run", *manager, "--", *launcher, *script, "--checkpoints", folder / "checkpoints"
-    )
-    loss, resumed = "", False
+def signal_rank(job: subprocess.Popen, rank: int, number: signal.Signals) -> None:
+    print(f"\n--- {number.name} to rank {rank} ---", flush=True)
+    for process in psutil.Process(job.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name() == f"hf-rank-{rank}":
+                process.send_signal(number)
+
+
+def train(launcher: list[object], script: list[object], folder: Path, faults: dict[int, Callable]) -> str:
+    """The last loss, as printed. Each fault is called with the job, once that has printed the fault's step."""
+    manager = ["hf-runtime", "run", "--state-dir", folder / "job", "--"]
+    logs, checkpoints = ["--log-dir", folder / "logs"], ["--checkpoints", folder / "checkpoints"]
+    words, loss = command(*manager, *launcher, *logs, *script, *checkpoints), ""
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as job:
         for line in job.stdout:
             print(line, end="", flush=True)
-            resumed |= "resumed after step" in line
-            loss = line.split()[-1] if " loss " in line else loss
-            if f"step {suspend_at} loss" in line:
-                run("hf-runtime", "suspend", *manager)
+            if found := re.search(r"step (\d+) loss (\S+)", line):
+                loss = found[2]
+                if fault := faults.pop(int(found[1]), None):
+                    fault(job)
     if job.returncode:
         sys.exit(f"the job ended with status {job.returncode}")
-    return loss, resumed
+    return loss
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=400)
-    steps = parser.parse_args().steps
+    parser.add_argument("--report", default="demo-report.html", metavar="FILE")
+    args = parser.parse_args()
+    if (steps := args.steps) < 100:
+        parser.error("--steps must be 100 or more, to leave room for the faults")
 
     llama = ["--model", "llama-3.1-70b", "--devices", 64, "--global-batch", 512, "--seq-len", 8192]
     for device in ("h100-sxm-80gb", "ascend-910b3"):
@@ -78,6 +93,7 @@ def main() -> None:
         )
 
         launcher = ["hf-spawn", "--standalone", "--nproc-per-node", best["dp"]]
+        launcher += ["--max-restarts", 10, "--step-timeout", 5]
         script = [
             HERE / "train.py",
             "--steps",
@@ -87,12 +103,22 @@ def main() -> None:
             "--micro-batch",
             best["micro_batch"],
         ]
-        loss, resumed = train(launcher, script, Path(scratch, "suspended"), suspend_at=steps // 60 * 20)
-        run("hf-runtime", "status", "--state-dir", Path(scratch, "suspended", "job"))
-        expected, _ = train(launcher, script, Path(scratch, "straight"), suspend_at=None)
-    if not resumed or loss != expected:
-        sys.exit(f"resumed: {resumed}; final loss {loss}, against {expected} without a suspend")
-    print(f"\nThe suspended run and the uninterrupted one both end with loss {loss}, bit for bit.")
+        troubled, gap = Path(scratch, "troubled"), steps // 100 * 20  # a loss is printed at every 20th step
+        faults = {
+            gap: lambda job: signal_rank(job, 0, signal.SIGKILL),
+            2 * gap: lambda job: signal_rank(job, best["dp"] - 1, signal.SIGSTOP),
+            3 * gap: lambda job: run("hf-runtime", "suspend", "--state-dir", troubled / "job"),
+        }
+        loss = train(launcher, script, troubled, faults)
+        expected = train(launcher, script, Path(scratch, "straight"), {})
+        run("hf-watch", "report", troubled / "logs", "--html", args.report)
+        met = [each["kind"] for each in ask("hf-watch", "report", troubled / "logs")["incidents"]]
+    if len(met) < 3 or loss != expected:
+        sys.exit(f"incidents: {met}; final loss {loss}, against {expected} without any")
+    print(
+        f"\nAfter a kill, a hang and a suspend, the job ends at the uninterrupted loss, bit for bit: {loss}"
+    )
+    print(f"Its report is {args.report}.")
 
 
 if __name__ == "__main__":
