@@ -113,10 +113,16 @@ EASILY_LOST = [
 def compare(folder, cases, size, seed, share_that_meet):
     """Returns the exit status. In a share of the tests, the sound ranks go on into a collective."""
     draw = random.Random(seed)
+
+    def meets(place, fault):
+        # To skip only a part of a test while the others wait in that part is a deadlock, and fails.
+        deadlocks = fault in ("skips", "xfails") and ("subtest" in place or "teardown" in place)
+        return draw.random() < share_that_meet and not deadlocks
+
     tests = [
         PLACES[place]
         .replace("NAME", f"{fault}_in_{place}")
-        .replace("FAULT", f"on({(seed + n) % size}, {fault}, {draw.random() < share_that_meet})")
+        .replace("FAULT", f"on({(seed + n) % size}, {fault}, {meets(place, fault)})")
         for n, (place, fault) in enumerate(cases)
         if place in PLACES
     ]
@@ -138,7 +144,7 @@ def compare(folder, cases, size, seed, share_that_meet):
 
 
 def test_failures_that_are_easily_lost_are_reported_as_in_plain_pytest(tmp_path):
-    assert compare(tmp_path, EASILY_LOST, size=2, seed=0, share_that_meet=0) == 1
+    assert compare(tmp_path, EASILY_LOST, size=2, seed=1, share_that_meet=0.2) == 1
 
 
 def test_a_suite_that_plain_pytest_passes_is_passed(tmp_path):

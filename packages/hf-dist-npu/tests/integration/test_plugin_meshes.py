@@ -77,11 +77,11 @@ def test_the_same_mesh_can_be_made_again_beside_one_that_lasts(suite, pytester):
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("seed", range(3))
 def test_meshes_fsdp2_pipelines_and_megatron_pass_in_a_random_order(suite, pytester, seed):
-    kinds = [
-        "dtensor",
-        "fixture",
-        "fsdp2",
-        "pipeline",
-        *["megatron"] * bool(importlib.util.find_spec("megatron")),
-    ]
+    import torch
+
+    kinds = ["dtensor", "fixture", "pipeline"]
+    if hasattr(torch.cpu.Stream, "record_event"):  # older FSDP2 cannot run on a CPU
+        kinds.append("fsdp2")
+    if importlib.util.find_spec("megatron"):
+        kinds.append("megatron")
     passes_in_order(suite, pytester, random.Random(seed).sample(kinds * 4, 4 * len(kinds)))

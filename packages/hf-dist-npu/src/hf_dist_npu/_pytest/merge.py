@@ -23,7 +23,11 @@ def _kind(report: Report) -> str:
 
 
 def _speaker(reports: _ByRank) -> int:
-    return max(reports, key=lambda rank: _WEIGHTS.index(_kind(reports[rank])))
+    def weight(rank: int) -> tuple[int, bool]:
+        report = reports[rank]  # of those that passed, one that finished the call beats one stopped in it
+        return _WEIGHTS.index(_kind(report)), report["when"] == "call" and report["outcome"] == "passed"
+
+    return max(reports, key=weight)
 
 
 def reports_of(item: pytest.Item, run: Run) -> list[pytest.TestReport]:
