@@ -12,6 +12,7 @@ from typing import Any
 
 from hf_spawn._history import files
 from hf_spawn._history.events import FORMAT_VERSION, Event, Live, event_to_json
+from hf_spawn._os.memfd import memfd_create
 
 _LEADER_WAIT_S = 2.0  # for node 0 to claim a folder that it shares with us
 _CLOSE_WAIT_S = 5.0
@@ -22,7 +23,7 @@ class HistoryWriter:
     def __init__(self, folders: Sequence[Path], warn: Callable[[str], None]) -> None:
         self._folders = [_Folder(folder) for folder in dict.fromkeys(map(Path.resolve, folders))]
         self._warn = warn
-        self._memory_fd = os.memfd_create(files.LIVE_MEMORY)
+        self._memory_fd = memfd_create(files.LIVE_MEMORY)
 
     def write(self, live: Live, new: Sequence[Event] = (), even_if_shared: bool = False) -> None:
         """Where nodes share a folder only the lowest writes, unless it is lost: `even_if_shared`."""

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 import psutil
 
+from hf_spawn._os.memfd import memfd_create
 from hf_spawn._os.process_tree import kill_all, open_exit_fd
 
 
@@ -23,7 +24,7 @@ def new_mark() -> str:
 
 def mark_process(mark: str) -> None:
     os.environ[mark] = "1"
-    os.memfd_create(mark, 0)
+    memfd_create(mark, 0)
 
 
 def kill_marked(mark: str, ranks: Sequence[psutil.Process] = ()) -> None:

@@ -12,6 +12,7 @@ import re
 import signal
 import socket
 
+from hf_spawn._os.memfd import memfd_create
 from hf_spawn._protocol.events import RankEvent
 
 _FILE_NAME = "hf-spawn-notes"  # `collect_stacks` finds the ranks of any release by it
@@ -29,7 +30,7 @@ def sign(file_fd: int, rank: int) -> None:
 
 def open_worker_file(rank: int) -> int:
     """Where a process that a rank has forked writes its stack."""
-    file_fd = os.memfd_create(_WORKER_FILE_NAME)
+    file_fd = memfd_create(_WORKER_FILE_NAME)
     sign(file_fd, rank)
     return file_fd
 
@@ -66,7 +67,7 @@ class Channel:
     """The supervisor's end. The rank gets `file_fd` and `rank_bell`."""
 
     def __init__(self) -> None:
-        self.file_fd = os.memfd_create(_FILE_NAME)
+        self.file_fd = memfd_create(_FILE_NAME)
         fcntl.fcntl(self.file_fd, fcntl.F_SETFL, os.O_APPEND)
         self.bell, self.rank_bell = socket.socketpair()
         self.bell.setblocking(False)

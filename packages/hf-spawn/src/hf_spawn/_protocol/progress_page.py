@@ -8,6 +8,8 @@ from typing import Any
 
 import psutil
 
+from hf_spawn._os.memfd import memfd_create
+
 _FILE_NAME = "hf-spawn-progress-1"  # the number changes with the layout
 _LIBC = ctypes.CDLL(None, use_errno=True)
 RING = 256
@@ -64,7 +66,7 @@ def phase_index(name: str) -> int:
 
 
 def create() -> tuple[int, Page]:
-    fd = os.memfd_create(_FILE_NAME)
+    fd = memfd_create(_FILE_NAME)
     os.ftruncate(fd, ctypes.sizeof(Page))
     page = open_page(fd)
     _LIBC.sem_init(ctypes.byref(page), 1, 0)
