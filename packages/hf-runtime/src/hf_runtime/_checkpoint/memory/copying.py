@@ -18,7 +18,7 @@ from hf_runtime._checkpoint.memory.records import Action, Mark, Place, Sharing
 from hf_runtime._checkpoint.state.capture import Capture, Taken
 
 _CHUNK_BYTES = 4 << 20
-_BATCHES, _LEAST_BATCH_BYTES = 32, 2 << 20
+_BATCHES = 32
 _SMALL_BYTES = 256 << 10  # below this, a call into torch costs more than its threads gain
 _SAMPLE_BYTES = 32
 
@@ -84,10 +84,12 @@ class Copy:
         """Call after `begin`."""
         keys: list[Any] = [None] * len(self._sources) if is_alone else self._keys()
         written: list[int] = []
-        left = list(range(len(self._sources)))
+        numbers = list(range(len(self._sources)))
+        # Ranks that come at the same time share the writing, a batch at a time. Each call wakes the keeper.
+        batches = [numbers] if is_alone else list(self._batches(numbers))
         for sharing in (Sharing.IF_READY, Sharing.IF_READY, Sharing.NOW_OR_NEVER, Sharing.NOW_OR_NEVER):
-            batches, left = [left] if is_alone and left else list(self._batches(left)), []
-            for batch in batches:
+            left = []
+            for batch in filter(None, batches):
                 wanted = [(number, keys[number], self._sources[number].size_bytes) for number in batch]
                 answers = client.call("claim", rank, mark, written, wanted, sharing)
                 written = []
@@ -105,6 +107,7 @@ class Copy:
                     copied = (self._sources[number].dense for number in written)
                     for device in {each.device for each in copied if each.is_cuda}:
                         torch.cuda.current_stream(device).synchronize()
+            batches = [left]
         client.call("commit", rank, mark, written, ranks, self._layout)
 
     def _batches(self, numbers: list[int]) -> Iterator[list[int]]:
@@ -112,7 +115,7 @@ class Copy:
         for number in numbers:
             batch.append(number)
             size_bytes += self._sources[number].size_bytes
-            if size_bytes >= max(self.size_bytes / _BATCHES, _LEAST_BATCH_BYTES) or number == numbers[-1]:
+            if size_bytes >= max(self.size_bytes / _BATCHES, _CHUNK_BYTES) or number == numbers[-1]:
                 yield batch
                 batch, size_bytes = [], 0
 
