@@ -93,7 +93,10 @@ def round_trips(rank, folder, seeds):
         state, other = (random_state(seed, values, rank, all_meshes) for values in (0, 1))
         expected = fingerprint(state)
         assert fingerprint(other) != expected
-        checkpointer.save(seed, state, background=seed % 2 == 1)
+        if seed % 3 == 0:
+            checkpointer.snapshot(seed, state)
+        else:
+            checkpointer.save(seed, state, background=seed % 3 == 1)
         assert checkpointer.restore(other) == seed
         if fingerprint(other) != expected or fingerprint(state) != expected:
             wrong.append(seed)

@@ -179,6 +179,7 @@ class Snapshots:
             is_replicated = len({each and each.node for each in found}) > 1
             return [(candidates, number, is_replicated) for candidates in recovery.survey(found)]
 
+        ranks.each(lambda: None)  # or a quick rank would look while another is still taking its snapshot
         try:
             candidates, self._next_number, self._has_other_nodes = ranks.exchange(look, judge)
             yield candidates
