@@ -175,7 +175,7 @@ def mutants(session: nox.Session) -> None:
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Plans a job, trains it, suspends it and resumes it."""
+    """Plans a job, trains it through a kill, a hang and a suspend, and writes its report."""
     install(session, *by_path(PACKAGES))
     session.run("python", "examples/demo.py", *session.posargs)
 
@@ -305,12 +305,18 @@ def bench(session: nox.Session) -> None:
     }
     for name in session.posargs or sorted(names):
         options: list[str | Path] = []
+        env = {}
+        if name == "goodput":  # Its peer is to use our torch.
+            env["PYTHONPATH"] = str(folder := session.cache_dir.resolve() / "nvidia-resiliency-ext")
+            peer = ["nvidia-resiliency-ext==0.4.1", "defusedxml", "nvidia-ml-py", "pynvml"]
+            pip = ["python", "-m", "pip", "install", "--quiet", "--upgrade", "--no-deps", "--target", folder]
+            run_together(session, *pip, *peer)
         if name == "planner_speed":  # Its peer pins a transformers that is years older than ours.
             folder = session.cache_dir.resolve() / "llm-analysis"
             session.run(sys.executable, "-m", "venv", folder)
             session.run(folder / "bin/pip", "install", "llm-analysis==0.2.2", silent=True)
             options = ["--peer-python", folder / "bin/python"]
-        run_together(session, "python", f"benchmarks/{name}.py", *options)
+        run_together(session, "python", f"benchmarks/{name}.py", *options, **env)
 
 
 @nox.session
