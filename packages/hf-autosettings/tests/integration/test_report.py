@@ -253,7 +253,10 @@ def test_every_layout_looks_different_and_has_a_timeline(page):
     assert all(count >= 2 and has_every_stage for count, has_every_stage in drawn)
 
 
-def test_a_layout_without_a_stored_command_gives_pins_that_print_it(page):
+def test_a_layout_without_a_stored_command_gives_pins_that_print_it(visit, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_autosettings._report.page._COMMANDS_OF_FASTEST", 10)
+    written(tmp_path / "plan.html", *JOB, "--devices", 64)
+    page = visit(tmp_path / "plan.html")
     page.check("#variants")
     page.click("#head button:text('step s')")
     page.click("#head button:text('step s')")

@@ -28,7 +28,7 @@ from hf_autosettings._spec.layout import decode
 
 _HERE = Path(__file__).parent
 # Writing a command takes a millisecond or two. For other layouts, the page gives the pins that print it.
-_COMMANDS_OF_FASTEST, _COMMANDS_OF_KINDS = 1000, 300
+_COMMANDS_OF_FASTEST, _COMMANDS_OF_KINDS = 2000, 300
 
 
 def write_report(
