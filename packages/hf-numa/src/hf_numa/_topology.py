@@ -44,6 +44,8 @@ class Device:
     """Of a NIC: InfiniBand or Ethernet."""
     rate_gbps: float | None = None
     """Of a NIC: its fastest working port."""
+    physical_function: str | None = None
+    """Of a NIC that is a virtual function or a subfunction: the PCI address of the one whose port it shares."""
 
 
 @dataclass(frozen=True)

@@ -141,3 +141,40 @@ def test_a_fast_adapter_on_another_node_beats_a_slow_one_if_it_works(tmp_path, s
     roots.nic(tmp_path, "near", "0000:02:00.0", 0, link_layer=ETHERNET, rate="25 Gb/sec (1X EDR)")
     roots.nic(tmp_path, "far", "0000:82:00.0", 1, state=state, link_layer=IB, rate="200 Gb/sec (4X HDR)")
     assert place(1, topology=read_topology(tmp_path))[0].nic == chosen
+
+
+@pytest.mark.parametrize("with_physical", [True, False], ids=["a host", "a pod"])
+@pytest.mark.parametrize(("ib_rate", "expected"), [(200, "ib"), (20, "eth0")])
+def test_a_port_counts_once_however_many_functions_share_it(tmp_path, with_physical, ib_rate, expected):
+    roots.host(tmp_path, nodes=1, cores_per_node=2)
+    roots.nic(tmp_path, "ib", "0000:01:00.0", 0, link_layer=IB, rate=ib_rate)
+    for index in range(8):
+        roots.nic(tmp_path, f"eth{index}", f"0000:02:00.{index}", 0, link_layer=ETHERNET, rate=40)
+        if index or not with_physical:
+            owner = "../0000:02:00.0" if with_physical else "../0000:03:00.0"
+            (tmp_path / f"sys/class/infiniband/eth{index}/device/physfn").symlink_to(owner)
+    roots.nic(
+        tmp_path, "sub", "mlx5_core.sf.2", 0, ("pci0000:00", "0000:01:00.0"), link_layer=IB, rate=ib_rate
+    )
+    assert {each.nic for each in place(4, topology=read_topology(tmp_path))} == {expected}
+
+
+@pytest.mark.parametrize(
+    ("layer", "states", "said"),
+    [
+        (IB, ("2: INIT", "4: ACTIVE"), "No port of fast is active, so ranks get slow (Ethernet, 25 Gb/s)"),
+        (
+            ETHERNET,
+            ("1: DOWN", "4: ACTIVE"),
+            "No port of fast is active, so ranks get slow (Ethernet, 25 Gb/s)",
+        ),
+        (IB, ("1: DOWN", "1: DOWN"), "No port of fast, slow is active, so RDMA cannot work"),
+        (IB, ("4: ACTIVE", "1: DOWN"), ""),
+    ],
+)
+def test_a_fabric_that_is_not_active_is_named(tmp_path, caplog, layer, states, said):
+    roots.host(tmp_path, nodes=1, cores_per_node=1)
+    roots.nic(tmp_path, "fast", "0000:01:00.0", 0, state=states[0], link_layer=layer, rate=400)
+    roots.nic(tmp_path, "slow", "0000:02:00.0", 0, state=states[1], link_layer=ETHERNET, rate=25)
+    place(1, topology=read_topology(tmp_path))
+    assert "".join(caplog.messages).partition(".")[0] == said

@@ -1,12 +1,13 @@
 """Ascend NPUs from `npu-smi`, numbered as torch_npu numbers them. Their ids do not follow PCI order."""
 
 import functools
+import re
 from collections.abc import Mapping
 
 from hf_numa._errors import NumaError
 from hf_numa._read import npu_smi, pci
 from hf_numa._read.sysfs import Root
-from hf_numa._read.visible import select_ascend
+from hf_numa._read.visible import select_ascend, warn_of_misspelling
 from hf_numa._read.warn import warn_once
 from hf_numa._topology import Device, Node
 
@@ -23,6 +24,11 @@ def read_npus(root: Root, nodes: tuple[Node, ...], environ: Mapping[str, str]) -
     # A container's runtime counts from 0 while npu-smi may keep the host's ids, so go by position.
     for index, position in enumerate(select_ascend(environ.get(_VISIBLE), len(chips))):
         chip = chips[position]
+        if chip.health.upper() not in ("OK", "WARNING"):
+            warn_once(
+                f"`npu-smi info` gives NPU {chip.id} the health {chip.health}. It is counted, but may not work. "
+                f"Check it, or leave it out of {_VISIBLE}."
+            )
         folder = chip.address and pci.folder_of(chip.address)
         node = pci.read_node(root, folder, nodes) if folder else None
         if node is None and len(nodes) > 1:
@@ -39,6 +45,8 @@ def read_npus(root: Root, nodes: tuple[Node, ...], environ: Mapping[str, str]) -
                 memory_bytes=chip.memory_bytes,
             )
         )
+    if npus and not re.fullmatch(r"[0-9]+(,[0-9]+)*(,|,-1)?\s*", environ.get(_VISIBLE, "0")):
+        warn_of_misspelling(_VISIBLE, environ[_VISIBLE], len(npus))
     return tuple(npus)
 
 

@@ -16,6 +16,10 @@ _TOOL_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/local/Ascend/driver/
 _FIRST_ROW = re.compile(r"\|\s*([0-9]{1,6})(?:\s+\|?|\|)\s*(?!N/?A\b)(\w[^|:]*)\|\s*([A-Za-z][^|:]*)\|")
 # `chip [device id] | address`, or on an Ascend 950 `| | address`.
 _SECOND_ROW = re.compile(r"\|\s*(?:[0-9]{1,6}(?:\s+([0-9]{1,6}))?\s*)?(?:\|\s*)+([^|\s][^|]*)\|(.*)")
+# A first row of which little more than the id can be read.
+_DAMAGED_ROW = re.compile(r"\|\s*([0-9]{1,6})\b\s*\|?([^|]*)\|?([^|]*)")
+_BUS_ID = re.compile(r"\|\s*[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:")
+UNKNOWN = "UNKNOWN"
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Chip:
 
 
 def parse_info(listing: str) -> list[Chip]:
-    """Each chip takes two rows. A listing without one is an error."""
+    """Each chip takes two rows. One that cannot be read keeps its place. A listing without any is an error."""
     chips: list[Chip] = []
     awaits_second_row = False
     for line in map(str.strip, listing.splitlines()):
@@ -48,6 +52,13 @@ def parse_info(listing: str) -> list[Chip]:
                 memory_bytes=int(totals_mib[-1]) << 20 if totals_mib else None,
             )
             awaits_second_row = False
+        elif _BUS_ID.search(line):
+            raise NumaError(f"`npu-smi info` has a row of an NPU whose id cannot be read: {line[:200]!r}.")
+        elif damaged := _DAMAGED_ROW.match(line):
+            name, health = damaged[2].strip(), damaged[3].strip()
+            is_a_verdict = health.isalpha() and health not in ("OK", "NA")
+            chips.append(Chip(int(damaged[1]), name or UNKNOWN, health if is_a_verdict else UNKNOWN))
+            awaits_second_row = True
     if not chips:
         raise NumaError(f"Found no NPU in the output of `npu-smi info`, which starts {listing[:200]!r}.")
     return sorted(chips, key=lambda chip: chip.id)

@@ -1,12 +1,13 @@
 """NVIDIA GPUs from `/proc` and `/sys`, numbered as torch numbers them."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hf_numa._read import nvml, pci
 from hf_numa._read.sysfs import Root
-from hf_numa._read.visible import parse_cuda, select_cuda
+from hf_numa._read.visible import parse_cuda, select_cuda, warn_of_misspelling
 from hf_numa._read.warn import warn_once
 from hf_numa._topology import Device, Node
 
@@ -65,6 +66,8 @@ def _visible_cards(root: Root, environ: Mapping[str, str]) -> list[_Card]:
         return []
     uuids = [card.uuid for card in cards]
     if isinstance(entries[0], int):
+        if value and not all(re.fullmatch(r"\s*[+-]?[0-9]*\s*", entry) for entry in value.split(",")):
+            warn_of_misspelling("CUDA_VISIBLE_DEVICES", value, len(select_cuda(entries, uuids)))
         if len({card.model for card in cards}) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
             warn_once(
                 "This machine mixes GPU models, which CUDA numbers fastest first, while hf_numa uses "

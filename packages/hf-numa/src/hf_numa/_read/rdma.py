@@ -32,9 +32,16 @@ def read_nics(root: Root, nodes: tuple[Node, ...]) -> tuple[Device, ...]:
                 active=active,
                 link_layer=link_layer or None,
                 rate_gbps=rate_gbps or None,
+                physical_function=_physical_function(root.path(folder)),
             )
         )
     return tuple(nics)
+
+
+def _physical_function(device: str) -> str | None:
+    parent, name = os.path.split(os.path.realpath(device))
+    owner = parent if ".sf." in name else os.path.realpath(f"{device}/physfn")  # as mlx5_core.sf.2
+    return pci.normalize_address(os.path.basename(owner))
 
 
 def _read_port(root: Root, folder: str) -> tuple[bool, float, str]:

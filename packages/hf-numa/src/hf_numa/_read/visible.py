@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
+from hf_numa._read.warn import warn_once
+
 
 def parse_cuda(value: str) -> list[int] | list[str]:
     """The entries as written: indices, UUID prefixes or MIG ids, never a mix."""
@@ -50,3 +52,10 @@ def select_ascend(value: str | None, count: int) -> list[int]:
             return []
         chosen.append(int(entry))
     return chosen
+
+
+def warn_of_misspelling(variable: str, value: str, count: int) -> None:
+    warn_once(
+        f"{variable}={value!r} is read only in part, and selects {count} of the devices. "
+        "List each id, with commas and no spaces or ranges, as in 0,1,2,3."
+    )

@@ -79,3 +79,49 @@ def test_device_files_without_their_listing_are_uncounted_unless_nvml_knows(tmp_
     assert roots.run_python(code, prefix, PYTHONPATH=str(tmp_path / "with")).stdout.startswith(
         "1 There are NPUs"
     )
+
+
+@pytest.mark.parametrize("second", ["| 0 | 0000:C3:00.0 | NA |", "| 0 | NA | NA |", "|  |  | NA | NA |", ""])
+@pytest.mark.parametrize(
+    ("first", "health"),
+    [
+        *(
+            (row, "UNKNOWN")
+            for row in ("| 1  NA | UNKNOWN | NA |", "| 1  910B3 | - | 90.0 |", "| 1  NA | OK |")
+        ),
+        *((row, "UNKNOWN") for row in ("| 1 | Ascend950PR | - | 9 |", "| 1 | NA | NA |", "| 1  910B3 |  |")),
+        ("| 1  N/A | Critical | NA |", "Critical"),
+    ],
+)
+def test_an_npu_whose_row_cannot_be_read_is_counted_and_reported(tmp_path, caplog, first, second, health):
+    whole = "| {}  910B3 | OK | 90.0 |\n| 0 | 0000:C1:00.0 | 0 |"
+    listing = "\n".join([whole.format(0), first, second, whole.format(2), *PROCESSES])
+    assert {chip.id: chip.health for chip in parse_info(listing)} == {0: "OK", 1: health, 2: "OK"}
+    roots.write(roots.host(tmp_path, 1, 1) / "npu-smi-info.txt", listing)
+    assert len(hf_numa.read_topology(tmp_path).npus) == 3
+    assert f"NPU 1 the health {health}" in caplog.text
+
+
+def test_an_npu_without_an_id_is_an_error():
+    with pytest.raises(hf_numa.NumaError, match=r"id cannot be read.*C4"):
+        parse_info("\n".join([*LAYOUTS["hyphen"][0], "| NA  NA | - |", "| 0 | 0000:C4:00.0 | NA |"]))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "count", "warns"),
+    [
+        *(("ASCEND_RT", value, 1, True) for value in ("0, 1", "0-1", "0;1", "0,,1")),
+        *(("CUDA", value, 1, True) for value in ("0-1", "0 1", "0;1")),
+        *(("ASCEND_RT", "0,1", 2, False), ("ASCEND_RT", "0,", 1, False), ("CUDA", "0, 1", 2, False)),
+    ],
+)
+def test_a_list_that_is_read_in_part_is_warned_of(
+    tmp_path, monkeypatch, caplog, variable, value, count, warns
+):
+    for minor in range(2):
+        roots.gpu(roots.host(tmp_path, 1, 1), f"0000:0{minor}:00.0", 0, minor)
+    roots.write(tmp_path / "npu-smi-info.txt", roots.npu_listing([(0, "0", "NA"), (1, "0", "NA")]))
+    monkeypatch.setenv(f"{variable}_VISIBLE_DEVICES", value)
+    topology = hf_numa.read_topology(tmp_path)
+    assert len(topology.gpus if variable == "CUDA" else topology.npus) == count
+    assert (f"{value!r} is read only in part, and selects {count}" in caplog.text) == warns
