@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from hf_numa._read.warn import warn_once
+from hf_numa._warn import warn_once
 from numa_roots import DEVICE_VARIABLES
 
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from itertools import takewhile
 
-from hf_numa._read.warn import warn_once
 from hf_numa._topology import Device, Topology
+from hf_numa._warn import warn_once
 
 
 def fabric(nics: tuple[Device, ...]) -> list[Device]:

@@ -58,6 +58,8 @@ class Topology:
     allowed_memory_nodes: frozenset[int]
     uncounted: tuple[str, ...] = ()
     """Why GPUs or NPUs that seem to be present are not among `devices`."""
+    maybe_uncounted: tuple[str, ...] = ()
+    """Signs of unusable GPUs that a job meant for CPUs would show too, as in a container on a GPU host."""
 
     @property
     def gpus(self) -> tuple[Device, ...]:

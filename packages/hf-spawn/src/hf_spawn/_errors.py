@@ -9,6 +9,11 @@ class UsageError(Exception):
     """Bad input to the command. The message names the cause and the fix."""
 
 
+def warn(text: str) -> None:
+    """Of input to the command that may be a mistake."""
+    print(f"hf-spawn: warning: {text}", file=sys.stderr)
+
+
 class ProcessException(Exception):
     """Process number `error_index` failed."""
 

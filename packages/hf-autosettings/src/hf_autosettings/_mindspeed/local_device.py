@@ -85,12 +85,16 @@ def detect_device() -> str:
         ) from None
     topology = hf_numa.read_topology()
     if topology.npus:
-        found = [(npu.name, npu.memory_bytes and npu.memory_bytes / GIB) for npu in topology.npus]
+        # hf-numa has warned of an NPU whose row is damaged.
+        npus = [npu for npu in topology.npus if npu.name not in ("NA", "N/A", "UNKNOWN")] or topology.npus
+        found = [(npu.name, npu.memory_bytes and npu.memory_bytes / GIB) for npu in npus]
     elif topology.gpus:
         found = _describe_gpus({gpu.pci: gpu.name for gpu in topology.gpus})
     elif topology.uncounted:
         raise InputError(f"this machine's devices cannot be read. {' '.join(topology.uncounted)} {_WAY_OUT}")
     else:
+        for doubt in topology.maybe_uncounted:
+            log.warning("this machine has no usable GPU, so the plan is for its CPUs. %s %s", doubt, _WAY_OUT)
         return "cpu"
     names = sorted({built_in_name(*each) for each in dict.fromkeys(found)})
     if len(names) > 1:

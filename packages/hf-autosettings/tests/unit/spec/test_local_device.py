@@ -102,3 +102,22 @@ def test_only_visible_gpus_count_and_they_must_be_whole_and_alike(machine):
         machine("nvidia-smi", *rows, gpus=gpus)
         with pytest.raises(InputError, match=complaint):
             detect_device()
+
+
+def test_gpus_whose_driver_is_down_are_not_planned_as_cpus_in_silence(machine, tmp_path, monkeypatch, caplog):
+    machine("nvidia-smi")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho no driver\nexit 9\n")
+    monkeypatch.setattr("hf_numa._read.nvidia._GPUS", "absent")
+    monkeypatch.setattr("hf_numa._read.nvidia._lacks_proc", lambda root: False)
+    assert detect_device() == "cpu"
+    assert "no driver" in caplog.text
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    with pytest.raises(InputError, match="Load or reinstall the NVIDIA driver"):
+        detect_device()
+
+
+def test_an_npu_without_a_name_does_not_hide_what_the_others_are(machine):
+    machine(
+        "npu-smi", "| 0  910B3 | OK |", "| 0 | NA | 0 / 65536 |", "| 1  NA | UNKNOWN |", "| 0 | NA | NA |"
+    )
+    assert detect_device() == "ascend-910b3"

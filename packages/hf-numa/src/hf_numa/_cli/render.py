@@ -50,6 +50,7 @@ def topology_text(topology: Topology) -> str:
     if len(topology.nodes) > 1:
         header = ["distance", *(node.id for node in topology.nodes)]
         lines += ["", _table([header, *([f"node {node.id}", *node.distances] for node in topology.nodes)])]
+    lines += [f"perhaps not counted: {reason}" for reason in topology.maybe_uncounted]
     return "\n".join([*lines, *(f"not counted: {reason}" for reason in topology.uncounted)])
 
 

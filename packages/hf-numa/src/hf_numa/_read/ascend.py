@@ -1,15 +1,15 @@
 """Ascend NPUs from `npu-smi`, numbered as torch_npu numbers them. Their ids do not follow PCI order."""
 
-import functools
 import re
 from collections.abc import Mapping
 
 from hf_numa._errors import NumaError
 from hf_numa._read import npu_smi, pci
 from hf_numa._read.sysfs import Root
+from hf_numa._read.tools import ask_once
 from hf_numa._read.visible import select_ascend, warn_of_misspelling
-from hf_numa._read.warn import warn_once
 from hf_numa._topology import Device, Node
+from hf_numa._warn import warn_once
 
 _VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 
@@ -61,7 +61,7 @@ def why_no_npu(root: Root, environ: Mapping[str, str]) -> str | None:
         return str(error)
     if not count:
         return None
-    return f"{_VISIBLE}={visible!r} hides all {count} NPUs. Its ids must ascend, and be below {count}."
+    return f"{_VISIBLE}={visible!r} hides all {count} NPUs. Its ids must ascend, be below {count}, and have no spaces."
 
 
 def _chips(root: Root) -> list[npu_smi.Chip]:
@@ -82,15 +82,7 @@ def _affinities(root: Root) -> dict[int, frozenset[int]]:
 def _listing(root: Root, saved_as: str, *arguments: str) -> str | None:
     if not root.live:
         return root.listing(saved_as).strip() or None
-    answer = _ask_once(tool, *arguments) if (tool := npu_smi.find_npu_smi()) else None
+    answer = ask_once(tool, *arguments) if (tool := npu_smi.find_npu_smi()) else None
     if isinstance(answer, NumaError):
         raise answer
     return answer
-
-
-@functools.cache  # the tool is slow, and forked ranks inherit the answer
-def _ask_once(*command: str) -> str | NumaError:
-    try:
-        return npu_smi.run(*command)
-    except NumaError as error:
-        return error

@@ -23,9 +23,11 @@ def read_topology(root: str | os.PathLike[str] | None = None) -> Topology:
 def read_machine(root: Root, environ: Mapping[str, str]) -> Topology:
     host = read_host(root)
     gpus, npus = read_gpus(root, host.nodes, environ), read_npus(root, host.nodes, environ)
-    reasons = (None if gpus else why_no_gpu(root, environ), None if npus else why_no_npu(root, environ))
+    no_gpu, is_certain = (None, False) if gpus else why_no_gpu(root, environ)
+    reasons = (no_gpu if is_certain else None, None if npus else why_no_npu(root, environ))
+    doubts = (no_gpu,) if no_gpu and not is_certain else ()
     devices = gpus + npus + read_nics(root, host.nodes)
-    return replace(host, devices=devices, uncounted=tuple(filter(None, reasons)))
+    return replace(host, devices=devices, uncounted=tuple(filter(None, reasons)), maybe_uncounted=doubts)
 
 
 def read_host(root: Root) -> Topology:

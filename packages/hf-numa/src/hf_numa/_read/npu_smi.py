@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from hf_numa._errors import NumaError
 from hf_numa._idlist import parse_list
 from hf_numa._read import pci
+from hf_numa._read.tools import run
 
-TIMEOUT_S = 10.0
 # Where the driver installs the tool. A user's PATH often lacks these.
 _TOOL_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/local/Ascend/driver/tools")
 # `id name | health`, or on an Ascend 950 `id | name | health`.
@@ -36,7 +36,7 @@ def parse_info(listing: str) -> list[Chip]:
     chips: list[Chip] = []
     awaits_second_row = False
     for line in map(str.strip, listing.splitlines()):
-        if "process id" in line.lower():  # the table of processes has rows like those of chips
+        if re.search(r"process\s+id", line.lower()):  # the table of processes has rows like those of chips
             break
         first = _FIRST_ROW.match(line)
         # The second row of a chip with no address reads `chip id | NA`.
@@ -90,32 +90,3 @@ def find_npu_smi() -> str | None:
         if os.path.isfile(tool) and os.access(tool, os.X_OK):
             return tool
     return None
-
-
-def run(*command: str) -> str:
-    import signal
-    import subprocess
-
-    try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise NumaError(f"Cannot run {command[0]}: {error}.") from None
-    try:
-        output = process.communicate(timeout=TIMEOUT_S)[0].decode(errors="replace")
-    except subprocess.TimeoutExpired:
-        # A tool stuck inside the driver outlives SIGKILL, so the wait is bounded too.
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, signal.SIGKILL)
-            process.communicate(timeout=1)
-        raise NumaError(
-            f"`{' '.join(command)}` gave no answer in {TIMEOUT_S:g} s. Check the Ascend driver."
-        ) from None
-    if process.returncode != 0:
-        raise NumaError(f"`{' '.join(command)}` exited with {process.returncode}: {output.strip()[:200]!r}.")
-    return output

@@ -5,13 +5,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hf_numa._errors import NumaError
 from hf_numa._read import nvml, pci
 from hf_numa._read.sysfs import Root
+from hf_numa._read.tools import ask_once
 from hf_numa._read.visible import parse_cuda, select_cuda, warn_of_misspelling
-from hf_numa._read.warn import warn_once
 from hf_numa._topology import Device, Node
+from hf_numa._warn import warn_once
 
 _GPUS = "proc/driver/nvidia/gpus"
+_NEEDS_NVML = f"There is an NVIDIA driver, but /{_GPUS} lists no GPU. Install nvidia-ml-py, so that NVML can."
 
 
 @dataclass(frozen=True)
@@ -34,28 +37,57 @@ def read_gpus(root: Root, nodes: tuple[Node, ...], environ: Mapping[str, str]) -
     return tuple(gpus)
 
 
-def why_no_gpu(root: Root, environ: Mapping[str, str]) -> str | None:
-    """Where none was found: None if the machine has none, or they are hidden on purpose."""
+def why_no_gpu(root: Root, environ: Mapping[str, str]) -> tuple[str | None, bool]:
+    """Where none was found: why, and whether that is surely a fault.
+
+    There is no reason if the machine has none, or they are hidden on purpose.
+    """
     visible = environ.get("CUDA_VISIBLE_DEVICES", "0")
     if not visible.strip()[:1].isdecimal() and not visible.startswith(("GPU-", "MIG-")):
-        return None
+        return None, False
     if count := len(_usable_cards(root)):
         hint = " A GPU that is not yet initialised tells its UUID only to nvidia-ml-py." * ("GPU-" in visible)
-        return (
-            f"CUDA_VISIBLE_DEVICES={visible!r} repeats a GPU, or starts with none of the {count} here.{hint}"
-        )
+        reason = f"CUDA_VISIBLE_DEVICES={visible!r} repeats a GPU, or starts with none of the {count} here."
+        return reason + hint, True
     if _lacks_proc(root):
-        return (
-            f"There is an NVIDIA driver, but /{_GPUS} lists no GPU. Install nvidia-ml-py, so that NVML can."
-        )
-    return None
+        return _NEEDS_NVML, True
+    are_named = "CUDA_VISIBLE_DEVICES" in environ
+    if root.names(_GPUS):
+        return _why_none_opens(root, are_named)
+    if root.live and isinstance(error := _ask_nvidia_smi(), NumaError):
+        # A CPU node may have the tool from an image that it shares with GPU nodes.
+        return f"{error} Load or reinstall the NVIDIA driver.", are_named
+    return None, False
+
+
+def _why_none_opens(root: Root, are_named: bool) -> tuple[str, bool]:
+    """A CPU job on a GPU host has no device files in a container, and may not open them under Slurm."""
+    listed = [root.fields(f"{_GPUS}/{name}/information").get("Device Minor") for name in root.names(_GPUS)]
+    files = root.numbered("dev", "nvidia")
+    has_stray_file = bool(files) and not any(str(minor) in listed for minor in files)
+    reason = (
+        f"/{_GPUS} lists {len(listed)} GPUs, but each is excluded or has no /dev/nvidiaN that can be opened. "
+        "Give the job or its container their device files, or run nvidia-modprobe."
+    )
+    return reason, has_stray_file or (are_named and "nvidiactl" in root.names("dev"))
+
+
+def _ask_nvidia_smi() -> str | NumaError:
+    """The GPUs' addresses. Empty without the tool."""
+    import shutil
+
+    tool = shutil.which("nvidia-smi")
+    return ask_once(tool, "--query-gpu=pci.bus_id", "--format=csv,noheader") if tool else ""
 
 
 def _lacks_proc(root: Root) -> bool:
     """As under gVisor and WSL, which pass the GPUs through but not the driver's files."""
     if not root.live or root.names(_GPUS):
         return False
-    return bool(root.numbered("dev", "nvidia")) or os.path.exists("/usr/lib/wsl/lib/libcuda.so.1")
+    if root.numbered("dev", "nvidia") or os.path.exists("/usr/lib/wsl/lib/libcuda.so.1"):
+        return True
+    listing = _ask_nvidia_smi()
+    return isinstance(listing, str) and bool(re.search(r"^[0-9A-Fa-f]{4,8}:", listing, re.MULTILINE))
 
 
 def _visible_cards(root: Root, environ: Mapping[str, str]) -> list[_Card]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hf_numa._read.pci import normalize_address
-from hf_numa._read.warn import warn_once
+from hf_numa._warn import warn_once
 
 _T = TypeVar("_T")
 

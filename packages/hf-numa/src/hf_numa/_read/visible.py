@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from hf_numa._read.warn import warn_once
+from hf_numa._warn import warn_once
 
 
 def parse_cuda(value: str) -> list[int] | list[str]:

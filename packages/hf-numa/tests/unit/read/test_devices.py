@@ -134,7 +134,7 @@ def fake_npu_smi(folder, script):
     ],
 )
 def test_a_hung_or_broken_npu_smi_costs_a_warning(tmp_path, script, complaint):
-    code = "import hf_numa; hf_numa._read.npu_smi.TIMEOUT_S = 0.5; print(hf_numa.num_npus())"
+    code = "import hf_numa; hf_numa._read.tools.TIMEOUT_S = 0.5; print(hf_numa.num_npus())"
     if "sleep" not in script:
         code = code.replace("0.5", "60")
     done = roots.run_python(code, PATH=fake_npu_smi(tmp_path, script))

@@ -1,5 +1,7 @@
 """npu-smi's layouts, and machines whose accelerators cannot be counted."""
 
+import os
+
 import pytest
 
 import hf_numa
@@ -125,3 +127,48 @@ def test_a_list_that_is_read_in_part_is_warned_of(
     topology = hf_numa.read_topology(tmp_path)
     assert len(topology.gpus if variable == "CUDA" else topology.npus) == count
     assert (f"{value!r} is read only in part, and selects {count}" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("files", "visible", "faults", "doubts"),
+    [
+        ("nvidiactl nvidia9", None, 1, 0),
+        ("nvidiactl nvidia9", "", 0, 0),
+        ("nvidiactl", "0", 1, 0),
+        ("nvidiactl", None, 0, 1),
+        ("", None, 0, 1),
+        ("", "0", 0, 1),
+    ],
+)
+def test_listed_gpus_without_device_files(tmp_path, monkeypatch, files, visible, faults, doubts):
+    roots.gpu(roots.host(tmp_path, 1, 1), "0000:07:00.0", 0, 0)
+    for name in files.split():
+        roots.write(tmp_path / "dev" / name, "")
+    if "nvidia9" not in files:  # a snapshot without any is taken to have left /dev out
+        monkeypatch.setattr("hf_numa._read.nvidia._can_open", lambda root, file: False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    topology = hf_numa.read_topology(tmp_path)
+    assert (topology.gpus, len(topology.uncounted), len(topology.maybe_uncounted)) == ((), faults, doubts)
+
+
+@pytest.mark.parametrize(
+    ("script", "visible", "faults", "doubts"),
+    [
+        ("echo no driver; exit 9", "0,1", 1, 0),
+        ("echo no driver; exit 9", None, 0, 1),
+        ("echo no driver; exit 9", "", 0, 0),
+        ("echo 00000000:10:00.0", None, 1, 0),
+        ("echo 00000000:10:00.0", "", 0, 0),
+    ],
+)
+def test_gpus_that_only_nvidia_smi_tells_of(tmp_path, monkeypatch, script, visible, faults, doubts):
+    if os.path.exists("/dev/nvidiactl") or os.path.exists("/proc/driver/nvidia"):
+        pytest.skip("this machine has an NVIDIA driver")
+    roots.write(tmp_path / "nvidia-smi", f"#!/bin/sh\n{script}")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    topology = hf_numa.read_topology()
+    assert (topology.gpus, len(topology.uncounted), len(topology.maybe_uncounted)) == ((), faults, doubts)

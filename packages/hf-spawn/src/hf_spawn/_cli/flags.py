@@ -1,6 +1,7 @@
 """The command line: torchrun's flags and their PET_* variables, and ours."""
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -93,6 +94,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
 }
 _SHORT = {"--module": "-m", "--redirects": "-r", "--tee": "-t"}
 _NEWER_FLAGS = {"--max-restarts-without-progress", "--no-restart-exit-codes", "--startup-timeout"}
+_SEVERAL_NODES = ("--nnodes", "--node-rank", "--master-addr", "--rdzv-backend", "--rdzv-endpoint")
 _TAKES_VALUE = {flag: value is not None for section in _FLAGS.values() for flag, value, _ in section}
 
 
@@ -114,19 +116,44 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> argparse.Namespace
     for title, flags in _FLAGS.items():
         section = parser.add_argument_group(title)
         for flag, value, text in flags:
-            variable = "PET_" + flag[2:].upper().replace("-", "_")
-            options: dict[str, Any] = {"metavar": value, "default": environ.get(variable) or None}
-            if value is None:
-                options = {"action": "store_true", "default": _switch(variable, environ)}
+            options: dict[str, Any] = {"action": "store_true"} if value is None else {"metavar": value}
             section.add_argument(*filter(None, (_SHORT.get(flag), flag)), help=text, **options)
     ours, command = _split(argv)
     flags_given = parser.parse_args(ours)
+    _fill_from_variables(flags_given, environ)
     if flags_given.print_completion:
         parser.error("--print-completion is not provided")
     if not command:
         parser.error("no script was given")
     flags_given.command = command
     return flags_given
+
+
+def _fill_from_variables(flags: argparse.Namespace, environ: Mapping[str, str]) -> None:
+    """`flags.variables` records, for each flag that was not typed, the assignment that set it."""
+    ignored = _SEVERAL_NODES if _leaves_the_other_nodes(flags, environ) else ()
+    flags.variables = {}
+    for flag, takes_value in _TAKES_VALUE.items():
+        name = flag[2:].replace("-", "_")
+        variable = f"PET_{name.upper()}"
+        value = environ.get(variable) if takes_value else _switch(variable, environ)
+        if value and getattr(flags, name) in (None, False) and flag not in ignored:
+            setattr(flags, name, value)
+            flags.variables[flag] = f"{variable}={environ[variable]}"
+
+
+def _leaves_the_other_nodes(flags: argparse.Namespace, environ: Mapping[str, str]) -> bool:
+    """Whether the typed flags ask for one node where the variables describe a job of several."""
+    one = ("1", "1:1")
+    several = (environ.get("PET_NNODES") or "1") not in one or (environ.get("PET_NODE_RANK") or "0") != "0"
+    return several and (flags.standalone or flags.nnodes in one)
+
+
+def explain(error: UsageError, flags: argparse.Namespace) -> UsageError:
+    """The error, with the variable behind each flag that it names and that the user never typed."""
+    named = dict.fromkeys(re.findall(r"--[a-z-]+", str(error)))
+    sources = [f"{flag} comes from {flags.variables[flag]}." for flag in named if flag in flags.variables]
+    return UsageError(" ".join([str(error), *sources]))
 
 
 def _switch(variable: str, environ: Mapping[str, str]) -> bool:

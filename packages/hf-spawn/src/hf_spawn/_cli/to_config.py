@@ -10,8 +10,9 @@ from pathlib import Path
 
 import hf_numa
 from hf_spawn._cli import values
+from hf_spawn._cli.flags import explain
 from hf_spawn._cli.to_rendezvous import rendezvous_config
-from hf_spawn._errors import UsageError
+from hf_spawn._errors import UsageError, warn
 from hf_spawn._launcher.config import ENDING_SIGNALS, HISTORY_VARIABLE, LaunchConfig, has_torch
 from hf_spawn._launcher.policy import RestartLimits
 from hf_spawn._monitor.supervisor import Grace
@@ -29,6 +30,13 @@ _HONOURED = {
 
 
 def launch_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> LaunchConfig:
+    try:
+        return _launch_config(flags, environ)
+    except UsageError as error:
+        raise explain(error, flags) from None
+
+
+def _launch_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> LaunchConfig:
     _refuse_what_we_cannot_honour(flags)
     ranks = _count_ranks(flags.nproc_per_node or "1")
     rendezvous = rendezvous_config(flags, environ)
@@ -82,10 +90,16 @@ def _count_ranks(text: str) -> int:
     if word == "auto":
         if count := hf_numa.num_npus() or hf_numa.num_gpus():
             return count
-        if reasons := hf_numa.read_topology().uncounted:
+        topology = hf_numa.read_topology()
+        if reasons := topology.uncounted:
             raise UsageError(
                 f"--nproc-per-node auto: this machine's accelerators cannot be counted. {' '.join(reasons)} "
                 "Fix that, or give a number, or cpu for a rank on each CPU."
+            )
+        if doubts := topology.maybe_uncounted:
+            warn(
+                f"--nproc-per-node auto found no usable GPU, and starts a rank on each of {cpus} CPUs. "
+                f"{' '.join(doubts)} If CPUs are meant, give --nproc-per-node cpu."
             )
         return cpus
     if word in ("gpu", "npu"):

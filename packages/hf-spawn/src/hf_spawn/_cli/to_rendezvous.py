@@ -7,7 +7,7 @@ from functools import partial
 from importlib.metadata import entry_points
 
 from hf_spawn._cli import values
-from hf_spawn._errors import UsageError
+from hf_spawn._errors import UsageError, warn
 from hf_spawn._rendezvous.base import RendezvousConfig
 from hf_spawn._rendezvous.schedulers import Scheduled, ask_scheduler, first_pod
 
@@ -31,7 +31,12 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
         return config(1, 1, "c10d", None, None, str(uuid.uuid4()), 0, loopback_only=True)
 
     scheduled = Scheduled() if flags.nnodes and most == 1 else ask_scheduler(environ, bool(flags.nnodes))
-    least, most = _node_range(flags.nnodes or scheduled.nodes or "1")
+    if scheduled.doubt:
+        warn(
+            f"{scheduled.doubt} It runs as a job of one node. "
+            "Give --nnodes and --node-rank to join the others, or --standalone if one node is meant."
+        )
+    least, most = _node_range(flags.nnodes or scheduled.nodes or "1", _name("--nnodes", flags.nnodes))
     if most == 1:
         scheduled = Scheduled()
     backend = flags.rdzv_backend or "static"
@@ -43,7 +48,7 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
     run_id = flags.rdzv_id or scheduled.run_id or "none"
     host, port = flags.master_addr or scheduled.host, None
     if port_text := flags.master_port or scheduled.port:
-        port = values.integer("--master-port", port_text, most=values.MOST_PORT)
+        port = values.integer(_name("--master-port", flags.master_port), port_text, most=values.MOST_PORT)
     if flags.rdzv_endpoint and settings.get("store_type", "").lower() == "file":
         host, port = flags.rdzv_endpoint, None
     elif flags.rdzv_endpoint:
@@ -58,7 +63,11 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
             raise UsageError(
                 f"--nnodes {least}:{most} needs --rdzv-backend c10d and --rdzv-endpoint HOST:PORT."
             )
-        node_rank = values.integer("--node-rank", flags.node_rank or scheduled.node_rank or "0", 0, most - 1)
+        node_rank = values.integer(
+            _name("--node-rank", flags.node_rank), flags.node_rank or scheduled.node_rank or "0", 0, most - 1
+        )
+        if scheduled.in_pod:
+            _check_pod(flags, scheduled, host, node_rank, most)
         if most > 1 or port is not None or flags.rdzv_endpoint:
             host, port = host or "127.0.0.1", _DEFAULT_PORT if port is None else port
         elif not flags.rdzv_id:
@@ -72,6 +81,26 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
     return config(least, most, backend, host, port, run_id, node_rank, is_host=_is_host(settings))
 
 
+def _name(flag: str, given: str | None) -> str:
+    return flag if given else f"{flag}, which the scheduler's variables set,"
+
+
+def _check_pod(
+    flags: argparse.Namespace, scheduled: Scheduled, host: str | None, node_rank: int, nodes: int
+) -> None:
+    if not flags.node_rank and not scheduled.node_rank:
+        warn(
+            f"Nothing says which of the {nodes} nodes this pod is, so it is node 0. "
+            "Give each pod its own --node-rank or NODE_RANK, or use --rdzv-backend c10d."
+        )
+    if not host:
+        problem = f"This pod is node {node_rank} of {nodes}, but nothing names node 0's host"
+        fix = "Set MASTER_ADDR, or give --master-addr."
+        if node_rank and not flags.node_rank:  # with the flag, several launchers may share one pod
+            raise UsageError(f"{problem}. {fix}")
+        warn(f"{problem}, so it uses 127.0.0.1, which no other pod can reach. {fix}")
+
+
 def _is_host(settings: Mapping[str, str]) -> bool | None:
     if (text := settings.get("is_host")) is None:
         return None
@@ -80,9 +109,9 @@ def _is_host(settings: Mapping[str, str]) -> bool | None:
     return text.lower() in _YES
 
 
-def _node_range(text: str) -> tuple[int, int]:
+def _node_range(text: str, name: str = "--nnodes") -> tuple[int, int]:
     least_text, colon, most_text = text.partition(":")
-    least = values.integer("--nnodes", least_text, 1)
+    least = values.integer(name, least_text, 1)
     return least, values.integer("MAX in --nnodes MIN:MAX", most_text, least) if colon else least
 
 

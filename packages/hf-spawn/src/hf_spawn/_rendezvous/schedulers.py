@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from hf_spawn._errors import UsageError
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's ids for the batch script and the shell of salloc
+# Volcano's index starts again in each task, so it comes last. Two nodes that claim one rank are refused.
+_POD_RANKS = ("NODE_RANK", "RANK", "JOB_COMPLETION_INDEX", "VC_TASK_INDEX", "VK_TASK_INDEX")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Scheduled:
     port: str | None = None
     run_id: str | None = None
     index_of_pod: str | None = None  # in an indexed Job
+    in_pod: bool = False
+    doubt: str | None = None  # why a job that is left on one node may be meant for several
 
 
 def ask_scheduler(environ: Mapping[str, str], nodes_given: bool) -> Scheduled:
@@ -31,7 +35,8 @@ def ask_scheduler(environ: Mapping[str, str], nodes_given: bool) -> Scheduled:
         host = host or environ.get("MASTER_IP")
         return Scheduled(environ.get("WORLD_SIZE"), node_rank, host, port, environ.get("MARSV2_TASK_ID"))
     if "SLURM_NODEID" not in environ:
-        return _ask_kubernetes(environ, host, port) if "KUBERNETES_SERVICE_HOST" in environ else Scheduled()
+        in_pod = "KUBERNETES_SERVICE_HOST" in environ
+        return _ask_kubernetes(environ, host, port, nodes_given) if in_pod else Scheduled()
 
     config = environ.get("SLURM_JOB_ID", "0")
     step = environ.get("SLURM_STEP_ID", "")
@@ -51,7 +56,9 @@ def ask_scheduler(environ: Mapping[str, str], nodes_given: bool) -> Scheduled:
     return Scheduled(nodes, environ["SLURM_NODEID"], host or (names and first_host(names)), port, config)
 
 
-def _ask_kubernetes(environ: Mapping[str, str], host: str | None, port: str | None) -> Scheduled:
+def _ask_kubernetes(
+    environ: Mapping[str, str], host: str | None, port: str | None, nodes_given: bool
+) -> Scheduled:
     """An indexed Job, or the pods of Volcano's pytorch plug-in or of Kubeflow, where WORLD_SIZE counts pods.
 
     Later releases of Kubeflow count ranks there, but they also set PET_NNODES, which comes first.
@@ -59,10 +66,19 @@ def _ask_kubernetes(environ: Mapping[str, str], host: str | None, port: str | No
     if "LOCAL_RANK" in environ:  # some other launcher's rank
         return Scheduled()
     index = environ.get("JOB_COMPLETION_INDEX")
-    nodes, node_rank = environ.get("WORLD_SIZE"), environ.get("RANK") or index
-    if not node_rank:
-        return Scheduled(host=host, port=port)
-    return Scheduled(nodes, node_rank, host, port, index_of_pod=index)
+    nodes = _first_of(environ, "NNODES", "WORLD_SIZE")
+    node_rank = _first_of(environ, *_POD_RANKS)
+    # Beside NODE_RANK alone, WORLD_SIZE usually counts ranks. Volcano's index says nothing of its unit.
+    counts_pods = environ.get("NNODES") or _first_of(environ, "RANK", "JOB_COMPLETION_INDEX")
+    if nodes_given or (nodes and node_rank and counts_pods):
+        return Scheduled(nodes, node_rank, host, port, index_of_pod=index, in_pod=True)
+    # An index alone is a sweep of separate pods.
+    if (nodes != "1" and nodes) or (not nodes and node_rank and host):
+        names = ("NNODES", "WORLD_SIZE", *_POD_RANKS, "MASTER_ADDR")
+        found = ", ".join(f"{name}={environ[name]}" for name in names if environ.get(name))
+        missing = "how many nodes there are" if node_rank else "which node this is"
+        return Scheduled(doubt=f"This pod has {found}, which does not say {missing}.")
+    return Scheduled()
 
 
 def first_pod(index: str) -> str:

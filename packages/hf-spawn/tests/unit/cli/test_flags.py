@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+import hf_numa
 from hf_spawn._cli.flags import parse
 from hf_spawn._cli.main import main
 from hf_spawn._cli.to_config import launch_config
@@ -186,3 +187,62 @@ def test_an_indexed_job_without_a_service_is_refused(monkeypatch):
     monkeypatch.setattr("socket.getfqdn", lambda: "run-1")
     with pytest.raises(UsageError, match="headless Service"):
         meeting_from(**POD, JOB_COMPLETION_INDEX="1", PET_NNODES="2")
+
+
+def test_auto_warns_where_gpus_may_have_gone_uncounted(monkeypatch, capsys):
+    monkeypatch.setattr("hf_numa.num_gpus", lambda: 0)
+    machine = hf_numa.Topology((), (), frozenset(), frozenset(), maybe_uncounted=("No driver.",))
+    monkeypatch.setattr("hf_numa.read_topology", lambda: machine)
+    assert job_from("--nproc-per-node", "auto", __file__).ranks == len(os.sched_getaffinity(0))
+    assert "CPUs. No driver." in capsys.readouterr().err
+
+
+MASTER = {"MASTER_ADDR": "first"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "environ", "expected", "warning"),
+    [
+        ("", {**MASTER, "JOB_COMPLETION_INDEX": "3"}, (1, 0), "does not say how many nodes"),
+        ("", {**MASTER, "WORLD_SIZE": "4"}, (1, 0), "does not say which node"),
+        ("", {**MASTER, "WORLD_SIZE": "32", "NODE_RANK": "2"}, (1, 0), "does not say how many nodes"),
+        ("", {**MASTER, "WORLD_SIZE": "32", "NNODES": "4", "NODE_RANK": "2", "RANK": "16"}, (4, 2), ""),
+        ("", {**MASTER, "WORLD_SIZE": "1", "RANK": "0"}, (1, 0), ""),
+        ("", {"JOB_COMPLETION_INDEX": "3"}, (1, 0), ""),
+        ("", {}, (1, 0), ""),
+        ("--standalone", {**MASTER, "WORLD_SIZE": "4"}, (1, 0), ""),
+        ("--nnodes 4", {**MASTER, "VC_TASK_INDEX": "2"}, (4, 2), ""),
+        ("--nnodes 4", {**MASTER, "NODE_RANK": "2", "VC_TASK_INDEX": "1"}, (4, 2), ""),
+        ("--nnodes 4", MASTER, (4, 0), "which of the 4 nodes"),
+        ("--nnodes 4 --rdzv-backend c10d", MASTER, (4, 0), ""),
+        ("--nnodes 4 --node-rank 2", {}, (4, 2), "127.0.0.1"),
+    ],
+)
+def test_a_pod_with_part_of_the_variables_uses_them_or_warns(capsys, flags, environ, expected, warning):
+    meeting = meeting_from(*flags.split(), **POD, **environ)
+    assert (meeting.max_nodes, meeting.node_rank) == expected
+    said = capsys.readouterr().err
+    assert warning in said if warning else not said
+
+
+def test_a_later_pod_without_a_master_is_refused():
+    with pytest.raises(UsageError, match=r"node 2 of 4.*MASTER_ADDR"):
+        meeting_from(**POD, WORLD_SIZE="4", RANK="2")
+
+
+@pytest.mark.parametrize("flags", ["--standalone", "--nnodes 1", "--nnodes 1:1"])
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "first"},
+        {"PET_NNODES": "2:4", "PET_RDZV_BACKEND": "etcd", "PET_RDZV_ENDPOINT": "first:2379"},
+    ],
+)
+def test_a_typed_single_node_overrides_an_operators_variables(flags, variables):
+    meeting = meeting_from(*flags.split(), **OPERATOR, **variables)
+    assert (meeting.max_nodes, meeting.node_rank, meeting.host) == (1, 0, None)
+
+
+def test_an_error_names_the_variable_behind_a_flag_that_was_not_typed():
+    with pytest.raises(UsageError, match=r"them\. --standalone comes from PET_STANDALONE=1\.$"):
+        job_from("--nnodes", "2", __file__, PET_STANDALONE="1", PET_NNODES="3", PET_ROLE="x")
