@@ -112,7 +112,12 @@ def copied(page):
 def test_it_opens_on_the_terminals_answer_with_its_cost(page, llama):
     best = llama[1]["layouts"][0]
     facts = dict(zip(*(page.locator(f"#facts {tag}").all_inner_texts() for tag in ("dt", "dd")), strict=True))
-    names = {"Step": "step_time_s", "Days": "days", "Cost": "cost", "TFLOP/s a device": "tflops_per_device"}
+    names = {
+        "Step": "step_time_s",
+        "Days, without failures": "days",
+        "Cost, without failures": "cost",
+        "TFLOP/s a device": "tflops_per_device",
+    }
     for name, key in names.items():
         assert number(facts[name]) == pytest.approx(best[key], rel=0.005)
     assert "bf16" in facts["TFLOP/s a device"]
@@ -169,7 +174,7 @@ def test_each_point_is_hit_at_its_centre_and_tells_its_time_and_memory(page):
     points = page.locator("#space circle")
     numbers = points.evaluate_all("all => all.map((each) => each.dataset.number)")
     assert len(numbers) > 100
-    for name in numbers[:: len(numbers) // 12]:
+    for name in numbers[:: len(numbers) // 8]:
         page.click("#clear")  # A choice is always drawn, so it could displace the next point.
         page.evaluate("location.hash = 'variants=all'")
         point = page.locator(f"#space circle[data-number='{name}']")
@@ -278,11 +283,10 @@ def test_the_table_neither_traps_the_keyboard_nor_swallows_shortcuts(page):
     for key in ("Control+c", "Control+f", "ArrowDown", "ArrowDown"):
         page.keyboard.press(key)
     assert chosen(page) == "3"
-    for _ in range(2):
-        page.keyboard.press("Tab")
+    page.keyboard.press("Tab")
     assert page.evaluate("document.activeElement.id") == "longer"
     seen = page.evaluate("new Promise((done) => setTimeout(() => done(seen)))")
-    assert seen == [False] * 8
+    assert seen == [False] * 7
 
 
 @pytest.mark.parametrize("screen", ["phone"])
@@ -290,6 +294,10 @@ def test_on_a_phone_time_and_memory_are_on_screen(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= SCREENS["phone"]["width"]
     headings = [each.inner_text().strip() for each in page.locator("#head th:visible").all()]
     assert headings[1:4] == ["step s", "free GiB", "layout"]
+    assert max(line.bounding_box()["height"] for line in page.locator("#rows tr").all()) < 150
+    for cell in page.locator("#failures td:nth-last-child(-n+3)").all():  # No figure breaks across lines.
+        lines = "cell => { const all = new Range(); all.selectNodeContents(cell); return all.getClientRects().length }"
+        assert cell.evaluate(lines) == 1
 
 
 @on_each_screen

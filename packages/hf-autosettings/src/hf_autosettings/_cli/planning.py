@@ -11,6 +11,7 @@ from hf_autosettings._frameworks import advice
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.results import Plan
+from hf_autosettings._search.size_choice import OutOfReach
 from hf_autosettings._trials.settings import Trials
 
 if TYPE_CHECKING:
@@ -37,7 +38,10 @@ def search(args: Namespace) -> Output:
     if args.dist_train:
         return _split(args, job, setup, pins)
     if given.chooses_size(args):
-        plan = sizes.chosen(args, job, setup, runs[0])
+        try:
+            plan = sizes.chosen(args, job, setup, runs[0])
+        except OutOfReach as error:
+            return Output(sizes.no_answer(job, None, error), "", f"hf-autosettings: {error}", 1)
     elif args.type == "white":
         plan = sizes.white_search(args, job, setup)
     else:
@@ -63,9 +67,19 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.
     if best and run.failures:
         parts += run_text.failures_text(document["layouts"][0]["failures"])
         notes += run.failures.assumptions(plan.job)
+        if best.layout.lora_rank:
+            notes.append(
+                "The checkpoint counts the frozen weights too. One of the adapters alone is far smaller."
+            )
     yours, changes = None, list[str]()
     if setup:
         yours, changes = advice.compare_with_best(setup, plan)
+        if setup.devices not in (None, plan.job.devices):
+            notes.append(
+                f"Your script has {setup.devices} devices. It is shown as it would run on {plan.job.devices}."
+            )
+            if given.chooses_size(args):
+                changes.insert(0, f"run on {plan.job.devices} devices in place of {setup.devices}")
         document |= {"yours": yours.to_json(), "changes": changes}
         parts += text.comparison_text(yours, best, changes)
         notes += [*setup.notes, *advice.limits_of(setup, plan.job, advice.own_flags(setup))[1]]

@@ -18,6 +18,7 @@ class Size(NamedTuple):
     document: dict[str, Any]
     best: Candidate | None
     why_none: str
+    notes: Sequence[str] = ()
 
     @property
     def name(self) -> str:

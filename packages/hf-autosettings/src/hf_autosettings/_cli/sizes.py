@@ -12,8 +12,8 @@ from hf_autosettings._frameworks import advice
 from hf_autosettings._search.builder import NoLegalLayout
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import Plan, notes_of
-from hf_autosettings._search.size_choice import Limits, OutOfReach, plan_within
+from hf_autosettings._search.results import Plan, notes_of, space_of
+from hf_autosettings._search.size_choice import Limits, OutOfReach, cheapest_within, plan_within
 
 if TYPE_CHECKING:
     from hf_autosettings._frameworks.megatron.read import Setup
@@ -30,7 +30,10 @@ def chosen(args: Namespace, job: Job, setup: "Setup | None", run: given.Run) -> 
     assert run.budget
     limits = Limits(run.budget, args.deadline_days, args.max_cost, run.failures)
     pins = given.search_pins(args, job, setup)
-    return plan_within(limits, job, pins, lambda sized: white_search(args, sized, setup))
+    compares_costs = args.deadline_days and len(args.price_per_device_hour or ()) > 1
+    return (cheapest_within if compares_costs else plan_within)(
+        limits, job, pins, lambda sized: white_search(args, sized, setup)
+    )
 
 
 def document_of(plan: Plan, run: given.Run) -> dict[str, Any]:
@@ -48,8 +51,7 @@ def compare(args: Namespace, names: list[str], runs: list[given.Run]) -> Output:
         notes += notes_of(Problem.of(job))
         for devices in args.devices or [job.devices]:
             sizes.append(_size(args, replace(job, devices=devices), setup, run))
-    # A note that numbers layouts belongs to one size's list, and is only in the JSON.
-    notes += [note for size in sizes if size.best for note in size.document["notes"] if "#" not in note]
+    notes += [note for size in sizes for note in size.notes]
     if failures := runs[0].failures:
         notes += failures.assumptions(max((size.job for size in sizes), key=lambda job: job.devices))
     document = {
@@ -71,7 +73,20 @@ def _size(args: Namespace, job: Job, setup: "Setup | None", run: given.Run) -> S
         plan = chosen(args, job, setup, run) if given.chooses_size(args) else white_search(args, job, setup)
     except (NoLegalLayout, OutOfReach) as error:
         devices = None if isinstance(error, OutOfReach) else job.devices
-        document = {"device": job.device.name, "devices": devices, "layouts": [], "notes": [str(error)]}
-        return Size(job, run.budget, document, None, str(error))
+        return Size(job, run.budget, no_answer(job, devices, error), None, str(error))
     best = next(iter(plan.layouts), None)
-    return Size(plan.job, run.budget, document_of(plan, run), best, str(plan.shortfall or ""))
+    return Size(plan.job, run.budget, document_of(plan, run), best, str(plan.shortfall or ""), _notes(plan))
+
+
+def no_answer(job: Job, devices: int | None, error: Exception) -> dict[str, Any]:
+    return {"device": job.device.name, "devices": devices, "layouts": [], "notes": [str(error)]}
+
+
+def _notes(plan: Plan) -> list[str]:
+    """Those on its best layout, under its size's name. The plan's own number layouts that a list does not show."""
+    problem, job = space_of(plan).problem, plan.job
+    usual, general = notes_of(problem, plan.layouts), notes_of(problem)
+    of_best = [note for note in notes_of(problem, plan.layouts[:1]) if note not in general]
+    return [note for note in plan.notes if note not in usual] + [
+        f"{job.devices} x {job.device.name}: {note}" for note in of_best
+    ]

@@ -7,8 +7,9 @@ function factsOf(row) {
     ["TFLOP/s a device", digits(row.tflops_per_device / row.step_s), `MFU ${percent(row.mfu / row.step_s)}, in ${row.text("dtype")}`],
     ["Free memory", `${row.free_gib.toFixed(1)} GiB`, `tensors peak at ${row.peak_gib.toFixed(1)}`],
   ];
-  if (plan.budget) facts.push(["Days", digits(row.days), between((by) => by * row.days, digits)]);
-  if (hasPrice()) facts.push(["Cost", whole(costOf(row.days)), between((by) => costOf(by * row.days), whole)]);
+  const without = plan.job_mtbf_hours ? ", without failures" : "";
+  if (plan.budget) facts.push([`Days${without}`, digits(row.days), between((by) => by * row.days, digits)]);
+  if (hasPrice()) facts.push([`Cost${without}`, whole(costOf(row.days)), between((by) => costOf(by * row.days), whole)]);
   return facts;
 }
 
@@ -27,12 +28,12 @@ function howSure(row) {
     return `A trial measured its step time${row.measured.memory ? " and its memory" : ". Its memory is predicted"}. `
       + "The range is from the fastest step to the slowest.";
   }
-  const basis = plan.unchecked ?? `On measured runs of this device and framework, four in five predictions were within ${percent(plan.error)}.`;
+  const basis = plan.unchecked?.replaceAll("`", "") ?? `On measured runs of this device and framework, four in five predictions were within ${percent(plan.error)}.`;
   if (plan.trials) return `These figures are predicted, and cannot be ranked against the measured ones. ${basis}`;
   const close = new Set(rows.filter((each) => each.runs && !each.isYours && each.step_s <= row.range[1]).map((each) => each.kind));
   close.delete(row.kind);
   const rivals = row === rows[0] && close.size
-    ? ` That range takes in ${plural(close.size, "other kind")} of layout, so measure the best few with --type mixed.` : "";
+    ? ` The step's range takes in ${plural(close.size, "other kind")} of layout, so measure the best few with --type mixed.` : "";
   return `These figures are predicted. ${basis}${rivals}`;
 }
 

@@ -104,7 +104,7 @@ function applyFilters() {
   state.shown = folded(passed);
   const isPartial = varying().some((each) => !each.decides && boxesOf(each).some((box) => box.checked));
   byId("count").textContent = (byId("free").validity.badInput ? "The free memory is not a number, and is ignored. " : "")
-    + `${whole(state.shown.length)} shown, of ${whole(passed.length)} that pass.`
+    + `${whole(state.shown.length)} to choose from, of ${whole(passed.length)} that pass.`
     + (isPartial ? " A layout that another of its kind beats is not listed. To see those too, pin these values in the search." : "");
   chart.view = null;
   drawTable();
@@ -155,7 +155,8 @@ function drawHeader() {
   for (const change of plan.changes) add(byId("changes"), "li", change);
   const kinds = plan.dimensions.filter((each) => each.identifies).map((each) => each.name).join(", ");
   byId("listed").textContent = [
-    `${whole(plan.fitting)} of ${whole(plan.evaluated)} evaluated layouts fit.`,
+    `${whole(plan.fitting)} of ${whole(plan.evaluated)} layouts that were evaluated for this page fit.`,
+    plan.job_mtbf_hours && plan.budget ? "The table's days leave out failures." : "",
     plan.fitting ? `Layouts that agree in ${kinds} are of one kind, and #3.2 is a variant of #3. Listed are all that no other of their kind beats in both time and memory.`
       : "The leanest are listed.",
     ...plan.caveats,

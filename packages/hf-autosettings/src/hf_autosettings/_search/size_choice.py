@@ -17,11 +17,12 @@ from hf_autosettings._search.failures import Failures
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.pins import Pins, read_pins
 from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import Plan
+from hf_autosettings._search.results import Plan, overflowing_as_emitted, space_of
 from hf_autosettings._search.search import search
 from hf_autosettings._spec.layout import MAX_DEVICES
 
 _DAY_S = 86_400
+_WORTH_A_NOTE = 0.95  # Of the cost.
 _PATIENCE = 4  # Times the last count that brought a gain. The scan ends there.
 
 
@@ -97,17 +98,55 @@ def plan_within(limits: Limits, job: Job, given: Mapping[str, Any], plan_for: Ca
         hopeful = iter(sorted(hopeful, key=lambda pair: pair[1]))
     for devices, least_s in hopeful:
         allowed_s = min(limits.step_s(job, devices), best_days * _DAY_S / steps)
-        sized = replace(job, devices=devices)
-        if least_s > allowed_s or not _could_take(sized, pins, allowed_s):
-            continue
-        plan = plan_for(sized)
-        if plan.layouts and _is_within(limits, plan) and (days := limits.figures(plan)["days"]) < best_days:
+        plan = _plan_if_within(limits, replace(job, devices=devices), pins, plan_for, least_s, allowed_s)
+        if plan and (days := limits.figures(plan)["days"]) < best_days:
             best, best_days = plan, days
             if limits.deadline_days:
                 break
     if not best:
         raise OutOfReach(_nearest(limits, job, pins, plan_for))
-    return replace(best, notes=(_why(limits, best), *best.notes))
+    notes = [_why(limits, best, "are the fewest that end" if limits.deadline_days else "are the quickest")]
+    if limits.budget.price_per_device_hour:
+        cheapest = _cheapest(limits, job, pins, plan_for) or best
+        ours, theirs = limits.figures(best), limits.figures(cheapest)
+        if theirs["cost"] < _WORTH_A_NOTE * ours["cost"]:
+            notes.append(
+                f"{cheapest.job.devices} x {job.device.name} would cost less: {theirs['cost']:,.0f} against "
+                f"{ours['cost']:,.0f}, in {theirs['days']:.3g} days against {ours['days']:.3g}."
+            )
+    return replace(best, notes=(*notes, *best.notes))
+
+
+def cheapest_within(
+    limits: Limits, job: Job, given: Mapping[str, Any], plan_for: Callable[[Job], Plan]
+) -> Plan:
+    """The fewest devices are often not the cheapest, since they must recompute more."""
+    pins = read_pins(given)
+    if not (best := _cheapest(limits, job, pins, plan_for)):
+        raise OutOfReach(_nearest(limits, job, pins, plan_for))
+    return replace(best, notes=(_why(limits, best, "are the cheapest of their type that end"), *best.notes))
+
+
+def _cheapest(limits: Limits, job: Job, pins: Pins, plan_for: Callable[[Job], Plan]) -> Plan | None:
+    best, least = None, math.inf  # Device-days.
+    steps = limits.budget.tokens / (job.global_batch * job.seq_len)
+    for devices, least_s in _hopeful(limits, job, pins):
+        if best and devices > _PATIENCE * max(best.job.devices, job.devices_per_host):
+            break
+        allowed_s = min(limits.step_s(job, devices), least / devices * _DAY_S / steps)
+        plan = _plan_if_within(limits, replace(job, devices=devices), pins, plan_for, least_s, allowed_s)
+        if plan and (used := limits.figures(plan)["days"] * devices) < least:
+            best, least = plan, used
+    return best
+
+
+def _plan_if_within(
+    limits: Limits, job: Job, pins: Pins, plan_for: Callable[[Job], Plan], least_s: float, allowed_s: float
+) -> Plan | None:
+    if least_s > allowed_s or not _could_take(job, pins, allowed_s):
+        return None
+    plan = plan_for(job)
+    return plan if plan.layouts and _is_within(limits, plan) else None
 
 
 def _is_within(limits: Limits, plan: Plan) -> bool:
@@ -159,15 +198,16 @@ def _bounds(problem: Problem, pins: Pins, counts: range, node: int) -> list[tupl
         return [pair for half in halves for pair in _bounds(problem, pins, half, node)]
 
 
-def _why(limits: Limits, plan: Plan) -> str:
+def _why(limits: Limits, plan: Plan, which: str) -> str:
     job, figures = plan.job, limits.figures(plan)
-    which = "are the fewest that end" if limits.deadline_days else "are the quickest"
     counted = ", with failures and saves to disk" if limits.failures else ", without failures"
     text = f"{job.devices} x {job.device.name} {which} {limits}{counted}."
     if limits.excess(plan) * figures["days_range"][1] / figures["days"] > 1:
         text += (
             f" At the slow end of its range, {figures['days_range'][1]:.3g} days, the run would miss that."
         )
+    if overflowing_as_emitted(space_of(plan).problem, plan.layouts[:1]):
+        text += " Its best layout does not fit with current Megatron's loss, so --emit megatron may need another count."
     return text
 
 

@@ -53,7 +53,8 @@ def test_a_cost_gets_the_quickest_run_within_it(every_size, failures):
 def test_limits_out_of_reach_name_the_nearest():
     with pytest.raises(PlanningError, match=r"ends within 0.01 days\. .* \d+ devices come nearest"):
         choose_size(SMALL, BUDGET, deadline_days=0.01, **PINS)
-    assert cli(*JOB, "--device", H100, "--max-cost", 5, "--price-per-device-hour", 2).status == 1
+    result = cli(*JOB, "--device", H100, "--max-cost", 5, "--price-per-device-hour", 2, "--json")
+    assert (result.status, result.json["layouts"], "come nearest" in result.err) == (1, [], True)
 
 
 def test_the_answer_is_a_search_on_the_chosen_count():
@@ -96,3 +97,42 @@ def test_of_two_device_types_the_cheaper_is_named(prices, cheapest):
 def test_flags_that_make_no_question_are_refused(flags, message):
     result = cli(*JOB, "--device", H100, *flags)
     assert (result.status, message in result.err) == (2, True), result.err
+
+
+TIGHT = ["search", "--model", "llama-3.1-70b", "--global-batch", 64, "--seq-len", 4096, "--tokens", "10B"]
+
+
+def test_types_are_compared_at_their_cheapest_count_not_their_fewest():
+    flags = [*TIGHT, "--device", f"{H100},a100-sxm-80gb", "--price-per-device-hour", "2.5,1.1", "--json"]
+    chosen = cli(*flags, "--deadline-days", 60).json
+    listed = cli(*flags, "--devices", "16,24,32,40,48,56,64").json
+    assert chosen["cheapest"] == listed["cheapest"]
+    assert chosen["cheapest"]["devices"] > 16
+
+
+@pytest.mark.parametrize(
+    ("limit", "is_more"), [(["--deadline-days", 60], True), (["--max-cost", "20k"], False)]
+)
+def test_a_cheaper_count_is_mentioned(limit, is_more):
+    answer = cli(*TIGHT, "--device", "a100-sxm-80gb", "--price-per-device-hour", 1.1, *limit, "--json").json
+    count, _, said = answer["notes"][1].partition(" x a100-sxm-80gb ")
+    assert said.startswith("would cost less")
+    assert (int(count) > answer["devices"]) == is_more
+
+
+def test_a_list_of_sizes_warns_of_each_tight_fit():
+    flags = [*TIGHT, "--device", H100, "--devices", "16,32,128"]
+    shown = " ".join(cli(*flags).out.split())
+    sizes = cli(*flags, "--json").json["sizes"]
+    tight = {size["devices"]: size["layouts"][0]["headroom_gib"] < 0.04 * 79.1 for size in sizes}
+    assert any(tight.values())
+    assert {count: f"{count} x {H100}: Under" in shown for count in tight} == tight
+
+
+def test_a_script_is_told_to_change_its_count(tmp_path):
+    script = tmp_path / "pretrain.sh"
+    script.write_text(cli(*JOB, "--device", H100, "--devices", 8, "--emit", "megatron").out)
+    flags = ["--from-script", script, "--device", H100, "--tokens", "100B", "--deadline-days", 4, "--json"]
+    answer = cli("search", *flags).json
+    assert answer["changes"][0] == f"run on {answer['devices']} devices in place of 8"
+    assert any(note.startswith("Your script has 8 devices") for note in answer["notes"])
