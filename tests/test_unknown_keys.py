@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import hf_autosettings as planner
+import hf_spawn
 from hf_autosettings._trials.process import TrialProcess
 from hf_dist_npu._checks.expected import expect
 from hf_runtime._manager import state_file
@@ -33,7 +34,9 @@ def with_new_keys(value):
 
 
 def edit(name, change):
-    Path(name).write_text(json.dumps(change(json.loads(Path(name).read_text()))))
+    text = Path(name).read_text()
+    documents = text.splitlines() if name.endswith(".jsonl") else [text]
+    Path(name).write_text("".join(f"{json.dumps(change(json.loads(each)))}\n" for each in documents))
 
 
 def status():
@@ -60,7 +63,20 @@ def first_cause():
     return state
 
 
+def without_new_keys(value):
+    if isinstance(value, dict):
+        return {key: without_new_keys(inner) for key, inner in value.items() if key not in NEW}
+    return [without_new_keys(each) for each in value] if isinstance(value, list) else value
+
+
+def history():
+    """A report passes an incident's own keys on."""
+    return without_new_keys(hf_spawn.read_report("history-1"))
+
+
 READERS = {
+    "history-1/events.jsonl": history,
+    "history-1/live.json": history,
     STATE: status,
     "life-state-1/life-state.json": life_state,
     "failure-1.json": first_cause,

@@ -9,6 +9,7 @@ from hf_autosettings._cli import given, run_text, sizes, text
 from hf_autosettings._cli.output import Output
 from hf_autosettings._frameworks import advice
 from hf_autosettings._input.errors import InputError
+from hf_autosettings._search.failures import assumptions
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.results import Plan
 from hf_autosettings._search.size_choice import OutOfReach
@@ -66,7 +67,7 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.
     document, parts, notes = sizes.document_of(plan, run), text.plan_text(plan, run.budget), list(plan.notes)
     if best and run.failures:
         parts += run_text.failures_text(document["layouts"][0]["failures"])
-        notes += run.failures.assumptions(plan.job)
+        notes += assumptions(run.failures, plan.job)
         if best.layout.lora_rank:
             notes.append(
                 "The checkpoint counts the frozen weights too. One of the adapters alone is far smaller."

@@ -10,6 +10,7 @@ from hf_autosettings._cli.output import Output
 from hf_autosettings._cli.run_text import Size
 from hf_autosettings._frameworks import advice
 from hf_autosettings._search.builder import NoLegalLayout
+from hf_autosettings._search.failures import assumptions
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.results import Plan, notes_of, space_of
@@ -53,7 +54,7 @@ def compare(args: Namespace, names: list[str], runs: list[given.Run]) -> Output:
             sizes.append(_size(args, replace(job, devices=devices), setup, run))
     notes += [note for size in sizes for note in size.notes]
     if failures := runs[0].failures:
-        notes += failures.assumptions(max((size.job for size in sizes), key=lambda job: job.devices))
+        notes += assumptions(failures, max((size.job for size in sizes), key=lambda job: job.devices))
     document = {
         "model": {"name": job.model.name, "parameters": job.model.parameters},
         "sizes": [size.document for size in sizes],

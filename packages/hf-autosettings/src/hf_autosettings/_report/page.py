@@ -20,7 +20,7 @@ from hf_autosettings._report.columns import Pool, short
 from hf_autosettings._report.listing import Listing, listing
 from hf_autosettings._search.cluster_sizes import Budget
 from hf_autosettings._search.explain import CAUSES, Explanation
-from hf_autosettings._search.failures import Failures, state_bytes
+from hf_autosettings._search.failures import Failures, savings, state_bytes
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.results import TIGHT_SHARE, Candidate, Plan, pins_of, time_error
 from hf_autosettings._spec.columns import Layouts
@@ -158,7 +158,7 @@ def _losses(
     losses: list[Any] = []
     for figures in zip(step_s, whole, held, strict=True):
         try:
-            ways = failures.savings(problem.job, *figures).values()
+            ways = savings(failures, problem.job, *figures).values()
             losses.append([[way.interval_steps, *short([1 / (1 - way.lost_share)], 8)] for way in ways])
         except InputError:  # So slow that it would never end.
             losses.append(None)

@@ -74,7 +74,7 @@ class Failures:
         """The checkpoint's size, and the best interval and the loss for `disk` and for `snapshots`."""
         problem = Problem.of(job)
         whole, held = state_bytes(problem, problem.rows(candidate.layout))
-        ways = self.savings(job, candidate.step_time_s, float(whole[0]), float(held[0]))
+        ways = savings(self, job, candidate.step_time_s, float(whole[0]), float(held[0]))
         return {
             **asdict(self),
             "job_mtbf_hours": self.device_mtbf_hours / job.devices,
@@ -86,27 +86,31 @@ class Failures:
             },
         }
 
-    def assumptions(self, job: Job) -> list[str]:
-        notes = [
-            f"The time lost assumes {self.restart_s:g} s to notice a failure and restart, and {self.storage_gb_s:g} GB/s "
-            "of storage, with saves that block training. Give yours with --restart-time and --storage-gb-s."
-        ]
-        if job.devices <= job.devices_per_host:
-            notes.append(
-                "On one node a snapshot has no replica, so it survives only a failure that spares the node."
-            )
-        return notes
 
-    def savings(self, job: Job, step_s: float, whole_bytes: float, held_bytes: float) -> dict[str, Saving]:
-        mtbf_s = self.device_mtbf_hours * 3600 / job.devices
-        disk_s = whole_bytes / (self.storage_gb_s * 1e9)
-        copy_s = held_bytes / (job.device.host_link_gb_s * 1e9)
-        fetch_s = held_bytes * job.devices_per_node / (job.node_network_gbps * 1e9 / 8)
-        fetch_s = copy_s + fetch_s * (job.devices > job.devices_per_host)  # The replica, for a new node.
-        return {
-            "disk": best_saving(step_s, disk_s, self.restart_s + disk_s, mtbf_s),
-            "snapshots": best_saving(step_s, copy_s, self.restart_s + fetch_s, mtbf_s),
-        }
+def assumptions(failures: Failures, job: Job) -> list[str]:
+    notes = [
+        f"The time lost assumes {failures.restart_s:g} s to notice a failure and restart, and {failures.storage_gb_s:g} GB/s "
+        "of storage, with saves that block training. Give yours with --restart-time and --storage-gb-s."
+    ]
+    if job.devices <= job.devices_per_host:
+        notes.append(
+            "On one node a snapshot has no replica, so it survives only a failure that spares the node."
+        )
+    return notes
+
+
+def savings(
+    failures: Failures, job: Job, step_s: float, whole_bytes: float, held_bytes: float
+) -> dict[str, Saving]:
+    mtbf_s = failures.device_mtbf_hours * 3600 / job.devices
+    disk_s = whole_bytes / (failures.storage_gb_s * 1e9)
+    copy_s = held_bytes / (job.device.host_link_gb_s * 1e9)
+    fetch_s = held_bytes * job.devices_per_node / (job.node_network_gbps * 1e9 / 8)
+    fetch_s = copy_s + fetch_s * (job.devices > job.devices_per_host)  # The replica, for a new node.
+    return {
+        "disk": best_saving(step_s, disk_s, failures.restart_s + disk_s, mtbf_s),
+        "snapshots": best_saving(step_s, copy_s, failures.restart_s + fetch_s, mtbf_s),
+    }
 
 
 def state_bytes(problem: Problem, layouts: Layouts) -> tuple[Array, Array]:
