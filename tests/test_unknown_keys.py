@@ -63,15 +63,8 @@ def first_cause():
     return state
 
 
-def without_new_keys(value):
-    if isinstance(value, dict):
-        return {key: without_new_keys(inner) for key, inner in value.items() if key not in NEW}
-    return [without_new_keys(each) for each in value] if isinstance(value, list) else value
-
-
 def history():
-    """A report passes an incident's own keys on."""
-    return without_new_keys(hf_spawn.read_report("history-1"))
+    return hf_spawn.read_report("history-1")
 
 
 READERS = {

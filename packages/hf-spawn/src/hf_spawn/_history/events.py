@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 
 FORMAT_VERSION = 1
 CAUSES = ("training", "starting", "saving", "restoring", "stalled", "redone", "waiting")
+_KEYS_OF_TABLES = {*CAUSES, "snapshotting"}  # the causes, and the phases that are counted
 Outcome = Literal["succeeded", "suspended", "regrouping", "failed", "killed"]
 _T = TypeVar("_T")
 
@@ -178,5 +179,5 @@ def _convert(kind: Any, value: Any) -> Any:
     if origin is list:
         return [_convert(arguments[0], each) for each in value]
     if origin is dict:
-        return {key: _convert(arguments[1], each) for key, each in value.items()}
+        return {key: _convert(arguments[1], each) for key, each in value.items() if key in _KEYS_OF_TABLES}
     return value
