@@ -256,3 +256,22 @@ def test_ranks_are_forks_of_a_fork_server_and_with_dash_s_print_straight_away(py
     output = python("-m", "pytest", "-s", "--strict-config", "-p", "no:cacheprovider").stdout
     assert "hf_spawn._forkserver.server" in output
     assert ("live 0" in output, "live 1" in output, output.count("test session starts")) == (True, True, 1)
+
+
+def test_a_failure_is_not_lost_to_a_shared_id_a_flag_of_python_or_a_timeout_of_the_call(pytester):
+    """Files outside the rootdir give their tests ids without a file name."""
+    pytester.makefile(".ini", **{"config/pytest": "[pytest]"})
+    pytester.makepyfile(
+        test_one=HEAD + "def test_twin(): assert 1 == 2",
+        test_two=HEAD
+        + """
+def test_twin(): pass
+def test_warns(): warnings.warn("overflow", RuntimeWarning)
+@pytest.mark.timeout(0.2, func_only=True)
+def test_slow(): time.sleep(5)
+""",
+    )
+    flags = ["-c", "config/pytest.ini", "test_one.py", "test_two.py"]
+    result = pytester.run(sys.executable, "-Werror:overflow", "-m", "pytest", *flags, timeout=250)
+    result.assert_outcomes(passed=1, failed=3)
+    result.stdout.fnmatch_lines(["E*assert 1 == 2", "E*RuntimeWarning: overflow", "E*Timeout*"])

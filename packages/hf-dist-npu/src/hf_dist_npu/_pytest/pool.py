@@ -27,7 +27,7 @@ import hf_spawn
 from hf_dist_npu._backend import world
 from hf_dist_npu._backend.accelerator import Accelerator
 from hf_dist_npu._pytest import junit
-from hf_dist_npu._pytest.protocol import Orders, Task, Unwind, socket_address
+from hf_dist_npu._pytest.protocol import Orders, Task, Unwind, address_of, socket_address
 from hf_dist_npu._pytest.run import Rank, Run, ask_watchers
 
 _START_TIMEOUT_S = 600.0
@@ -58,7 +58,7 @@ class Pool:
             arguments.insert(0, "--cov-append")  # or each rank would erase the others' data
         if config.pluginmanager.hasplugin("cacheprovider"):  # or ranks would overwrite the list for --lf
             arguments[:0] = ["-o", f"cache_dir={self._folder / 'cache'}"]
-        self._orders = Orders(arguments, files, list(sys.path), junit.family(config))
+        self._orders = Orders(arguments, files, list(sys.path), list(sys.warnoptions), junit.family(config))
         self._listener = socket.socket(socket.AF_UNIX)
         with socket_address(self._folder) as address:
             self._listener.bind(address)
@@ -89,7 +89,7 @@ class Pool:
             self._tests += 1
             self._timeout_s = timeout_s
             self._scopes = [node for node in item.listchain()[:-1] if node in next_scopes]
-            run = self._order(Task(item.nodeid, len(self._scopes), self._tests), timeout_s)
+            run = self._order(Task(item.nodeid, address_of(item), len(self._scopes), self._tests), timeout_s)
         except BaseException:
             self._replace_ranks()
             raise

@@ -24,6 +24,7 @@ class Orders:
     arguments: list[str]
     files: list[str]
     sys_path: list[str]
+    warning_options: list[str]  # of the interpreter, as in `python -W error -m pytest`
     junit_family: str | None  # None if no JUnit file is written
 
 
@@ -32,6 +33,7 @@ class Task:
     """Run a test."""
 
     nodeid: str
+    address: str
     shared_scopes: int  # how many of the test's ancestors, from the session down, the next test has too
     number: int
 
@@ -50,6 +52,11 @@ class RankWarning(NamedTuple):
     text: str
     filename: str
     lineno: int
+
+
+def address_of(item: pytest.Item) -> str:
+    """Outside the rootdir, a test's id depends on the arguments, and tests of two files may share one."""
+    return f"{item.path}::{item.nodeid.partition('::')[2]}"
 
 
 def outcome_of(report: Report) -> str:

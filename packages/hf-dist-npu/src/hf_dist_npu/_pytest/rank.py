@@ -31,6 +31,7 @@ from hf_dist_npu._pytest.protocol import (
     RankWarning,
     Task,
     Unwind,
+    address_of,
     socket_address,
 )
 from hf_dist_npu._pytest.watcher import Watcher
@@ -95,8 +96,9 @@ class RankSession:
             self._collection_errors.append(report.longreprtext)
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_timeout_set_timer(self) -> bool:
-        return True  # the main process keeps the time
+    def pytest_timeout_set_timer(self, settings: Any) -> bool | None:
+        """The main process keeps the time, unless the limit is for the call alone, which it does not run."""
+        return None if settings.func_only else True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
@@ -147,7 +149,7 @@ class RankSession:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         from hf_dist_npu._pytest.isolation import Isolation
 
-        items = {item.nodeid: item for item in session.items}
+        items = {address_of(item): item for item in session.items}
         self.world = self._watcher.world = join(accelerator.detect(), _COLLECTIVE_TIMEOUT)
         self._isolation = Isolation(self.world)
         self._pool.send((self.world.rank, os.getpid(), _capture_fds(session.config)))
@@ -164,7 +166,7 @@ class RankSession:
                         state = self._unwind(session, order)
                     else:
                         # pytest-xdist's loadgroup adds "@group" to an id.
-                        item = items.get(order.nodeid) or items.get(order.nodeid.rpartition("@")[0])
+                        item = items.get(order.address) or items.get(order.address.rpartition("@")[0])
                         state = self._run(session, item, order)
                 except pytest.exit.Exception as request:
                     self._outbox.hold("exit", (request.msg, request.returncode))
@@ -251,6 +253,8 @@ def main(folder: Path) -> None:
     except (OSError, EOFError):
         return
     sys.path[:] = orders.sys_path
+    sys.warnoptions = orders.warning_options
+    vars(warnings)["_processoptions"](sys.warnoptions)
     session = RankSession(pool, folder, orders, watcher)
     status = pytest.main(orders.arguments, plugins=[session])
     if session.error:
