@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import re
 import subprocess
@@ -121,8 +122,8 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError(f"--ranks must be from 2 to 1024, not {options.ranks}.")
     if is_launched() and options.ranks not in (None, int(os.environ["WORLD_SIZE"])):
         raise ValueError(f"The launcher started {os.environ['WORLD_SIZE']} ranks. Drop --ranks.")
-    if options.command == "doctor" and not options.tolerance > 1:
-        raise ValueError(f"--tolerance must be more than 1, not {options.tolerance}.")
+    if options.command == "doctor" and not 1 < options.tolerance < math.inf:
+        raise ValueError(f"--tolerance must be a finite number above 1, not {options.tolerance}.")
     writes = options.output and (not is_launched() or os.environ["RANK"] == "0")
     if writes and (options.output.is_dir() or not os.access(options.output.absolute().parent, os.W_OK)):
         raise ValueError(f"--output {options.output} cannot be written. Name a file in a folder that exists.")

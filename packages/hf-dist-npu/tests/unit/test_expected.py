@@ -39,6 +39,7 @@ def test_a_baseline_gives_the_speeds_of_its_sound_parts(tmp_path, encoding):
         ({"devices": [{"gflops": "fast"}]}, "'fast' is not a speed"),
         ({"devices": [{"gflops": float("nan")}]}, "nan is not a speed"),
         ({"links": [{"between_nodes": "no", "bandwidth_gb_s": 1}]}, "between_nodes is 'no'"),
+        ({"findings": [{"kind": "cluster"}]}, "report of a slow cluster"),
         ({"links": None}, "is damaged"),
     ],
 )

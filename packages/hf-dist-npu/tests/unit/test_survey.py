@@ -1,11 +1,12 @@
 """doctor's pairing, findings and heat map, on simulated clusters."""
 
+import itertools
 import random
 from dataclasses import asdict
 
 import pytest
 
-from hf_dist_npu._checks import heat_map
+from hf_dist_npu._checks import doctor, heat_map
 from hf_dist_npu._checks.findings import Product, corruption, slowness
 from hf_dist_npu._checks.links import Expected, Judge, Link, Member
 from hf_dist_npu._checks.pairing import Survey
@@ -94,6 +95,32 @@ def test_however_many_are_bad_the_cluster_fails_and_no_good_node_is_named(seed):
     findings = Cluster([1] * count, nodes(*bad), expected=SHEET, seed=seed).findings()
     assert {found["ranks"][0] for found in findings if found["kind"] == "device"} <= set(bad)
     assert {rank for found in findings for rank in found["ranks"]} >= set(bad)
+
+
+@pytest.mark.parametrize("count", range(4, 9))
+def test_with_nothing_expected_one_fast_link_between_nodes_shows_up_the_slow_ones(count):
+    for bad in itertools.chain(*(itertools.combinations(range(count), n) for n in range(count))):
+        cluster = Cluster([1] * count, nodes(*bad))
+        speeds, findings = [link.bandwidth_gb_s for link in cluster.links], cluster.findings()
+        assert bool(findings) == (max(speeds) > 2.5 * min(speeds))
+        assert {found["node"] for found in findings} <= {*bad, None}
+    assert Cluster([1] * 4, nodes(0, 1)).named() == [("device", [0]), ("device", [1])]
+
+
+def test_the_verdict_vouches_only_for_what_was_measured_and_expected():
+    def verdict(cluster):
+        devices = [{**asdict(member), "gflops": 100, "product_digest": ""} for member in cluster.members]
+        report = {"healthy": True, "checks": [], "rounds": 1, "findings": cluster.findings()}
+        report |= {"devices": devices, "links": list(map(Link.to_json, cluster.links))}
+        return doctor.to_text({**report, "expected": asdict(cluster.judge.expected)}).splitlines()
+
+    one_node = Expected("one.json", None, 100, 200, None)
+    vouched, network = verdict(Cluster([2] * 4, nodes(*range(4)), expected=one_node))[-2:]
+    assert vouched == "ok    devices, links within nodes: not slow, going by one.json"
+    assert "links between nodes: only compared" in network
+    lines = verdict(Cluster([2], expected=Expected("a network", between_nodes_gb_s=35)))
+    assert not any("going by" in line for line in lines)
+    assert "links between nodes: not checked" in lines[-1]
 
 
 def test_a_large_cluster_takes_as_many_steps_as_a_small_one():

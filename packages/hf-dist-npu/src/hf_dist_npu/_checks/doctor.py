@@ -1,6 +1,7 @@
 """`hf-dist-npu doctor`: the software first, and if that is sound, the devices and links."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from hf_dist_npu._backend.accelerator import detect
@@ -66,13 +67,28 @@ def to_text(report: Report, *, colour: bool = False) -> str:
     lines += [f"FAIL  {finding['message']}" for finding in findings[:_MOST_FINDINGS_SHOWN]]
     if len(findings) > _MOST_FINDINGS_SHOWN:
         lines.append(f"FAIL  and {len(findings) - _MOST_FINDINGS_SHOWN} more, which the JSON report lists")
-    if report["healthy"] and expected["source"]:
-        lines.append(f"ok    nothing is slow, going by {expected['source']}")
-    elif report["healthy"]:
-        verdict = (
-            "ok    nothing is slower than the rest"
-            if len(report["links"]) > 1
-            else "      too few links to compare"
-        )
-        lines.append(f"{verdict}; --device or --baseline says what to expect")
+    if report["healthy"]:
+        lines += _verdicts(report)
     return "\n".join(lines)
+
+
+def _verdicts(report: Report) -> Iterator[str]:
+    """For a report without findings. A source may lack a kind, as one node's baseline lacks the network."""
+    expected = report["expected"]
+    kinds = [("devices", [device["gflops"] for device in report["devices"]], expected["gflops"])]
+    for between_nodes, name, key in (
+        (False, "links within nodes", "within_node_gb_s"),
+        (True, "links between nodes", "between_nodes_gb_s"),
+    ):
+        alike = [link for link in report["links"] if link["between_nodes"] == between_nodes]
+        kinds.append((name, [link["bandwidth_gb_s"] for link in alike], expected[key]))
+    if checked := [name for name, speeds, wanted in kinds if speeds and wanted]:
+        yield f"ok    {', '.join(checked)}: not slow, going by {expected['source']}"
+    for name, speeds, wanted in kinds:
+        flags = "--device, --baseline or --network-gbps" if "between" in name else "--device or --baseline"
+        if speeds and not wanted:
+            spread = f"the fastest is {max(speeds) / min(speeds):.1f} times the slowest"
+            found = f"only compared ({spread}), so all may be slow" if len(speeds) > 1 else "not checked"
+            yield f"      {name}: {found}; {flags} says what to expect"
+        elif wanted and not speeds:
+            yield f"      {name}: not checked, since this run has none"

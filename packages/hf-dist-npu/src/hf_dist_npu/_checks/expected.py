@@ -61,12 +61,18 @@ def _of_report(path: Path) -> Expected:
             _typical([link["bandwidth_gb_s"] for link in report["links"] if _is_between(link) is kind])
             for kind in (False, True)
         )
+        was_slow = any(finding["kind"] == "cluster" for finding in report.get("findings", []))
     except KeyError as error:
         raise ValueError(f"--baseline {path} lacks the key {error}. {fix}") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"--baseline {path} is damaged: {error}. {fix}") from None
     if gflops is None:
         raise ValueError(f"--baseline {path} holds no measurements. Give the report of a sound cluster.")
+    if was_slow:
+        raise ValueError(
+            f"--baseline {path} is the report of a slow cluster. Give that of a sound one; "
+            "or, to accept these speeds, make a report without --device, --baseline and --network-gbps."
+        )
     return Expected(str(path), backend, gflops, within, between)
 
 

@@ -77,7 +77,11 @@ class Judge:
             if not (alike := [link for link in links if link.between_nodes == between_nodes]):
                 continue
             speeds = by_nodes(alike, lambda link: link.bandwidth_gb_s)
-            bandwidth, words = self._reference(speeds, self.expected.bandwidth_gb_s(between_nodes))
+            expected = self.expected.bandwidth_gb_s(between_nodes)
+            bandwidth, words = self._reference(speeds, expected)
+            # Two bad nodes of four spoil five links of six, and so the quartile. Noise only ever slows.
+            if between_nodes and not expected and self.falls_short(bandwidth, max(speeds)):
+                bandwidth, words = max(speeds), "the fastest reach"
             latency_s = 1 / typical(by_nodes(alike, lambda link: 1 / link.latency_s))
             for link in alike:
                 if self.falls_short(link.bandwidth_gb_s, bandwidth):
