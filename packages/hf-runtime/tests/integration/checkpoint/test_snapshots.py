@@ -163,6 +163,41 @@ def test_too_little_shared_memory_is_one_message_with_the_size(tmp_path):
     assert restored == "1 [1.0]"
 
 
+def test_a_process_outside_the_group_neither_voids_nor_replaces_the_snapshots(job, tmp_path, hf_spawn):
+    (tmp_path / "evaluate.py").write_text(
+        "import sys, hf_runtime\n"
+        "checkpointer = hf_runtime.Checkpointer(sys.argv[1])\n"
+        "print('evaluated', checkpointer.restore({}))\n"
+        "checkpointer.snapshot(9, {})"
+    )
+    script = job("""
+        import subprocess
+        if not resume():
+            checkpointer.save(1, at(1)); train(2)
+            subprocess.run([sys.executable, os.path.dirname(folder) + "/evaluate.py", folder])
+            train(3); die()
+    """)
+    done = run([*SPAWN, "--standalone", "--max-restarts", 1, *script])
+    assert resumes(done.stdout) == [0, 3]
+    assert "evaluated 1" in done.stdout
+    assert "reads only the disk" in done.stderr
+    assert re.search("Step 9 has no snapshot: .* Call init_process_group first", done.stderr)
+
+
+def lopsided_job(rank, folder):
+    checkpointer = Checkpointer(folder)
+    if rank == 0:
+        checkpointer.snapshot(4, {"x": 1})
+    with warnings_logged() as warnings:
+        return checkpointer.restore({}), warnings
+
+
+def test_snapshots_of_only_some_ranks_are_not_passed_over_in_silence(tmp_path):
+    (step, (warning,)), other = on_ranks(2, lopsided_job, tmp_path)
+    assert (step, other) == (None, (None, []))
+    assert "that of step 4 lacks rank 1" in warning
+
+
 def sharded_job(rank, folder):
     from torch.distributed.fsdp import fully_shard
 

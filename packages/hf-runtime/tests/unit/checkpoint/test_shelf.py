@@ -57,6 +57,17 @@ def test_a_kill_at_any_moment_leaves_the_last_step_that_all_ranks_took(tmp_path,
     os.close(shelf.pool.descriptor)
 
 
+def test_a_lone_process_cannot_take_over_from_a_writer_until_that_has_gone(tmp_path):
+    shelf, is_running = Shelf(tmp_path, "node"), True
+    first, second = Session(shelf, lambda: is_running), Session(shelf)
+    assert first.join(0, Run(1, 1), False, (None, None), True)
+    assert not second.join(0, Run(2, 1), False, (None, None), True)
+    assert shelf.run == Run(1, 1)
+    is_running = False
+    assert second.join(0, Run(2, 1), False, (None, None), True)
+    os.close(shelf.pool.descriptor)
+
+
 def test_a_node_that_missed_a_rollback_cannot_bring_its_snapshots_back():
     stale = Inventory("away", Run(1, 2), {Mark(1, 0, 9): {0: 2, 1: 2}}, set())
     assert whole_marks([stale]) == [(Mark(1, 0, 9), 2)]

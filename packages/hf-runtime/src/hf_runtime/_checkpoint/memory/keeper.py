@@ -52,7 +52,7 @@ class _Keeper:
                 with self.lock:
                     if directory not in self.shelves:
                         self.shelves[directory] = Shelf(Path(directory), self._node)
-                    session = Session(self.shelves[directory])
+                    session = Session(self.shelves[directory], lambda: _is_connected(raw))
             except OSError as error:
                 connection.send(error)
                 raise
@@ -81,6 +81,15 @@ class _Keeper:
         while self.clients and time.monotonic() < deadline:
             time.sleep(_POLL_S / 10)
         return not self.clients
+
+
+def _is_connected(raw: socket.socket) -> bool:
+    """The thread that serves it may not have seen its end yet."""
+    if (descriptor := raw.fileno()) < 0:
+        return False
+    poll = select.poll()
+    poll.register(descriptor, select.POLLRDHUP)
+    return not poll.poll(0)
 
 
 def main() -> None:

@@ -52,6 +52,10 @@ class Inventory(NamedTuple):
     superseded: set[Mark]
     """Those whose step was saved afterwards."""
     is_folder_deleted: bool = False
+    is_writer: bool = False
+    """Whether the process that asks has taken snapshots here."""
+    has_other_writers: bool = False
+    """Whether another one has, and is still running."""
 
 
 class Sharing(enum.Enum):
@@ -69,14 +73,33 @@ class Action(enum.Enum):
     NOTHING = enum.auto()
 
 
+def _latest_run(inventories: list[Inventory]) -> Run | None:
+    """None if all is void."""
+    if any(each.is_folder_deleted for each in inventories):
+        return None
+    return max((each.run for each in inventories if each.run), key=lambda run: run.number, default=None)
+
+
+def _by_mark(inventories: list[Inventory]) -> dict[Mark, dict[int, int]]:
+    found: dict[Mark, dict[int, int]] = {}
+    if run := _latest_run(inventories):
+        for inventory in inventories:
+            for mark in filter(run.owns, inventory.held):
+                found.setdefault(mark, {}).update(inventory.held[mark])
+    return found
+
+
+def why_none_is_whole(inventories: list[Inventory]) -> str | None:
+    """None if one is, or if there is no part of any."""
+    if not (found := _by_mark(inventories)) or whole_marks(inventories):
+        return None
+    mark, ranks = max(found.items())
+    missing = next(rank for rank in range(len(ranks) + 1) if rank not in ranks)
+    return f"that of step {mark.step} lacks rank {missing}"
+
+
 def whole_marks(inventories: list[Inventory]) -> list[tuple[Mark, int]]:
     """The snapshots that these nodes hold of every rank, newest first, each with its number of ranks."""
-    run = max((each.run for each in inventories if each.run), key=lambda run: run.number, default=None)
-    if run is None or any(each.is_folder_deleted for each in inventories):
-        return []
-    found: dict[Mark, dict[int, int]] = {}
-    for inventory in inventories:
-        for mark in filter(run.owns, inventory.held):
-            found.setdefault(mark, {}).update(inventory.held[mark])
+    found = _by_mark(inventories)
     whole = [(mark, len(ranks)) for mark, ranks in found.items() if set(ranks.values()) == {len(ranks)}]
     return sorted(whole, reverse=True)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -131,16 +131,29 @@ def _as_record(rank: int, mark: Mark, snapshot: _Snapshot) -> Record:
 class Session:
     """One rank's calls. Its drafts and holds end with it."""
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: Shelf, is_connected: Callable[[], bool] = lambda: True) -> None:
         self._shelf, self._rank = shelf, -1
+        self._is_connected, self._is_writer = is_connected, False
         self._drafts: dict[tuple[int, Mark], _Snapshot] = {}
         self._holds: dict[str, dict[tuple[int, Mark], _Snapshot]] = {}
         self.released: list[int] = []
         shelf.sessions.add(self)
 
+    def _has_other_writers(self) -> bool:
+        return any(each._is_writer and each._is_connected() for each in self._shelf.sessions - {self})
+
     def join(
-        self, rank: int, run: Run, is_replicated: bool, retention: tuple[int | None, int | None]
-    ) -> None:
+        self,
+        rank: int,
+        run: Run,
+        is_replicated: bool,
+        retention: tuple[int | None, int | None],
+        is_writer: bool = False,
+    ) -> bool:
+        """False for a process on its own, whose run would void the snapshots that others are taking."""
+        if run.ranks == 1 and not self._is_writer and self._has_other_writers():
+            return False
+        self._is_writer |= is_writer
         shelf = self._shelf
         if shelf.run != run:
             shelf.run, shelf.floors, shelf.anchor = run, {}, run.base if is_replicated else None
@@ -150,6 +163,7 @@ class Session:
         self._rank, shelf.retention = rank, retention
         shelf.floors.setdefault(rank, Mark(run.number, 0, 0) if is_replicated else None)
         shelf.pin_folder()
+        return True
 
     def protect(self, anchor: Mark | None, floor: Mark) -> None:
         shelf = self._shelf
@@ -240,7 +254,7 @@ class Session:
         for mark, ranks in inventory.held.items():
             for rank in ranks:
                 self._hold(purpose, rank, mark)
-        return inventory
+        return inventory._replace(is_writer=self._is_writer, has_other_writers=self._has_other_writers())
 
     def held(self, purpose: str, rank: int, mark: Mark) -> Record:
         return _as_record(rank, mark, self._holds[purpose][rank, mark])

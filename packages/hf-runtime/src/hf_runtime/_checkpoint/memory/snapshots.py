@@ -21,7 +21,7 @@ from hf_runtime._checkpoint.memory.client import Client
 from hf_runtime._checkpoint.memory.copying import Copy, Layout
 from hf_runtime._checkpoint.memory.pool import FOLDER
 from hf_runtime._checkpoint.memory.reading import Snapshot
-from hf_runtime._checkpoint.memory.records import Inventory, Mark, Record, Run
+from hf_runtime._checkpoint.memory.records import Inventory, Mark, Record, Run, why_none_is_whole
 from hf_runtime._checkpoint.memory.recovery import Candidate
 from hf_runtime._checkpoint.memory.replication import Replicator, join_both_ways
 from hf_runtime._checkpoint.state.capture import Capture
@@ -52,7 +52,7 @@ class Snapshots:
         self._world = World()
         self._run: Run | None = None
         self._next_number = 0
-        self._is_replicated = self._has_other_nodes = False
+        self._is_replicated = self._has_other_nodes = self._is_onlooker = False
         self._replicator: Replicator | None = None
         self._has_warned = False
         self._layout = Layout()
@@ -105,7 +105,11 @@ class Snapshots:
         keeper, arena = self._open(run.number)
         if last is None:
             self._directory.mkdir(parents=True, exist_ok=True)
-            keeper.call("join", rank, run, self._is_replicated, self.retention)
+            if not keeper.call("join", rank, run, self._is_replicated, self.retention, True):
+                raise CheckpointError(
+                    f"another process of this job takes snapshots for {self._directory}, and the two are not in "
+                    "one process group. Call init_process_group first, or give each process its own folder"
+                )
             if run.ranks > 1:
                 stores = (self._store(f"{run.number}/tree"), self._store(f"{run.number}/ring"))
                 self._replicator = Replicator(keeper, arena, stores, rank, run)
@@ -177,11 +181,27 @@ class Snapshots:
                 _log.warning("%s was deleted, so the snapshots from before that are void.", self._directory)
             number = max([time.time_ns(), *(each.run.number + 1 for each in seen if each.run)])
             is_replicated = len({each and each.node for each in found}) > 1
-            return [(candidates, number, is_replicated) for candidates in recovery.survey(found)]
+            # Such as an evaluation that the training script has started.
+            if any(each.has_other_writers for each in seen) and not any(each.is_writer for each in seen):
+                _log.warning(
+                    "Another process of this job takes snapshots for %s, so this one reads only the disk.",
+                    self._directory,
+                )
+                return [([], number, is_replicated, True)] * len(found)
+            if reason := why_none_is_whole(seen):
+                _log.warning(
+                    "No snapshot for %s is whole: %s. Either it was lost, or not all ranks take the same steps.",
+                    self._directory,
+                    reason,
+                )
+            return [(candidates, number, is_replicated, False) for candidates in recovery.survey(found)]
 
         ranks.each(lambda: None)  # or a quick rank would look while another is still taking its snapshot
         try:
-            candidates, self._next_number, self._has_other_nodes = ranks.exchange(look, judge)
+            verdict = ranks.exchange(look, judge)
+            candidates, self._next_number, self._has_other_nodes, self._is_onlooker = verdict
+            if self._is_onlooker:  # or the writers would need room for one more copy
+                self._tell("release", _RESTORE)
             yield candidates
         finally:
             self._tell("release", _RESTORE)
@@ -228,6 +248,8 @@ class Snapshots:
 
     def resume(self, ranks: Ranks, base: Mark | None) -> None:
         """From here on, every snapshot but `base` is void."""
+        if self._is_onlooker:
+            return
         self._is_replicated = self._has_other_nodes
         ranks.each(lambda: self._begin_run(Run(self._next_number, ranks.size, base)))
 
