@@ -274,7 +274,8 @@ class Checkpointer:
         restore = None
         if candidate.ranks == ranks.size:
             with contextlib.suppress(CheckpointError):  # the way through the disk fits more, or says why not
-                restore = restoring.FromMemory(ranks, memory.own(ranks, candidate), state, partial=partial)
+                own = memory.own(ranks, candidate, mine)
+                restore = restoring.FromMemory(ranks, own, state, partial=partial)
         if restore is None:
             save = Save(ranks, {rank: each.capture for rank, each in mine.items()})
             ranks.first(lambda: meeting.wait_for_all(self.directory))

@@ -5,8 +5,7 @@ import functools
 import math
 import warnings
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,7 +22,6 @@ from hf_runtime._errors import CheckpointError
 warnings.filterwarnings("ignore", message=".*deprecating ShardedTensor", module=r"hf_runtime\.")
 _PLACEMENTS = {"shard": Shard, "replicate": Replicate, "partial": Partial}
 _SHARDED, _PLAIN = (DTensor, ShardedTensor), (torch.Tensor, torch.nn.Parameter)
-_T = TypeVar("_T")
 _by_mesh: dict[int, dict[Any, Any]] = {}
 
 
@@ -45,6 +43,9 @@ class Sharding(NamedTuple):
     mesh_shape: tuple[int, ...]
     ranks: tuple[int, ...]
     placements: tuple[tuple[Any, ...], ...]
+
+    def has_no_replica_among(self, ranks: int) -> bool:
+        return len(self.ranks) == ranks and all(each[0] in ("shard", "strided") for each in self.placements)
 
     @property
     def splits_anew(self) -> bool:
@@ -105,14 +106,34 @@ def _is_plain(value: Any) -> bool:
     return type(value) in _PLAIN and value.layout is torch.strided and not value.is_nested
 
 
-def _once(mesh: Any, question: Any, answer: Callable[[], _T]) -> _T:
+def _known(mesh: Any) -> dict[Any, Any]:
     """A mesh never changes, and takes longer to answer than a megabyte takes to copy."""
-    if id(mesh) not in _by_mesh:
-        _by_mesh[id(mesh)] = {}
+    if (known := _by_mesh.get(id(mesh))) is None:
+        known = _by_mesh[id(mesh)] = {}
         weakref.finalize(mesh, _by_mesh.pop, id(mesh), None)
-    known = _by_mesh[id(mesh)]
-    if (found := known.get(question)) is None:
-        found = known[question] = answer()
+    return known
+
+
+class _Split:
+    """What all DTensors with one mesh and the same placements have in common."""
+
+    def __init__(self, mesh: Any, placements: tuple[Any, ...]) -> None:
+        self.sharding = Sharding(*mesh_layout(mesh), tuple(map(_as_plain, placements)))
+        coordinate = mesh.get_coordinate()
+        self.has_this_rank = coordinate is not None
+        placed = zip(coordinate or [0] * mesh.ndim, placements, strict=True)
+        place = tuple(at if each.is_replicate() or each.is_partial() else 0 for at, each in placed)
+        self.leader = int(mesh.mesh[place])
+        self.by_shape: dict[torch.Size, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+        """The shape and the offsets of this rank's piece."""
+
+
+def _split(tensor: DTensor) -> _Split:
+    mesh, placements = tensor._spec.mesh, tensor._spec.placements
+    known = _known(mesh)
+    key = tuple([(type(each), _as_plain(each)) for each in placements])
+    if (found := known.get(key)) is None:
+        found = known[key] = _Split(mesh, placements)
     return found
 
 
@@ -140,17 +161,15 @@ def pieces(tensor: Any) -> list[Piece]:
         found = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
     elif not isinstance(tensor, DTensor):
         found = [([0] * tensor.ndim, tensor)]
-    elif tensor.device_mesh.get_coordinate() is None:
+    elif not (split := _split(tensor)).has_this_rank:
         found = []
     elif hasattr(local := tensor._local_tensor, "local_shards"):  # TorchRec's tables
         found = list(zip(local.local_offsets(), local.local_shards(), strict=True))  # type: ignore[attr-defined]
     else:
-        whole, mesh, placements = tensor.shape, tensor.device_mesh, tensor.placements
-        shape, offsets = _once(
-            mesh,
-            (whole, *((type(each), _as_plain(each)) for each in placements)),
-            lambda: compute_local_shape_and_global_offset(whole, mesh, placements),
-        )
+        if (whole := tensor.shape) not in split.by_shape:
+            mesh, placements = tensor.device_mesh, tensor.placements
+            split.by_shape[whole] = compute_local_shape_and_global_offset(whole, mesh, placements)
+        shape, offsets = split.by_shape[whole]
         if local.shape != shape and (local.numel() or math.prod(shape)):
             raise CheckpointError(
                 f"is a DTensor whose piece has shape {tuple(local.shape)}, where its placements give "
@@ -200,13 +219,13 @@ def identity(tensor: Any) -> tuple[Any, ...]:
 
 
 def sharding(tensor: Any) -> Sharding | None:
-    if not isinstance(tensor, DTensor):
-        return None
-    return Sharding(*mesh_layout(tensor.device_mesh), tuple(map(_as_plain, tensor.placements)))
+    return _split(tensor).sharding if isinstance(tensor, DTensor) else None
 
 
 def mesh_layout(mesh: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return _once(mesh, "layout", lambda: (tuple(mesh.shape), _shared(tuple(mesh.mesh.flatten().tolist()))))
+    if (layout := _known(mesh).get("layout")) is None:
+        layout = _known(mesh)["layout"] = (tuple(mesh.shape), _shared(tuple(mesh.mesh.flatten().tolist())))
+    return layout
 
 
 @functools.lru_cache(maxsize=64)
@@ -234,13 +253,7 @@ def leader(tensor: Any, rank: int) -> int:
         return rank
     if isinstance(tensor, ShardedTensor):
         return min(dist.get_process_group_ranks(tensor._process_group))
-    if not isinstance(tensor, DTensor):
-        return rank
-    mesh = tensor.device_mesh
-    coordinate = mesh.get_coordinate() or [0] * mesh.ndim
-    placed = zip(coordinate, tensor.placements, strict=True)
-    place = tuple(at if each.is_replicate() or each.is_partial() else 0 for at, each in placed)
-    return _once(mesh, place, lambda: int(mesh.mesh[place]))
+    return _split(tensor).leader if isinstance(tensor, DTensor) else rank
 
 
 def empty_like(tensor: Any, dtype: torch.dtype) -> Any:

@@ -24,7 +24,8 @@ _SAMPLE_BYTES = 32
 
 
 class _Source(NamedTuple):
-    name: tuple[Any, ...]
+    name: tuple[Any, ...] | None
+    """None for a shard that no other rank can have."""
     dense: torch.Tensor
     start: int
     size_bytes: int
@@ -49,25 +50,25 @@ class Layout:
 
 
 class Copy:
-    def __init__(self, capture: Capture, last: Layout) -> None:
+    def __init__(self, capture: Capture, last: Layout, ranks: int) -> None:
         self._sources: list[_Source] = []
         self._bounce: torch.Tensor | None = None
         places: dict[Any, Place] = {}
-
-        def place(name: str, offsets: tuple[int, ...], tensor: torch.Tensor) -> Place:
-            if (identity := tensors.identity(tensor)) not in places:  # tied weights are copied once
-                places[identity] = self._add((name, offsets), tensor)
-            return places[identity]
-
-        taken = [
-            Taken(stored, leader, [(at, place(name, at, tensor)) for at, tensor in pieces], *flags)
-            for name, (stored, leader, pieces, *flags) in capture.taken.items()
-        ]
+        shardings = {id(each.stored.sharding): each.stored.sharding for each in capture.taken.values()}
+        unique = {key for key, each in shardings.items() if each and each.has_no_replica_among(ranks)}
+        taken = []
+        for name, (stored, leader, pieces, is_parameter, is_trained) in capture.taken.items():
+            placed, is_unique = [], id(stored.sharding) in unique
+            for at, tensor in pieces:
+                if (place := places.get(identity := tensors.identity(tensor))) is None:  # else it is tied
+                    place = places[identity] = self._add(None if is_unique else (name, at), tensor)
+                placed.append((at, place))
+            taken.append(Taken(stored, leader, placed, is_parameter, is_trained))
         self._layout = pickle.dumps((capture.pickled, last.pickled(taken)))
         self.sizes = {source.size_bytes for source in self._sources}
         self.size_bytes = sum(source.size_bytes for source in self._sources)
 
-    def _add(self, name: tuple[Any, ...], tensor: torch.Tensor) -> Place:
+    def _add(self, name: tuple[Any, ...] | None, tensor: torch.Tensor) -> Place:
         order, dense = tuple(range(tensor.ndim)), tensor
         if dense.is_conj() or dense.is_neg():
             dense = dense.resolve_conj().resolve_neg()
@@ -84,9 +85,9 @@ class Copy:
         """Call after `begin`."""
         keys: list[Any] = [None] * len(self._sources) if is_alone else self._keys()
         written: list[int] = []
-        numbers = list(range(len(self._sources)))
         # Ranks that come at the same time share the writing, a batch at a time. Each call wakes the keeper.
-        batches = [numbers] if is_alone else list(self._batches(numbers))
+        batches = list(self._batches([number for number, key in enumerate(keys) if key]))
+        batches.append([number for number, key in enumerate(keys) if not key])
         for sharing in (Sharing.IF_READY, Sharing.IF_READY, Sharing.NOW_OR_NEVER, Sharing.NOW_OR_NEVER):
             left = []
             for batch in filter(None, batches):
@@ -124,6 +125,8 @@ class Copy:
         samples: dict[int, bytes] = {}
         on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
         for number, source in enumerate(self._sources):
+            if source.name is None:
+                continue
             if source.address is not None:
                 samples[number] = ctypes.string_at(source.address, min(source.size_bytes, _SAMPLE_BYTES))
             else:
@@ -132,7 +135,10 @@ class Copy:
             joined = torch.cat(list(heads.values())).cpu()
             for number, head in zip(heads, joined.split([len(each) for each in heads.values()]), strict=True):
                 samples[number] = ctypes.string_at(head.data_ptr(), len(head))
-        return [(each.name, each.start, samples[number]) for number, each in enumerate(self._sources)]
+        return [
+            each.name and (each.name, each.start, samples[number])
+            for number, each in enumerate(self._sources)
+        ]
 
     def _equals(self, arena: Arena, offset: int, source: _Source) -> bool:
         if source.address is not None:

@@ -40,7 +40,8 @@ class _Chunked(tensors.Lazy):
         return all(tensors.is_finite(chunk, may_be_infinite=may_be_infinite) for chunk in chunks)
 
     def copy_to(self, target: torch.Tensor) -> None:
-        dense = target.permute(self.place.order)
+        order = self.place.order
+        dense = target if order == tuple(range(self.ndim)) else target.permute(order)
         if target.dtype != self.dtype or not dense.is_contiguous() or dense.is_conj() or dense.is_neg():
             target.copy_(self.load())
             return
@@ -77,7 +78,7 @@ class Snapshot:
     def rank_file(self) -> outlines.RankFile:
         # In place of a digest stands something that is equal just for tensors that were one.
         keys = {
-            name: (name, repr([piece.place for _, piece in taken.pieces]).encode(), None)
+            name: (name, repr([piece.place.chunks.start for _, piece in taken.pieces]).encode(), None)
             for name, taken in self.capture.taken.items()
         }
         return outlines.decode(self.capture.pickled, keys)

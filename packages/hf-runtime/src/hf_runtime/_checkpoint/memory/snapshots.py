@@ -114,7 +114,7 @@ class Snapshots:
                 stores = (self._store(f"{run.number}/tree"), self._store(f"{run.number}/ring"))
                 self._replicator = Replicator(keeper, arena, stores, rank, run)
         self.newest = mark = Mark(run.number, last.lap + (step <= last.step) if last else 0, step)
-        copy = Copy(capture, self._layout)
+        copy = Copy(capture, self._layout, run.ranks)
         kept, released = keeper.call("begin", rank, mark, copy.sizes)
         try:
             arena.forget(released)
@@ -218,8 +218,8 @@ class Snapshots:
         assert self._keeper is not None
         return Snapshot(self._keeper[1], record)
 
-    def own(self, ranks: Ranks, candidate: Candidate) -> Snapshot:
-        """This rank's snapshot, fetched from another node if need be."""
+    def own(self, ranks: Ranks, candidate: Candidate, read: dict[int, Snapshot]) -> Snapshot:
+        """This rank's snapshot: the one in `read`, or else fetched from another node."""
         mark, rank = candidate.mark, ranks.rank
         keeper, arena = ranks.everywhere(lambda: self._open(self._next_number))
         takers = [each for each in candidate.reads if each != rank]
@@ -244,7 +244,7 @@ class Snapshots:
             return self._snapshot(self._held(rank, mark))
 
         ranks.each(lambda: fetch() if takers or source is not None else None)
-        return ranks.everywhere(hold)
+        return ranks.everywhere(lambda: read.get(rank) or hold())
 
     def resume(self, ranks: Ranks, base: Mark | None) -> None:
         """From here on, every snapshot but `base` is void."""

@@ -43,11 +43,10 @@ def capture(live: Mapping[str, Any], rank: int) -> Capture:
             raise CheckpointError(f"{name} {error}") from None
         while name in taken:  # {"a.b": x} and {"a": {"b": y}} spell the same
             name += "'"
-        device_type = pieces[0].tensor.device.type if pieces else "cpu"
+        device_type = pieces[0].tensor.device.type if pieces and not pieces[0].tensor.is_cpu else "cpu"
         stored = Stored(name, tuple(leaf.shape), leaf.dtype, device_type, tensors.sharding(leaf))
-        is_parameter = state.is_parameter(leaf)
-        is_trained = is_parameter and state.is_trained(leaf)
-        taken[name] = Taken(stored, tensors.leader(leaf, rank), pieces, is_parameter, is_trained)
+        trained = state.is_trained(leaf)
+        taken[name] = Taken(stored, tensors.leader(leaf, rank), pieces, trained is not None, bool(trained))
         return stored
 
     outline = tree.map_leaves(state.capture(), replace)

@@ -84,22 +84,25 @@ class State:
         """By identity, whether each is trained."""
         loose = (leaf for _, leaf in tree.leaves(self.tree) if tensors.is_parameter(leaf))
         found: dict[Any, bool] = defaultdict(bool)
-        for parameter in (*loose, *(each for part in self.parts.values() for each in part.parameters())):
-            found[tensors.identity(parameter)] |= parameter.requires_grad
+        listed = (*loose, *(each for part in self.parts.values() for each in part.parameters()))
+        distinct = {id(each): (each, each.requires_grad) for each in listed}
         for part in self.parts.values():
             if isinstance(part, Weights):  # a state dict's tensors do not tell
                 for name in filter(part.is_trained, part.parameter_names):
-                    found[tensors.identity(part.current[name])] = True
+                    distinct[id(part.current[name])] = (part.current[name], True)
+        for parameter, is_trained in distinct.values():
+            found[tensors.identity(parameter)] |= is_trained
         return dict(found)
 
     def is_parameter(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and tensors.identity(value) in self._parameters
 
-    def is_trained(self, parameter: torch.Tensor) -> bool:
-        return self._parameters[tensors.identity(parameter)]
+    def is_trained(self, tensor: torch.Tensor) -> bool | None:
+        """None if it is no parameter."""
+        return self._parameters.get(tensors.identity(tensor))
 
     def names_of(self, parameter: torch.Tensor) -> list[str]:
-        return self._names.get(id(parameter)) or self._names.get(tensors.identity(parameter), [])
+        return self._in_models.get(id(parameter)) or self._elsewhere.get(tensors.identity(parameter), [])
 
     def names_in(self, model: Part, name: str) -> list[str]:
         """The second name, in a list of pipeline chunks, lets a layer move to another chunk."""
@@ -109,12 +112,17 @@ class State:
         ]
 
     @cached_property
-    def _names(self) -> dict[Any, list[str]]:
-        names: dict[Any, list[str]] = defaultdict(list)
+    def _in_models(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = defaultdict(list)
         for part in self.parts.values():
             if isinstance(part, Model):
                 for name, parameter in part.named_parameters.items():
                     names[id(parameter)] += self.names_in(part, name)
+        return dict(names)
+
+    @cached_property
+    def _elsewhere(self) -> dict[Any, list[str]]:
+        names: dict[Any, list[str]] = defaultdict(list)
         for path, leaf in tree.leaves(self.current):
             if isinstance(leaf, torch.Tensor) and not isinstance(self.part_at(path)[0], Optimizer | Model):
                 names[tensors.identity(leaf)].append(dotted(path))

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 from hf_runtime._checkpoint.state import tree
 from hf_runtime._checkpoint.storage.manifest import rank_file
 from hf_runtime._checkpoint.storage.retry import patiently
-from hf_runtime._checkpoint.tensors import Stored
+from hf_runtime._checkpoint.tensors import Sharding, Stored
+
+_OURS = (Stored, Sharding)
 
 
 class RankFile(NamedTuple):
@@ -62,12 +64,14 @@ class _Looking(pickle.Pickler):
     look: Callable[[Any], None]
 
     def reducer_override(self, each: Any) -> Any:
+        if type(each) in _OURS:
+            return NotImplemented
         self.look(each)
         return (Unknown, ()) if is_unknown(each) else NotImplemented
 
 
 def dumps(value: Any, look: Callable[[Any], None] = lambda _: None) -> bytes:
-    """Pickles `value`, and shows `look` every object in it that is not of a built-in type."""
+    """Pickles `value`, and shows `look` every object in it whose type is neither built in nor ours."""
     buffer = io.BytesIO()
     pickler = _Looking(buffer, protocol=4)
     pickler.look = look
@@ -113,7 +117,8 @@ def merge(outlines: Iterable[Any]) -> Any:
     """All that any of them has."""
     merged = tree.ABSENT
     for outline in outlines:
-        merged = _merge(merged, outline)
+        if outline is not merged:  # the parameters of a group all bring the same options
+            merged = _merge(merged, outline)
     return merged
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 Path = tuple[Any, ...]
 ABSENT: Any = object()
+_CONTAINERS = (dict, list, tuple)
 
 
 def branches(tree: Any) -> dict[Any, Any] | None:
@@ -24,7 +25,10 @@ def leaves(
         yield path, tree
     else:
         for key, value in items.items():
-            yield from leaves(value, (*path, key), stop=stop)
+            if isinstance(value, _CONTAINERS):
+                yield from leaves(value, (*path, key), stop=stop)
+            else:
+                yield (*path, key), value
 
 
 def map_leaves(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:

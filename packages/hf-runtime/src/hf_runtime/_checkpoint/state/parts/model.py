@@ -152,15 +152,25 @@ class Model(Weights):
         return {**super().facts(), "flat": bool(self._zero_3_partitions)}
 
     def clean(self, name: str) -> str:
-        kept, module = [], self.live
-        for word in name.split("."):
-            while inner := next((each for each in _SILENT_WRAPPERS if each in _children(module)), None):
+        return ".".join(self._walk(name)[0])
+
+    @cached_property
+    def _walked(self) -> dict[str, tuple[tuple[str, ...], Any]]:
+        return {}
+
+    def _walk(self, name: str) -> tuple[tuple[str, ...], Any]:
+        """The words of `name` that stay, and the module that it leads to."""
+        if name not in self._walked:
+            prefix, dot, word = name.rpartition(".")
+            kept, module = self._walk(prefix) if dot else ((), self.live)
+            while inner := next(filter(_children(module).__contains__, _SILENT_WRAPPERS), None):
                 module = module._modules[inner]
             if word not in _SILENT_WRAPPERS:
                 if not _hides(module, word):
-                    kept.append(word)
+                    kept += (word,)
                 module = _children(module).get(word)
-        return ".".join(kept)
+            self._walked[name] = kept, module
+        return self._walked[name]
 
     def choose(self, source: Source) -> Any:
         if self._zero_3_partitions and source.resized:
@@ -228,7 +238,8 @@ def is_fsdp_1(module: Any) -> bool:
 @contextlib.contextmanager
 def sharded_state_dicts(model: torch.nn.Module) -> Iterator[None]:
     """Keeps FSDP1 from gathering the whole model on every rank."""
-    if not any(map(is_fsdp_1, model.modules())):
+    one_of_each_class = {type(module): module for module in model.modules()}
+    if not any(map(is_fsdp_1, one_of_each_class.values())):
         yield
         return
     from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
