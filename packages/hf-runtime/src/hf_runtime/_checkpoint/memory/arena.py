@@ -5,6 +5,8 @@ import errno
 import logging
 import mmap
 import os
+import threading
+from collections import Counter
 
 import torch
 
@@ -17,6 +19,7 @@ _REGISTER_PORTABLE = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
@@ -26,32 +29,39 @@ class NoRoomError(CheckpointError):
 
 
 class Arena:
-    """Its mappings last as long as the process, so no tensor can outlive its memory."""
+    """An extent stays mapped until the keeper frees it, which it does to none that is held or in a snapshot."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._windows: dict[int, int] = {}
-        self._mapped: set[int] = set()
+        self._addresses: dict[int, int] = {}
+        self._extents_in: Counter[int] = Counter()
+        self._lock = threading.Lock()
         self._reserved: set[int] = set()
         self._pinned: dict[int, bool] = {}
         self._can_pin = True
 
     def address(self, offset: int, size_bytes: int) -> int:
+        if (address := self._addresses.get(offset)) is not None:
+            return address
         window, inner = divmod(offset, WINDOW_BYTES)
-        if window not in self._windows:
-            # Python's own mmap would hold a descriptor for each window.
-            access = mmap.PROT_READ | mmap.PROT_WRITE
-            start = _libc.mmap(None, WINDOW_BYTES, access, mmap.MAP_SHARED, self._descriptor, offset - inner)
-            if start == ctypes.c_void_p(-1).value:
-                raise CheckpointError(f"shared memory cannot be mapped: {os.strerror(ctypes.get_errno())}")
-            for advice in (mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
-                _libc.madvise(start, WINDOW_BYTES, advice)
-            self._windows.setdefault(window, start)
-        address = self._windows[window] + inner
-        if offset not in self._mapped:
-            self._mapped.add(offset)
-            _libc.madvise(address, size_bytes, _POPULATE_READ)
+        with self._lock:
+            if window not in self._windows:
+                self._windows[window] = self._map(window)
+            self._extents_in[window] += offset not in self._addresses
+            address = self._addresses[offset] = self._windows[window] + inner
+        _libc.madvise(address, size_bytes, _POPULATE_READ)
         return address
+
+    def _map(self, window: int) -> int:
+        # Python's own mmap would hold a descriptor for each window.
+        access, offset = mmap.PROT_READ | mmap.PROT_WRITE, window * WINDOW_BYTES
+        start: int = _libc.mmap(None, WINDOW_BYTES, access, mmap.MAP_SHARED, self._descriptor, offset)
+        if start == ctypes.c_void_p(-1).value:
+            raise CheckpointError(f"shared memory cannot be mapped: {os.strerror(ctypes.get_errno())}")
+        for advice in (mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
+            _libc.madvise(start, WINDOW_BYTES, advice)
+        return start
 
     def view(self, offset: int, size_bytes: int) -> memoryview:
         return memoryview((ctypes.c_ubyte * size_bytes).from_address(self.address(offset, size_bytes))).cast(
@@ -91,5 +101,11 @@ class Arena:
         for offset in offsets:
             if self._pinned.pop(offset, False):
                 torch.cuda.cudart().cudaHostUnregister(self.address(offset, 0))
-            self._mapped.discard(offset)
             self._reserved.discard(offset)
+            window = offset // WINDOW_BYTES
+            with self._lock:
+                if self._addresses.pop(offset, None) is not None:
+                    self._extents_in[window] -= 1
+                    if not self._extents_in[window]:  # or changing shapes would pile up page tables
+                        del self._extents_in[window]
+                        _libc.munmap(self._windows.pop(window), WINDOW_BYTES)
