@@ -22,6 +22,7 @@ from hf_runtime._errors import CheckpointError
 warnings.filterwarnings("ignore", message=".*deprecating ShardedTensor", module=r"hf_runtime\.")
 _PLACEMENTS = {"shard": Shard, "replicate": Replicate, "partial": Partial}
 _SHARDED, _PLAIN = (DTensor, ShardedTensor), (torch.Tensor, torch.nn.Parameter)
+_FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)  # it has no NaN or infinity, and no arithmetic
 _by_mesh: dict[int, dict[Any, Any]] = {}
 
 
@@ -299,8 +300,10 @@ def digest(host: torch.Tensor) -> bytes:
 
 
 def is_finite(host: torch.Tensor, *, may_be_infinite: bool = False) -> bool:
-    if not (host.is_floating_point() or host.is_complex()):
+    if not (host.is_floating_point() or host.is_complex()) or host.dtype is _FLOAT4:
         return True
+    if host.dtype is torch.complex32:  # it has no sum
+        host = torch.view_as_real(host)
     values = host.float() if host.element_size() == 1 else host  # float8 has no arithmetic
     if values.sum().isfinite():  # one quick pass, which a single NaN or infinity spoils
         return True

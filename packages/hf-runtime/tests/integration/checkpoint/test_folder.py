@@ -82,6 +82,17 @@ def test_infinite_masks_and_scores_and_an_overflowing_sum_are_no_divergence(tmp_
     assert Checkpointer(tmp_path).restore(state) == 1
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("name", ["float4_e2m1fn_x2", "float8_e5m2", "complex32"])
+def test_weights_of_a_type_without_arithmetic_come_back(tmp_path, name):
+    if not hasattr(torch, name):
+        pytest.skip(f"this torch has no {name}")
+    saved, live = (torch.arange(8, dtype=torch.uint8) * factor for factor in (1, 0))
+    states = [{"w": nn.Parameter(each.view(getattr(torch, name)), False)} for each in (saved, live)]
+    Checkpointer(tmp_path).save(1, states[0])
+    assert (Checkpointer(tmp_path).restore(states[1]), live.tolist()) == (1, list(range(8)))
+
+
 @pytest.mark.parametrize("hold", [nn.Module.state_dict, lambda model: model.weight.detach().requires_grad_()])
 def test_weights_outside_a_module_can_diverge_too_but_their_buffers_cannot(tmp_path, hold):
     for step, value in enumerate([1, math.inf]):
