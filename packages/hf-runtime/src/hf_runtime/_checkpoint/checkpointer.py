@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hf_runtime._checkpoint import progress
 from hf_runtime._checkpoint.background import start_save, wait_for_saves
+from hf_runtime._checkpoint.rollback import Rollback
 from hf_runtime._checkpoint.storage import meeting
 from hf_runtime._checkpoint.storage.base import Entry, Storage, candidates
 from hf_runtime._checkpoint.storage.manifest import is_sound, manifest_or_damage
@@ -50,8 +51,7 @@ class Checkpointer:
         self.directory = Path(directory).expanduser().absolute()
         self._keep, self._keep_every = keep, keep_every
         self._unsound: set[Path] = set()
-        self._abandoned: list[Entry] = []
-        self._is_rolled_back = False
+        self._rollback = Rollback()
         self._buffers: list[Any] = []
         self._warned: set[str] = set()
         self._ranks: Ranks | None = None
@@ -77,13 +77,17 @@ class Checkpointer:
 
             try:
                 taken = capture(state, rank)
-                if rank == 0 and self._is_rolled_back:  # or a restore would prefer those steps to this one
-                    self._mark_abandoned()
+                self._rollback.reached(step)
+                if rank == 0:  # or a restore would prefer those steps to this one
+                    self._rollback.mark(self._storage)
+                    if memory.newest is None or step < memory.newest.step:
+                        self._warn_of_later_step(step)
                 if memory.take(step, taken):
                     watchers.snapshotted(step)
             except (CheckpointError, OSError) as error:
                 raise CheckpointError(f"Step {step} has no snapshot: {error}.") from error
-            self._warn_once(rank, taken.warnings)
+            # No rank hears from another here, and a stage or expert may be the only one with a warning.
+            self._warn(0, [each for each in self._unheard(taken.warnings) if memory.is_first_to_say(each)])
 
     def wait(self) -> None:
         """Waits for a background save, and raises its error. `save`, `restore` and `go_suspend` do too."""
@@ -132,30 +136,34 @@ class Checkpointer:
 
         captures = {}
 
-        def take() -> tuple[int, list[str]]:
+        def take() -> tuple[int, list[str], bool]:
             captures[ranks.rank] = taken = capture(state, ranks.rank)
-            return step, taken.warnings
+            return step, taken.warnings, self._rollback.reached(step)
 
-        def compare(by_rank: list[tuple[int, list[str]]]) -> list[str]:
-            if len(steps := {step for step, _ in by_rank}) > 1:
-                raise CheckpointError(f"the ranks are saving different steps: {sorted(steps)}")
-            return list(dict.fromkeys(warning for _, warnings in by_rank for warning in warnings))
+        def compare(by_rank: list[tuple[int, list[str], bool]]) -> tuple[list[str], bool]:
+            steps, warnings, gone_back = zip(*by_rank, strict=True)
+            if len(set(steps)) > 1:
+                raise CheckpointError(f"the ranks are saving different steps: {sorted(set(steps))}")
+            return list(dict.fromkeys(each for own in warnings for each in own)), any(gone_back)
 
         def copy() -> None:
             live = captures[ranks.rank]
             captures[ranks.rank] = memory.lend(step, live) or on_host(live, self._buffers)
 
         try:
-            warnings = ranks.each(take, compare)
+            warnings, has_gone_back = ranks.each(take, compare)
             with contextlib.suppress(DiskFullError):  # the write meets it again, and knows the size
                 ranks.first(self._lock)
+            if has_gone_back:  # the partial restore left the later snapshots in force
+                with memory.survey(ranks):
+                    memory.resume(ranks, None)
             memory.saved(step)
             if background:  # after this, training may go on, and no step of the save touches a device
                 ranks.each(copy)
         except CheckpointError as error:
             memory.take_back()
             raise self._not_saved(step, str(error)) from error
-        self._warn_once(ranks.rank, warnings)
+        self._warn(ranks.rank, self._unheard(warnings))
         resumed_at = time.time() if background else None
 
         def write() -> None:
@@ -184,10 +192,18 @@ class Checkpointer:
         ranks.first(lambda: self._tidy(saved, save.not_finite))
         return saved
 
-    def _mark_abandoned(self) -> None:
-        with contextlib.suppress(IndexError):  # a background save may be at it too
-            while True:
-                self._storage.mark_rolled_back(self._abandoned.pop())
+    def _preferred_to(self, step: int) -> Entry | None:
+        later = [entry for entry in self._storage.entries() if entry.step > step]
+        return next((each for each in later if each.path not in self._unsound and is_sound(each)), None)
+
+    def _warn_of_later_step(self, step: int) -> None:
+        with contextlib.suppress(OSError, CheckpointError, NewerFormatError):  # a snapshot needs no disk
+            if preferred := self._preferred_to(step):
+                warning = (
+                    f"A restore will prefer the later {preferred.path} to this run's snapshots. "
+                    "Move it away, or roll back with restore(state, step=N)."
+                )
+                self._warn(0, self._unheard([warning]))
 
     def _tidy(self, saved: Entry, not_finite: str | None) -> None:
         if not_finite:
@@ -198,10 +214,9 @@ class Checkpointer:
             )
         try:
             if not not_finite:
-                self._mark_abandoned()
+                self._rollback.mark(self._storage)
             self._storage.prune(saved, self._keep, self._keep_every, self._unsound)
-            later = [entry for entry in self._storage.entries() if entry.step > saved.step]
-            preferred = next((e for e in later if e.path not in self._unsound and is_sound(e)), None)
+            preferred = self._preferred_to(saved.step)
         except (OSError, CheckpointError, NewerFormatError) as error:
             _log.warning("Step %d is saved, but the folder was not tidied: %s", saved.step, error)
         else:
@@ -244,9 +259,10 @@ class Checkpointer:
             if problems and restored is None:
                 advice = "To start afresh, move them away" if step is None else "Choose another step"
                 raise CheckpointError(f"no checkpoint opens ({'; '.join(problems)}). {advice}")
-            self._abandoned = [later for later in entries if step is not None and later.step > step]
-            self._is_rolled_back = not partial
-            if not partial:
+            self._rollback.restored(step, entries, (each.step for each in snapshots), partial=partial)
+            if partial:
+                memory.read_in_part = base
+            else:
                 memory.resume(ranks, base)
         return restored
 
@@ -328,9 +344,10 @@ class Checkpointer:
         listener().last_save_s = manifest.save_s
         return None
 
-    def _warn_once(self, rank: int, warnings: list[str]) -> None:
-        self._warn(rank, [warning for warning in dict.fromkeys(warnings) if warning not in self._warned])
-        self._warned.update(warnings)
+    def _unheard(self, warnings: list[str]) -> list[str]:
+        unheard = [warning for warning in dict.fromkeys(warnings) if warning not in self._warned]
+        self._warned.update(unheard)
+        return unheard
 
     def _warn(self, rank: int, warnings: list[str]) -> None:
         if rank == 0:
@@ -354,11 +371,11 @@ def _in_order(
     entries: list[Entry], snapshots: list["Candidate"], step: int | None
 ) -> list["Entry | Candidate"]:
     """Those to try. Of a snapshot and a save of one step, the one that was made last comes first."""
-    # Once the steps have gone back, the higher ones from before that are not the newer ones.
-    current = [each for at, each in enumerate(snapshots) if all(each.step <= n.step for n in snapshots[:at])]
-    chosen = [each for each in current if step in (None, each.step)]
-    found: list[Entry | Candidate] = [*chosen]
-    found += [each for each in entries if step in (None, each.step)] if chosen else candidates(entries, step)
+    found: list[Entry | Candidate] = [each for each in snapshots if step in (None, each.step)]
+    if found:
+        found += [each for each in entries if step in (None, each.step)]
+    else:
+        found += candidates(entries, step, in_memory=[each.step for each in snapshots])
     return sorted(
         found, key=lambda each: (-each.step, 1 if isinstance(each, Entry) else 2 * each.is_superseded)
     )

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import psutil
@@ -119,6 +120,18 @@ def test_kills_a_rollback_and_a_last_failure(job, tmp_path, hf_spawn):
     assert on_disk(tmp_path)[-1] == "step-00000004"
 
 
+def test_a_partial_restore_keeps_its_snapshot_until_the_next_is_whole(job, hf_spawn):
+    script = job("""
+        step = resume(partial=True)
+        if attempt == 1:
+            from hf_runtime._checkpoint.memory import copying
+            copying._write = lambda *all: die()
+        if attempt < 2:
+            train(step + 1); die()
+    """)
+    assert resumes(run([*SPAWN, "--standalone", "--max-restarts", 2, *script]).stdout) == [0, 1, 1]
+
+
 def test_another_job_sees_no_snapshot_and_a_killed_launcher_leaves_none(job, tmp_path, hf_spawn):
     script = job("""
         resume()
@@ -150,6 +163,7 @@ def test_too_little_shared_memory_is_one_message_with_the_size(tmp_path):
     code = f"""
         import torch
         checkpointer = Checkpointer({str(tmp_path)!r})
+        open("/dev/shm/other", "wb").write(bytes(5 * 2**20))
         try:
             for step in (1, 2):
                 checkpointer.snapshot(step, {{"x": torch.full((10 * 2**20,), float(step))}})
@@ -159,7 +173,9 @@ def test_too_little_shared_memory_is_one_message_with_the_size(tmp_path):
     """
     small = [*unshare("--mount"), "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"]
     message, restored = run([*small, *python(code)]).stdout.splitlines()
-    assert re.match(r"Step 2 has no snapshot: .* need 82 MiB .* has 64 MiB .*--shm-size", message)
+    assert re.match(
+        r"Step 2 has no snapshot: .* need 82 MiB .* has 64 MiB .* others use 5 MiB.*--shm-size", message
+    )
     assert restored == "1 [1.0]"
 
 
@@ -196,6 +212,52 @@ def test_snapshots_of_only_some_ranks_are_not_passed_over_in_silence(tmp_path):
     (step, (warning,)), other = on_ranks(2, lopsided_job, tmp_path)
     assert (step, other) == (None, (None, []))
     assert "that of step 4 lacks rank 1" in warning
+
+
+def looking_back_job(rank, folder):
+    def after(name, restores, take, step):
+        """What a restart resumes from, and how many checkpoints were given up."""
+        checkpointer = Checkpointer(folder / name)
+        for saved in (10, 20):
+            checkpointer.save(saved, {"x": saved})
+        checkpointer.snapshot(25, {"x": 25})
+        for options in restores:
+            checkpointer.restore({"x": 0}, **options)
+        getattr(checkpointer, take)(step, {"x": step})
+        return checkpointer.restore({}), len(list(folder.glob(f"{name}/*/rolled-back")))
+
+    old_weights = {"step": 10, "partial": True}
+    for take in ("snapshot", "save"):
+        assert after(f"{take}-a", [old_weights], take, 11) == (11, 1)
+        assert after(f"{take}-b", [{"step": 20, "partial": True}], take, 21) == (21, 0)
+        assert after(f"{take}-c", [old_weights], take, 26) == (26, 0)
+        assert after(f"{take}-d", [{"step": 10}, {"partial": True}, old_weights], take, 11) == (11, 1)
+    with warnings_logged() as warnings:
+        assert after("afresh", [], "snapshot", 1) == (20, 0)
+    assert re.match("A restore will prefer the later .*step-00000020 to this run's snapshots", *warnings)
+    (checkpointer := Checkpointer(folder / "new")).snapshot(7, {})
+    assert "no step 6; it has [7]" in refusal(checkpointer.restore, {}, step=6)
+
+
+def test_a_partial_restore_is_a_rollback_just_if_the_job_goes_on_from_there(tmp_path):
+    on_ranks(1, looking_back_job, tmp_path)
+
+
+def warning_job(rank, folder):
+    state = {"loader": torch.utils.data.DataLoader([1])}
+    if rank == 1:
+        state["boxed"] = types.SimpleNamespace(layer=torch.nn.Linear(1, 1))
+    checkpointer = Checkpointer(folder)
+    with warnings_logged() as warnings:
+        for step in (1, 2):
+            checkpointer.snapshot(step, state)
+    torch.distributed.barrier()
+    return [each.split()[3] for each in warnings]
+
+
+def test_each_warning_of_any_rank_is_given_once(tmp_path):
+    first, second = on_ranks(2, warning_job, tmp_path)
+    assert sorted(first + second) == ["DataLoader,", "model,"]
 
 
 def sharded_job(rank, folder):

@@ -72,3 +72,9 @@ def test_a_node_that_missed_a_rollback_cannot_bring_its_snapshots_back():
     stale = Inventory("away", Run(1, 2), {Mark(1, 0, 9): {0: 2, 1: 2}}, set())
     assert whole_marks([stale]) == [(Mark(1, 0, 9), 2)]
     assert whole_marks([stale, Inventory("here", Run(2, 2), {}, set())]) == []
+
+
+def test_once_the_steps_have_gone_back_the_higher_ones_are_not_offered():
+    marks = [Mark(1, 1, 4), Mark(1, 0, 9), Mark(1, 0, 3)]
+    found = whole_marks([Inventory("here", Run(1, 1), {mark: {0: 1} for mark in marks}, set())])
+    assert [mark.step for mark, _ in found] == [4, 3]

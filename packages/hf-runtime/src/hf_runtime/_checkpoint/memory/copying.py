@@ -14,6 +14,7 @@ import torch
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.memory.arena import Arena
 from hf_runtime._checkpoint.memory.client import Client
+from hf_runtime._checkpoint.memory.pool import in_pages
 from hf_runtime._checkpoint.memory.records import Action, Mark, Place, Sharing
 from hf_runtime._checkpoint.state.capture import Capture, Taken
 
@@ -67,6 +68,10 @@ class Copy:
         self._layout = pickle.dumps((capture.pickled, last.pickled(taken)))
         self.sizes = {source.size_bytes for source in self._sources}
         self.size_bytes = sum(source.size_bytes for source in self._sources)
+
+    def paged_bytes(self) -> int:
+        """Each chunk takes whole pages."""
+        return sum(in_pages(source.size_bytes) for source in self._sources)
 
     def _add(self, name: tuple[Any, ...] | None, tensor: torch.Tensor) -> Place:
         order, dense = tuple(range(tensor.ndim)), tensor

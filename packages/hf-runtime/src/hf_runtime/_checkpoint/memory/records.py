@@ -102,4 +102,9 @@ def whole_marks(inventories: list[Inventory]) -> list[tuple[Mark, int]]:
     """The snapshots that these nodes hold of every rank, newest first, each with its number of ranks."""
     found = _by_mark(inventories)
     whole = [(mark, len(ranks)) for mark, ranks in found.items() if set(ranks.values()) == {len(ranks)}]
-    return sorted(whole, reverse=True)
+    current: list[tuple[Mark, int]] = []
+    for mark, ranks in sorted(whole, reverse=True):
+        # Once the steps have gone back, the higher ones from before that are void.
+        if not current or mark.step <= current[-1][0].step:
+            current.append((mark, ranks))
+    return current

@@ -59,6 +59,8 @@ class Snapshots:
         self.retention: tuple[int | None, int | None] = (None, None)
         self.newest: Mark | None = None
         """The last that this run has begun."""
+        self.read_in_part: Mark | None = None
+        """What a partial restore has loaded. A run that begins without a full one keeps it for a start."""
 
     def _attach(self, found: Client | None) -> None:
         if found:
@@ -99,7 +101,7 @@ class Snapshots:
         """False if it was left out, for lack of room beside those that are still needed."""
         if self._run is None or self._world.outdated:
             self._is_replicated = False
-            self._begin_run(Run(_agree_on_number(), World().size))
+            self._begin_run(Run(_agree_on_number(), World().size, None if self._run else self.read_in_part))
         assert self._run is not None
         run, rank, last = self._run, self._world.rank, self.newest
         keeper, arena = self._open(run.number)
@@ -125,7 +127,7 @@ class Snapshots:
             if not isinstance(error, NoRoomError):
                 raise
             if kept < 2:
-                raise NoRoomError(_room_needed(copy.size_bytes, run.ranks)) from None
+                raise NoRoomError(_room_needed(copy.paged_bytes(), run.ranks, keeper.descriptor)) from None
             if not self._has_warned:
                 self._has_warned = True
                 _log.warning(
@@ -139,6 +141,11 @@ class Snapshots:
         if self._replicator:
             self._replicator.taken(mark)
         return True
+
+    def is_first_to_say(self, warning: str) -> bool:
+        """True on one of the ranks that ask. Call after `take`."""
+        assert self._run is not None
+        return self._run.ranks == 1 or self._store(f"{self._run.number}/said").add(warning, 1) == 1
 
     def lend(self, step: int, capture: Capture) -> Capture | None:
         """Takes a snapshot, for a background save to read until `take_back`. None if this run takes none."""
@@ -262,15 +269,17 @@ def _agree_on_number() -> int:
     return int(private_store(dist.group.WORLD, "snapshots").compare_set(key, "", str(time.time_ns())))
 
 
-def _room_needed(size_bytes: int, ranks: int) -> str:
+def _room_needed(size_bytes: int, ranks: int, descriptor: int) -> str:
     here = min(_environment.integer("LOCAL_WORLD_SIZE", default=ranks), ranks)
     each_mib, usage = -(-size_bytes // _MIB), shutil.disk_usage(FOLDER)
     needed_mib = (2 if here == ranks else 4) * here * (each_mib + 1)
     reason = f"two copies of {each_mib} MiB" + (
         f" for each of {here} ranks, or less if they share it" * (here > 1)
     )
+    others_mib = (usage.used - os.fstat(descriptor).st_blocks * 512) // _MIB
+    taken = f", of which others use {others_mib} MiB" * (others_mib > 0)
     return (
         f"{FOLDER} is too small. Snapshots need {needed_mib} MiB of shared memory on this node ({reason}"
-        f"{', and as much for replicas' * (here < ranks)}), and it has {usage.total // _MIB} MiB in all. Enlarge "
-        "it with Docker's --shm-size, or in Kubernetes with an emptyDir of medium Memory"
+        f"{', and as much for replicas' * (here < ranks)}), and it has {usage.total // _MIB} MiB in all{taken}. "
+        "Enlarge it with Docker's --shm-size, or in Kubernetes with an emptyDir of medium Memory"
     )

@@ -55,10 +55,10 @@ class Storage(Protocol):
     def free_bytes(self) -> int: ...
 
 
-def candidates(found: list[Entry], step: int | None) -> list[Entry]:
+def candidates(found: list[Entry], step: int | None, *, in_memory: Collection[int] = ()) -> list[Entry]:
     """Those to try, in order. A step that is asked for must be there."""
     chosen = [entry for entry in found if step in (None, entry.step)]
     if step is not None and not chosen:
-        steps = sorted({entry.step for entry in found})
+        steps = sorted({*in_memory, *(entry.step for entry in found)})
         raise CheckpointError(f"there is no step {step}; " + (f"it has {steps}" if steps else "it has none"))
     return chosen
