@@ -9,6 +9,7 @@ from hf_spawn._protocol.progress_page import CHECKPOINT_PHASES
 from hf_spawn._protocol.status import RankStatus
 
 _LONGEST_CHORE_S = 3600.0  # a save that takes longer is stuck
+_LONGEST_SNAPSHOT_S = 300.0  # it waits for the device, so a collective that hangs there shows in it
 _CHORES = (*CHECKPOINT_PHASES, "compiling", "evaluating")
 _FROZEN = ("paused", "debugging")  # no clock runs
 _SAVE_AFTER_NOTICE_S = 600.0
@@ -61,7 +62,7 @@ class Watchdog:
         self._slack_s = slack_s
         self._stepless_s = 0.0  # like `idle_s`, but a model that runs without stepping does not reset it
         self._silent_s = 0.0
-        self._chores_s = 0.0
+        self._chores_s = self._snapshot_s = 0.0
         self._phases_s: dict[tuple[int, float], float] = {}
         self._calls = 0
         self._waits: dict[int, int] = {}
@@ -102,8 +103,10 @@ class Watchdog:
             self._notice = self._notice if min(self._notice) > 0 else None
         excuse = excuse_of(ranks, self._waits) or ("saving" if self._notice and not steps else "")
         self._chores_s = 0.0 if steps else self._chores_s + elapsed_s * (excuse in _CHORES)
+        self._snapshot_s = self._snapshot_s + elapsed_s if excuse == "snapshotting" and not steps else 0.0
+        is_stuck = self._chores_s > _LONGEST_CHORE_S or self._snapshot_s > _LONGEST_SNAPSHOT_S
         has_own_limit = any(rank.phase_limit for rank in ranks)
-        return "" if excuse in _CHORES and self._chores_s > _LONGEST_CHORE_S and not has_own_limit else excuse
+        return "" if excuse in _CHORES and is_stuck and not has_own_limit else excuse
 
     def _overrun(self, ranks: Sequence[RankStatus], elapsed_s: float) -> str | None:
         earlier, self._phases_s = self._phases_s, {}

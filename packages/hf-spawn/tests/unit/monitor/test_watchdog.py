@@ -26,6 +26,8 @@ WAITING = {"is_waiting": True, "waits": 5}
         ([{"phase": "saving", **WAITING}, {}], 11),
         ([{"phase": "saving", **WAITING}, {"phase": "saving", "activity": "stopped"}], 11),
         ([{"phase": "saving"}, WAITING], 3611),
+        ([{"phase": "snapshotting"}] * 2, 311),
+        ([{"phase": "snapshotting", "phase_limit": ("snapshotting", 0.0, 900.0)}] * 2, 901),
         ([{"activity": "compiling"}, WAITING], 3611),
         ([{"phase": "eval", "phase_limit": ("eval", 0.0, 50.0)}, WAITING], 51),
         ([{"phase": "eval"}, WAITING], None),
