@@ -259,6 +259,13 @@ class Checkpointer:
             if problems and restored is None:
                 advice = "To start afresh, move them away" if step is None else "Choose another step"
                 raise CheckpointError(f"no checkpoint opens ({'; '.join(problems)}). {advice}")
+            own = snapshots[0] if snapshots and step is None else None
+            if own and restored is not None and restored > max(own.step, own.highest_saved):
+                warning = (
+                    f"Resuming from step {restored} in {self.directory}, though this job's last snapshot is of step "
+                    f"{own.step}. If another job wrote that checkpoint, give each job its own folder."
+                )
+                self._warn(ranks.rank, [warning])
             self._rollback.restored(step, entries, (each.step for each in snapshots), partial=partial)
             if partial:
                 memory.read_in_part = base

@@ -234,13 +234,31 @@ def looking_back_job(rank, folder):
         assert after(f"{take}-d", [{"step": 10}, {"partial": True}, old_weights], take, 11) == (11, 1)
     with warnings_logged() as warnings:
         assert after("afresh", [], "snapshot", 1) == (20, 0)
-    assert re.match("A restore will prefer the later .*step-00000020 to this run's snapshots", *warnings)
+    assert re.match("A restore will prefer the later .*step-00000020 to this run's snapshots", warnings[0])
     (checkpointer := Checkpointer(folder / "new")).snapshot(7, {})
     assert "no step 6; it has [7]" in refusal(checkpointer.restore, {}, step=6)
 
 
 def test_a_partial_restore_is_a_rollback_just_if_the_job_goes_on_from_there(tmp_path):
     on_ranks(1, looking_back_job, tmp_path)
+
+
+def sharing_job(rank, folder):
+    checkpointer = Checkpointer(folder / "ours")
+    checkpointer.snapshot(1, {})
+    checkpointer.save(2, {})
+    with warnings_logged() as warnings:
+        steps = [checkpointer.restore({})]
+        checkpointer.snapshot(3, {})
+        Checkpointer(folder / "theirs").save(9, {})
+        (folder / "theirs/step-00000009").rename(folder / "ours/step-00000009")
+        return [*steps, checkpointer.restore({})], warnings
+
+
+def test_a_later_checkpoint_that_the_job_did_not_save_is_not_taken_in_silence(tmp_path):
+    ((steps, (warning,)),) = on_ranks(1, sharing_job, tmp_path)
+    assert steps == [2, 9]
+    assert "last snapshot is of step 3. If another job" in warning
 
 
 def warning_job(rank, folder):

@@ -56,6 +56,7 @@ class Inventory(NamedTuple):
     """Whether the process that asks has taken snapshots here."""
     has_other_writers: bool = False
     """Whether another one has, and is still running."""
+    highest_saved: int = -1
 
 
 class Sharing(enum.Enum):

@@ -16,6 +16,8 @@ class Candidate(NamedTuple):
     """The saved ranks that this rank reads on its own node. Every saved rank has one reader."""
     reader: int | None
     """The rank that reads this rank's, if it had one."""
+    highest_saved: int
+    """The highest step that the job has saved since it began to take snapshots."""
 
     @property
     def step(self) -> int:
@@ -26,6 +28,7 @@ def survey(inventories: list[Inventory | None]) -> list[list[Candidate]]:
     """Given what each rank sees on its node, each rank's candidates, newest first."""
     nodes = {each.node: each for each in inventories if each}
     by_rank: list[list[Candidate]] = [[] for _ in inventories]
+    saved_up_to = max((each.highest_saved for each in nodes.values()), default=-1)
     for mark, size in whole_marks(list(nodes.values())):
         seen_by = defaultdict(list)
         for rank, inventory in enumerate(inventories):
@@ -41,5 +44,7 @@ def survey(inventories: list[Inventory | None]) -> list[list[Candidate]]:
             reads[reader].append(saved)
         is_superseded = any(mark in each.superseded for each in nodes.values())
         for rank, candidates in enumerate(by_rank):
-            candidates.append(Candidate(mark, size, is_superseded, reads[rank], readers.get(rank)))
+            candidates.append(
+                Candidate(mark, size, is_superseded, reads[rank], readers.get(rank), saved_up_to)
+            )
     return by_rank

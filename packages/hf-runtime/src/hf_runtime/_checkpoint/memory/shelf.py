@@ -45,6 +45,7 @@ class Shelf:
         self.anchor: Mark | None = None
         """The newest snapshot that has a replica of every rank."""
         self.superseded: set[Mark] = set()
+        self.highest_saved = -1
         self.saved_elsewhere = -1
         """The step of this run that a trainer has saved in its own format."""
         self.by_key: dict[Hashable, _Chunk] = {}
@@ -80,7 +81,10 @@ class Shelf:
         for (rank, mark), snapshot in self.snapshots.items():
             if snapshot.is_whole:
                 held.setdefault(mark, {})[rank] = snapshot.ranks
-        return Inventory(self.node, self.run, held, self.superseded, bool(held) and self._is_folder_deleted())
+        is_deleted = bool(held) and self._is_folder_deleted()
+        return Inventory(
+            self.node, self.run, held, self.superseded, is_deleted, highest_saved=self.highest_saved
+        )
 
     def record(self, rank: int, mark: Mark) -> Record:
         return _as_record(rank, mark, self.snapshots[rank, mark])
@@ -271,6 +275,7 @@ class Session:
     def saved(self, step: int) -> None:
         shelf = self._shelf
         shelf.superseded |= {mark for _, mark in shelf.snapshots if mark.step == step}
+        shelf.highest_saved = max(shelf.highest_saved, step)
         shelf.pin_folder()
 
     def saved_elsewhere(self, step: int) -> None:
