@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hf_runtime._checkpoint import progress
 from hf_runtime._checkpoint.background import start_save, wait_for_saves
+from hf_runtime._checkpoint.garbage import uncollected
 from hf_runtime._checkpoint.rollback import Rollback
 from hf_runtime._checkpoint.storage import meeting
 from hf_runtime._checkpoint.storage.base import Entry, Storage, candidates
@@ -71,23 +72,8 @@ class Checkpointer:
         """
         step = _as_step(step)
         _check_state(state, Mapping)
-        with watchers.phase("snapshotting"):
-            memory, rank = self._memory(), World().rank
-            from hf_runtime._checkpoint.state.capture import capture
-
-            try:
-                taken = capture(state, rank)
-                self._rollback.reached(step)
-                if rank == 0:  # or a restore would prefer those steps to this one
-                    self._rollback.mark(self._storage)
-                    if memory.newest is None or step < memory.newest.step:
-                        self._warn_of_later_step(step)
-                if memory.take(step, taken):
-                    watchers.snapshotted(step)
-            except (CheckpointError, OSError) as error:
-                raise CheckpointError(f"Step {step} has no snapshot: {error}.") from error
-            # No rank hears from another here, and a stage or expert may be the only one with a warning.
-            self._warn(0, [each for each in self._unheard(taken.warnings) if memory.is_first_to_say(each)])
+        with watchers.phase("snapshotting"), uncollected():
+            self._snapshot(step, state)
 
     def wait(self) -> None:
         """Waits for a background save, and raises its error. `save`, `restore` and `go_suspend` do too."""
@@ -125,6 +111,24 @@ class Checkpointer:
         memory = snapshots.of(self.directory)
         memory.retention = (self._keep, self._keep_every)
         return memory
+
+    def _snapshot(self, step: int, state: Mapping[str, Any]) -> None:
+        memory, rank = self._memory(), World().rank
+        from hf_runtime._checkpoint.state.capture import capture
+
+        try:
+            taken = capture(state, rank)
+            self._rollback.reached(step)
+            if rank == 0:  # or a restore would prefer those steps to this one
+                self._rollback.mark(self._storage)
+                if memory.newest is None or step < memory.newest.step:
+                    self._warn_of_later_step(step)
+            if memory.take(step, taken):
+                watchers.snapshotted(step)
+        except (CheckpointError, OSError) as error:
+            raise CheckpointError(f"Step {step} has no snapshot: {error}.") from error
+        # No rank hears from another here, and a stage or expert may be the only one with a warning.
+        self._warn(0, [each for each in self._unheard(taken.warnings) if memory.is_first_to_say(each)])
 
     def _save(self, step: int, state: Mapping[str, Any], background: bool) -> None:
         began_at = time.time()
@@ -252,7 +256,8 @@ class Checkpointer:
                         problems.append(f"{each.path.name}: {problem}")
                         self._unsound.add(each.path)
                 else:
-                    problem = self._try_snapshot(ranks, each, state, step is not None, partial)
+                    with uncollected():
+                        problem = self._try_snapshot(ranks, each, state, step is not None, partial)
                 if problem is None:
                     restored, base = each.step, None if isinstance(each, Entry) else each.mark
                     break

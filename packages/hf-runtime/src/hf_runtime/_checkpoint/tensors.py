@@ -1,5 +1,6 @@
 """One view of plain and sharded tensors: a whole, of which this rank holds some pieces."""
 
+import cmath
 import ctypes
 import functools
 import math
@@ -93,8 +94,8 @@ def has_shape(value: Any) -> bool:
 
 
 def is_parameter(value: Any) -> bool:
-    return isinstance(value, torch.nn.Parameter) or (
-        has_shape(value) and value.requires_grad and value.is_leaf
+    return isinstance(value, torch.Tensor) and (
+        isinstance(value, torch.nn.Parameter) or (has_shape(value) and value.requires_grad and value.is_leaf)
     )
 
 
@@ -132,7 +133,7 @@ class _Split:
 def _split(tensor: DTensor) -> _Split:
     mesh, placements = tensor._spec.mesh, tensor._spec.placements
     known = _known(mesh)
-    key = tuple([(type(each), _as_plain(each)) for each in placements])
+    key = tuple([each.dim if type(each) is Shard else (type(each), _as_plain(each)) for each in placements])
     if (found := known.get(key)) is None:
         found = known[key] = _Split(mesh, placements)
     return found
@@ -142,6 +143,8 @@ def is_dense(value: Any) -> bool:
     """Whether it goes to the tensor files. Sparse, quantised and empty tensors are pickled."""
     if _is_plain(value):
         return bool(value.numel()) and not value.is_quantized
+    if not isinstance(value, torch.Tensor):
+        return False
     if is_sharded(value):
         return math.prod(value.shape) > 0
     return (
@@ -157,8 +160,8 @@ def pieces(tensor: Any) -> list[Piece]:
     """This rank's non-empty pieces. They share the tensor's memory."""
     found: list[tuple[Any, torch.Tensor]]
     if _is_plain(tensor):
-        found = [((0,) * tensor.ndim, tensor)]
-    elif isinstance(tensor, ShardedTensor):
+        return [Piece((0,) * tensor.ndim, _data(tensor))] if tensor.numel() else []
+    if isinstance(tensor, ShardedTensor):
         found = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
     elif not isinstance(tensor, DTensor):
         found = [([0] * tensor.ndim, tensor)]
@@ -176,7 +179,7 @@ def pieces(tensor: Any) -> list[Piece]:
                 f"is a DTensor whose piece has shape {tuple(local.shape)}, where its placements give "
                 f"{tuple(shape)}. Split it as torch.chunk does, or save its to_local()"
             )
-        found = [(offsets, local)]
+        return [Piece(tuple(offsets), _data(local))] if local.numel() else []
     return [Piece(tuple(offsets), _data(local)) for offsets, local in found if local.numel()]
 
 
@@ -215,8 +218,8 @@ def identity(tensor: Any) -> tuple[Any, ...]:
         plain = _unwrapped(local)
     if plain is None:
         return (id(tensor),)
-    memory = (plain.untyped_storage()._cdata, plain.storage_offset(), plain.stride())
-    return (*memory, plain.shape, plain.dtype, plain.is_conj(), plain.is_neg())
+    storage, offset = plain.untyped_storage()._cdata, plain.storage_offset()
+    return storage, offset, plain.stride(), plain.shape, plain.dtype, plain.is_conj(), plain.is_neg()
 
 
 def sharding(tensor: Any) -> Sharding | None:
@@ -245,16 +248,18 @@ def _as_plain(placement: Any) -> tuple[Any, ...]:
     return ("partial", placement.reduce_op) if placement.is_partial() else ("replicate",)
 
 
-def leader(tensor: Any, rank: int) -> int:
-    """One of the ranks whose pieces make a whole with this rank's; the same one for all of them.
+def spread(tensor: Any, rank: int) -> tuple[Sharding | None, int]:
+    """Its sharding, and its leader: one of the ranks whose pieces make a whole with this rank's.
 
-    Each replica counts as a whole of its own, since only its bytes can show that it equals the others.
+    All of those name the same one. Each replica counts as a whole of its own, since only its bytes can show
+    that it equals the others.
     """
-    if type(tensor) in _PLAIN:
-        return rank
+    if isinstance(tensor, DTensor):
+        split = _split(tensor)
+        return split.sharding, split.leader
     if isinstance(tensor, ShardedTensor):
-        return min(dist.get_process_group_ranks(tensor._process_group))
-    return _split(tensor).leader if isinstance(tensor, DTensor) else rank
+        return None, min(dist.get_process_group_ranks(tensor._process_group))
+    return None, rank
 
 
 def empty_like(tensor: Any, dtype: torch.dtype) -> Any:
@@ -305,6 +310,6 @@ def is_finite(host: torch.Tensor, *, may_be_infinite: bool = False) -> bool:
     if host.dtype is torch.complex32:  # it has no sum
         host = torch.view_as_real(host)
     values = host.float() if host.element_size() == 1 else host  # float8 has no arithmetic
-    if values.sum().isfinite():  # one quick pass, which a single NaN or infinity spoils
+    if cmath.isfinite(values.sum().item()):  # one quick pass, which a single NaN or infinity spoils
         return True
     return not values.isnan().any() if may_be_infinite else bool(values.isfinite().all())

@@ -278,6 +278,31 @@ def test_each_warning_of_any_rank_is_given_once(tmp_path):
     assert sorted(first + second) == ["DataLoader,", "model,"]
 
 
+def views(seed):
+    base = torch.randn(6, 6, generator=torch.Generator().manual_seed(seed))
+    waves = torch.complex(base, base + 1)
+    return {
+        "at one address": [base, base.t(), base[:4], base[0, 0], base.view(torch.int32), base[:], base.t()],
+        "overlapping": [base[2:], base[::2, 1::3], base.diagonal(), base.unfold(0, 3, 1)],
+        "lazy": [waves, waves.conj(), waves.conj().imag, base[:, :1].expand(6, 9)],
+        "resized": [torch.full((seed, 3), 0.5), torch.full((2 - seed,), 0.5, dtype=torch.bfloat16)],
+    }
+
+
+def viewing_job(rank, folder):
+    checkpointer = Checkpointer(folder)
+    for step in (1, 2):
+        checkpointer.snapshot(step, views(step))
+    for state in (views(0), {}):
+        assert checkpointer.restore(state) == 2
+        torch.testing.assert_close(state, views(2), rtol=0, atol=0)
+    return os.listdir(folder)
+
+
+def test_views_of_one_tensor_and_changed_shapes_come_back_from_memory(tmp_path):
+    assert on_ranks(1, viewing_job, tmp_path) == [[]]
+
+
 def sharded_job(rank, folder):
     from torch.distributed.fsdp import fully_shard
 

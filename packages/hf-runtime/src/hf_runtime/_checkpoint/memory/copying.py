@@ -16,7 +16,7 @@ from hf_runtime._checkpoint.memory.arena import Arena
 from hf_runtime._checkpoint.memory.client import Client
 from hf_runtime._checkpoint.memory.pool import in_pages
 from hf_runtime._checkpoint.memory.records import Action, Mark, Place, Sharing
-from hf_runtime._checkpoint.state.capture import Capture, Taken
+from hf_runtime._checkpoint.state.capture import Capture
 
 _CHUNK_BYTES = 4 << 20
 _BATCHES = 32
@@ -42,9 +42,10 @@ class Layout:
     """Where the tensors lie seldom changes, and is quicker to compare than to pickle."""
 
     def __init__(self) -> None:
-        self._taken: list[Taken] | None = None
+        self._taken: list[tuple[Any, ...]] | None = None
 
-    def pickled(self, taken: list[Taken]) -> bytes:
+    def pickled(self, taken: list[tuple[Any, ...]]) -> bytes:
+        """Each item has the fields of a `Taken`, with a `Place` for each tensor."""
         if taken != self._taken:
             self._pickled, self._taken = pickle.dumps(taken), taken
         return self._pickled
@@ -54,17 +55,15 @@ class Copy:
     def __init__(self, capture: Capture, last: Layout, ranks: int) -> None:
         self._sources: list[_Source] = []
         self._bounce: torch.Tensor | None = None
-        places: dict[Any, Place] = {}
+        self._by_address: dict[int, tuple[torch.Tensor, Place]] = {}
+        self._by_identity: dict[Any, Place] = {}
         shardings = {id(each.stored.sharding): each.stored.sharding for each in capture.taken.values()}
         unique = {key for key, each in shardings.items() if each and each.has_no_replica_among(ranks)}
         taken = []
         for name, (stored, leader, pieces, is_parameter, is_trained) in capture.taken.items():
-            placed, is_unique = [], id(stored.sharding) in unique
-            for at, tensor in pieces:
-                if (place := places.get(identity := tensors.identity(tensor))) is None:  # else it is tied
-                    place = places[identity] = self._add(None if is_unique else (name, at), tensor)
-                placed.append((at, place))
-            taken.append(Taken(stored, leader, placed, is_parameter, is_trained))
+            is_unique = id(stored.sharding) in unique
+            placed = [(at, self._place(None if is_unique else (name, at), tensor)) for at, tensor in pieces]
+            taken.append((stored, leader, placed, is_parameter, is_trained))
         self._layout = pickle.dumps((capture.pickled, last.pickled(taken)))
         self.sizes = {source.size_bytes for source in self._sources}
         self.size_bytes = sum(source.size_bytes for source in self._sources)
@@ -73,6 +72,16 @@ class Copy:
         """Each chunk takes whole pages."""
         return sum(in_pages(source.size_bytes) for source in self._sources)
 
+    def _place(self, name: tuple[Any, ...] | None, tensor: torch.Tensor) -> Place:
+        """Tied weights are copied once. Only tensors that begin at one address can be tied."""
+        if (first := self._by_address.get(address := tensor.data_ptr())) is None:
+            self._by_address[address] = tensor, (place := self._add(name, tensor))
+            return place
+        self._by_identity[tensors.identity(first[0])] = first[1]
+        if (identity := tensors.identity(tensor)) not in self._by_identity:
+            self._by_identity[identity] = self._add(name, tensor)
+        return self._by_identity[identity]
+
     def _add(self, name: tuple[Any, ...] | None, tensor: torch.Tensor) -> Place:
         order, dense = tuple(range(tensor.ndim)), tensor
         if dense.is_conj() or dense.is_neg():
@@ -80,11 +89,12 @@ class Copy:
         if not dense.is_contiguous():  # such as channels_last, which then needs no second copy
             order = tuple(sorted(order, key=dense.stride().__getitem__, reverse=True))
             dense = dense.permute(order).contiguous()
-        first = len(self._sources)
+        sources, address = self._sources, dense.data_ptr() if dense.is_cpu else None
+        first = len(sources)
         for start in range(0, size := dense.nbytes, _CHUNK_BYTES):
-            address = dense.data_ptr() + start if dense.is_cpu else None
-            self._sources.append(_Source(name, dense, start, min(_CHUNK_BYTES, size - start), address))
-        return Place(tuple(tensor.shape), order, range(first, len(self._sources)))
+            size_bytes = min(_CHUNK_BYTES, size - start)
+            sources.append(_Source(name, dense, start, size_bytes, address and address + start))
+        return tuple(tensor.shape), order, first, len(sources)
 
     def run(self, client: Client, arena: Arena, rank: int, mark: Mark, ranks: int, *, is_alone: bool) -> None:
         """Call after `begin`."""

@@ -12,16 +12,16 @@ from hf_runtime._checkpoint.memory.arena import Arena
 from hf_runtime._checkpoint.memory.pool import WINDOW_BYTES
 from hf_runtime._checkpoint.memory.records import Place, Record
 from hf_runtime._checkpoint.state import outlines
-from hf_runtime._checkpoint.state.capture import Capture
+from hf_runtime._checkpoint.state.capture import Capture, Taken
 from hf_runtime._checkpoint.tensors import Piece, Stored
 from hf_runtime._errors import CheckpointError
 
 
 class _Chunked(tensors.Lazy):
     def __init__(self, arena: Arena, record: Record, place: Place, dtype: torch.dtype) -> None:
-        super().__init__(torch.Size(place.shape), dtype)
-        self.place, self._arena = place, arena
-        self._extents = record.extents[place.chunks.start : place.chunks.stop]
+        shape, self._order, self.first_chunk, end = place
+        super().__init__(torch.Size(shape), dtype)
+        self._arena, self._extents = arena, record.extents[self.first_chunk : end]
 
     def load(self) -> torch.Tensor:
         (first, _), size_bytes = self._extents[0], sum(size for _, size in self._extents)
@@ -31,7 +31,7 @@ class _Chunked(tensors.Lazy):
             flat = self._arena.tensor(first, size_bytes)
         else:
             flat = torch.cat([self._arena.tensor(*extent) for extent in self._extents])
-        order = self.place.order
+        order = self._order
         dense = flat.view(self.dtype).view([self.shape[dimension] for dimension in order])
         return dense.permute([order.index(dimension) for dimension in range(self.ndim)])
 
@@ -40,7 +40,7 @@ class _Chunked(tensors.Lazy):
         return all(tensors.is_finite(chunk, may_be_infinite=may_be_infinite) for chunk in chunks)
 
     def copy_to(self, target: torch.Tensor) -> None:
-        order = self.place.order
+        order = self._order
         dense = target if order == tuple(range(self.ndim)) else target.permute(order)
         if target.dtype != self.dtype or not dense.is_contiguous() or dense.is_conj() or dense.is_neg():
             target.copy_(self.load())
@@ -63,9 +63,9 @@ class Snapshot:
     def __init__(self, arena: Arena, record: Record) -> None:
         pickled, taken = pickle.loads(record.layout)
         self.capture = Capture(pickled, {}, [])
-        for each in pickle.loads(taken):
-            pieces = [(at, _Chunked(arena, record, place, each.stored.dtype)) for at, place in each.pieces]
-            self.capture.taken[each.stored.key] = each._replace(pieces=pieces)
+        for stored, leader, placed, is_parameter, is_trained in pickle.loads(taken):
+            pieces = [(at, _Chunked(arena, record, place, stored.dtype)) for at, place in placed]
+            self.capture.taken[stored.key] = Taken(stored, leader, pieces, is_parameter, is_trained)
 
     def not_finite(self) -> str | None:
         for name, taken in self.capture.taken.items():
@@ -78,16 +78,18 @@ class Snapshot:
     def rank_file(self) -> outlines.RankFile:
         # In place of a digest stands something that is equal just for tensors that were one.
         keys = {
-            name: (name, repr([piece.place.chunks.start for _, piece in taken.pieces]).encode(), None)
+            name: (name, repr([piece.first_chunk for _, piece in taken.pieces]).encode(), None)
             for name, taken in self.capture.taken.items()
         }
         return outlines.decode(self.capture.pickled, keys)
 
     def plan(self, stored: Stored, pieces: Sequence[Piece]) -> list[Any]:
-        saved = {(at, piece.shape): piece for at, piece in self.capture.taken[stored.key].pieces}
-        if any((at, tensor.shape) not in saved for at, tensor in pieces):
-            raise CheckpointError(f"{stored.key} is split in another way")
-        return [(saved[at, tensor.shape], tensor) for at, tensor in pieces]
+        saved, reads = dict(self.capture.taken[stored.key].pieces), []
+        for at, tensor in pieces:
+            if (piece := saved.get(at)) is None or piece.shape != tensor.shape:
+                raise CheckpointError(f"{stored.key} is split in another way")
+            reads.append((piece, tensor))
+        return reads
 
     def read(self, reads: Sequence[Any]) -> None:
         for piece, target in reads:

@@ -24,13 +24,9 @@ class Run(NamedTuple):
         return mark.run == self.number or mark == self.base
 
 
-class Place(NamedTuple):
-    """Where one piece of a tensor lies in a snapshot."""
-
-    shape: tuple[int, ...]
-    order: tuple[int, ...]
-    """Its dimensions, from the slowest in memory to the quickest."""
-    chunks: range
+Place = tuple[tuple[int, ...], tuple[int, ...], int, int]
+"""Where one piece of a tensor lies in a snapshot: its shape, its dimensions from the slowest in memory to the
+quickest, and the range of its chunks. A plain tuple is several times quicker to pickle."""
 
 
 class Record(NamedTuple):

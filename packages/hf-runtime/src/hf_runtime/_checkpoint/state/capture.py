@@ -44,9 +44,10 @@ def capture(live: Mapping[str, Any], rank: int) -> Capture:
         while name in taken:  # {"a.b": x} and {"a": {"b": y}} spell the same
             name += "'"
         device_type = pieces[0].tensor.device.type if pieces and not pieces[0].tensor.is_cpu else "cpu"
-        stored = Stored(name, tuple(leaf.shape), leaf.dtype, device_type, tensors.sharding(leaf))
+        sharding, leader = tensors.spread(leaf, rank)
+        stored = Stored(name, tuple(leaf.shape), leaf.dtype, device_type, sharding)
         trained = state.is_trained(leaf)
-        taken[name] = Taken(stored, tensors.leader(leaf, rank), pieces, trained is not None, bool(trained))
+        taken[name] = Taken(stored, leader, pieces, trained is not None, bool(trained))
         return stored
 
     outline = tree.map_leaves(state.capture(), replace)

@@ -91,7 +91,7 @@ def decode(state: bytes, keys: dict[str, Any]) -> RankFile:
         if not isinstance(leaf, Stored):
             return leaf
         key, digest, holders = keys[leaf.key]
-        return leaf._replace(key=key, digest=digest, holders=holders)
+        return Stored(key, leaf.shape, leaf.dtype, leaf.device_type, leaf.sharding, digest, holders)
 
     taken = loads(state)
     return RankFile(tree.map_leaves(taken["outline"], with_key), taken["random"], taken["facts"])

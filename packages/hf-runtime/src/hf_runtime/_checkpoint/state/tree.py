@@ -33,12 +33,14 @@ def leaves(
 
 def map_leaves(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
     if isinstance(tree, dict):
-        changed = copy(tree)  # keeps the class, and a state dict's `_metadata`
+        changed = {} if type(tree) is dict else copy(tree)  # keeps the class, and a state dict's `_metadata`
         for key, value in tree.items():
-            changed[key] = map_leaves(value, change, (*path, key))
+            inner = (*path, key)
+            is_leaf = not isinstance(value, _CONTAINERS)
+            changed[key] = change(inner, value) if is_leaf else map_leaves(value, change, inner)
         return changed
     if type(tree) in (list, tuple):
-        return type(tree)(map_leaves(value, change, (*path, index)) for index, value in enumerate(tree))
+        return type(tree)([map_leaves(value, change, (*path, index)) for index, value in enumerate(tree)])
     return change(path, tree)
 
 
