@@ -1,5 +1,7 @@
 """Follows each recipe of docs/extending.md in a copy of the source, and uses what it adds."""
 
+import base64
+import gzip
 import json
 import os
 import re
@@ -77,7 +79,8 @@ write_report(search(pure), {str(tmp_path / "pure.html")!r})
     added, notes = follow("A kind of layer")("-c", program).splitlines()
     assert int(added) == 3 * 3 * 1024  # Its matmuls are as large as attention's, so only the taps differ.
     assert "ShortConvolution layers" in notes
-    assert "micro_batch=" in (tmp_path / "pure.html").read_text()
+    packed = re.search(r'<script id="data"[^>]*>([^<]*)', (tmp_path / "pure.html").read_text())[1]
+    assert min(json.loads(gzip.decompress(base64.b64decode(packed)))["rows"]["step_s"]) > 0
 
 
 def test_a_pipeline_schedule(follow):

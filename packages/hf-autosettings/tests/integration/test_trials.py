@@ -119,7 +119,8 @@ def test_mixed_measures_five_and_returns_the_three_fastest_without_warm_up():
 
 def test_each_way_to_fail_is_recorded_and_leaves_nothing_running():
     behave(mb16="oom", mb8="crash", mb4="hang", mb2="mute", mb1=100.0)
-    plan = measured_search(job(), Trials(["train.py"], hang_timeout_s=8), type="black", **PLAIN)
+    # The limit includes the launcher's import of torch, which takes up to 8 s beside other tests.
+    plan = measured_search(job(), Trials(["train.py"], hang_timeout_s=24), type="black", **PLAIN)
     rows = {int(row["micro_batch"]): row for row in read_rows("autosettings/trials.csv")}
     assert {size: row["status"] for size, row in rows.items()} == {
         32: "ok",
@@ -296,7 +297,7 @@ def test_a_megatron_script_tunes_itself():
     best = json.loads(done.stdout)
     assert [(each["measured"], each["memory_measured"]) for each in best] == [(True, True)] * 3, done.stderr
     assert f"--micro-batch-size {best[0]['micro_batch']}" in done.stderr.partition("#1:")[2].splitlines()[0]
-    assert {path.suffix for path in Path("autosettings").rglob("*.*")} <= {".csv", ".json", ".log"}
+    assert {path.suffix for path in Path("autosettings").rglob("*.*")} <= {".csv", ".json", ".jsonl", ".log"}
 
 
 def namespace(*flags):

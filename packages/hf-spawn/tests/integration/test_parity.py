@@ -65,6 +65,7 @@ TRAINER = """
 """
 # These differ between two runs of torchrun too.
 OF_THE_RUN = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+ONLY_OURS = ("HF_NUMA_BOUND", "HF_SPAWN_KEEPER_SOCKET")
 
 
 def compare(jobs, flags, target, args=()):
@@ -82,6 +83,8 @@ def compare(jobs, flags, target, args=()):
     for ours, theirs in zip(results["ours"], results["theirs"], strict=True):
         if "TORCHELASTIC_SIGNALS_TO_HANDLE" not in theirs["environment"]:  # older torchruns lack it
             del ours["environment"]["TORCHELASTIC_SIGNALS_TO_HANDLE"]
+        for name in ONLY_OURS:
+            ours["environment"].pop(name, None)
         assert ours["environment"] == theirs["environment"]
     assert results["ours"] == results["theirs"]
     return results["ours"][0]

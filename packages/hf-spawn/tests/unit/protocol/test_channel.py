@@ -1,14 +1,14 @@
 import os
 
 from hf_spawn._protocol.channel import Channel, write_event
-from hf_spawn._protocol.events import Collectives, Exiting, Raised, Warned
+from hf_spawn._protocol.events import Answered, Exiting, Raised, Warned
 
 
 def test_events_arrive_typed_in_order_and_once_amid_a_stack_dump():
     sent = [
         Warned("é"),
         Raised("Oops", 'line\n\x1e{"kind": "x"}\n', False),
-        Collectives([{"n": 1}]),
+        Answered({"n": [1]}, "AAAA"),
         Exiting(3, "", True),
     ]
     channel = Channel()
