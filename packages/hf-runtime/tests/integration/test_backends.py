@@ -124,6 +124,18 @@ def test_a_forked_helper_survives_the_warning_and_still_obeys_terminate():
     assert run(python(code), **KUBERNETES).stdout == "-15 False\n"
 
 
+def test_a_warning_while_the_interpreter_shuts_down_does_not_fail_a_finished_job():
+    code = """
+        class Late:
+            def __del__(self, warn=signal.raise_signal, number=signal.SIGUSR2, write=os.write):
+                warn(number)
+                write(1, b"survived")
+        start()
+        sys.late = Late()
+    """
+    assert run(python(code), **KUBERNETES).stdout == "survived"
+
+
 def test_loader_workers_survive_a_signal_to_every_process_and_hear_nothing():
     pytest.importorskip("torch")
     code = """

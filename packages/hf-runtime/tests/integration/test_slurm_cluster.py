@@ -73,6 +73,8 @@ done
 echo ready
 while sleep 600; do :; done
 """
+# Bash runs this before the batch script. On a busy machine a second attempt would meet the short limit again.
+ON_RESTART = "((${SLURM_RESTART_COUNT:-0} == 0)) || scontrol update JobId=$SLURM_JOB_ID TimeLimit=60"
 
 
 class Cluster:
@@ -87,6 +89,8 @@ class Cluster:
     def submit(self, name, *options, **env):
         folder = self.folder / name
         folder.mkdir()
+        (folder / "on-restart").write_text(ON_RESTART)
+        env["BASH_ENV"] = folder / "on-restart"
         arguments = ["--parsable", f"--chdir={folder}", "--output=log", *options, SBATCH_FILE, JOB, folder]
         job = self.call("sbatch", *arguments, **{"NPROC_PER_NODE": 2, "HF_RUNTIME_STATE_DIR": folder, **env})
         self.jobs[name] = job.strip()

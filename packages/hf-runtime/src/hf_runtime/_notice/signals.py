@@ -3,6 +3,7 @@
 USR2 and not USR1, which NCCL may catch.
 """
 
+import atexit
 import inspect
 import os
 import signal
@@ -29,6 +30,8 @@ class _Handler:
 def install(on_notice: Callable[[int], None]) -> None:
     for number in NOTICES:
         signal.signal(number, _Handler(on_notice, signal.getsignal(number)))
+    # Python drops its handlers before it unloads torch, and a warning in that second would kill a finished job.
+    atexit.register(signal.signal, signal.SIGUSR2, signal.SIG_IGN)
 
 
 def leave_forked_child() -> None:
