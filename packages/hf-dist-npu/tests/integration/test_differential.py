@@ -127,6 +127,7 @@ def compare(folder, cases, size, seed, share_that_meet):
         if place in PLACES
     ]
     draw.shuffle(tests)
+    (folder / "pytest.ini").touch()  # nox keeps its temporary files in the checkout
     (folder / "conftest.py").write_text(RECORDER)
     (folder / "test_generated.py").write_text("\n".join([HEAD, *tests]))
     results = []

@@ -34,6 +34,11 @@ def test_steps_are_life_until_they_stop():
     assert run([*WATCHED, *python(code)], status=124).stdout == "stepped\n"
 
 
+def test_a_shorter_limit_counts_from_when_it_is_set():
+    code = "time.sleep(3.5); set_watchdog_time(3); time.sleep(1); print('in time')"
+    assert run([*WATCHED, *python(code)]).stdout == "in time\n"
+
+
 def test_a_save_and_a_restore_are_not_hangs(tmp_path):
     pytest.importorskip("torch")
     code = f"c = Checkpointer('{tmp_path}'); c.save(1, dict(x=Slow())); print(c.restore(dict(x=Slow())))"

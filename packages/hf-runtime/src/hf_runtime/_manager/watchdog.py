@@ -47,10 +47,10 @@ class Watchdog:
         told = launcher_history.alive_at(self._history_dir)
         if told and told > self._launcher_alive_at + _LAUNCHER_JITTER_S:
             self._launcher_alive_at = told
-        signs = (self._child.bytes_heard, activity.touched_ns(), self._launcher_alive_at)
+        limit_s = self._ipc.watchdog_s  # a new one counts from now, not from the start of a long silence
+        signs = (self._child.bytes_heard, activity.touched_ns(), self._launcher_alive_at, limit_s)
         if signs != self._signs or self._child.waits_for_reader:
             self._signs, self._alive_at = signs, now
-        limit_s = self._ipc.watchdog_s
         if is_suspending or activity.is_running(Task.SUSPEND):
             limit_s = max(limit_s, self._grace_s)
         if activity.is_running(Task.CHECKPOINT):

@@ -518,4 +518,5 @@ def in_a_world_bound_to_an_npu(rank, folder):
 
 
 def test_a_world_bound_to_an_npu_saves_and_restores(tmp_path):
+    pytest.importorskip("torch", minversion="2.7")  # before that, device_id had to be a GPU
     assert on_ranks(2, in_a_world_bound_to_an_npu, tmp_path) == [(1, [0, 0]), (1, [1, 1])]
