@@ -45,6 +45,24 @@ def test_a_save_and_a_restore_are_not_hangs(tmp_path):
     assert run([*WATCHED, *python(SLOW + code + "; time.sleep(600)")], status=124).stdout == "1\n"
 
 
+def test_a_snapshot_is_spared_but_for_less_long_than_a_save(tmp_path):
+    pytest.importorskip("torch")
+    manager = """
+        from hf_runtime import _cli, _manager
+        import hf_runtime._manager.watchdog
+        _manager.watchdog._LONGEST_SNAPSHOT_S = 4
+        sys.exit(_cli.main())
+    """
+    job = f"""
+        class Stuck:
+            def state_dict(self):
+                set_watchdog_time(1); time.sleep(600)
+            load_state_dict = state_dict
+        Checkpointer('{tmp_path}').snapshot(1, dict(x=Stuck()))
+    """
+    assert "no output for 4 s" in run([*python(manager), "run", "--", *python(job)], status=124).stderr
+
+
 @pytest.mark.parametrize("poll", ["should_suspend", "receive_suspend_command"])
 def test_the_jobs_own_save_for_a_suspend_has_the_grace(poll):
     code = f"""

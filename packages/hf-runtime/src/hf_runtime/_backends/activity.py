@@ -18,6 +18,7 @@ class Task(enum.IntEnum):
 
     CHECKPOINT = 0
     SUSPEND = 1
+    SNAPSHOT = 2
 
 
 def path_beside(socket: str) -> str:

@@ -12,6 +12,7 @@ from hf_runtime._manager.ipc_resources import IpcResources
 _log = logging.getLogger("hf_runtime")
 _LONGEST_TICK_S = 0.5
 _LONGEST_CHECKPOINT_S = 3600.0  # a dead file system must not hold the job for ever
+_LONGEST_SNAPSHOT_S = 300.0  # it waits for the device, so a collective that hangs there shows in it
 _LAUNCHER_LAG_S = 5.0  # it hears from other nodes and writes about once a second, and later on a busy node
 _LAUNCHER_JITTER_S = 0.5  # it works that time out afresh for each write
 
@@ -55,6 +56,8 @@ class Watchdog:
             limit_s = max(limit_s, self._grace_s)
         if activity.is_running(Task.CHECKPOINT):
             limit_s = max(limit_s, _LONGEST_CHECKPOINT_S)
+        if activity.is_running(Task.SNAPSHOT):
+            limit_s = max(limit_s, _LONGEST_SNAPSHOT_S)
         if now - self._alive_at <= limit_s + (_LAUNCHER_LAG_S if told else 0):
             return None
         if self._child.is_at_debugger_prompt() or self._is_blind():

@@ -67,8 +67,9 @@ def phase(name: str) -> Iterator[None]:
     """For "saving", "snapshotting" and "restoring". Inside a phase of the same name it adds nothing."""
     with contextlib.ExitStack() as stack:
         if not _phases:
-            current().show_task(Task.CHECKPOINT, True)
-            stack.callback(current().show_task, Task.CHECKPOINT, False)
+            task = Task.SNAPSHOT if name == "snapshotting" else Task.CHECKPOINT
+            current().show_task(task, True)
+            stack.callback(current().show_task, task, False)
         if _phases[-1:] != [name] and (launcher := _launcher()):
             stack.enter_context(launcher.phase(name))
         _phases.append(name)
