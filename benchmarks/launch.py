@@ -58,7 +58,9 @@ def measure(module: str, script: Path, ranks: int) -> dict[str, float]:
 
 
 def cpu_seconds(processes: list[psutil.Process]) -> float:
-    return sum(process.cpu_times().user + process.cpu_times().system for process in processes)
+    """From the scheduler: the kernel's usual count goes in ticks of 10 ms, too coarse for an idle process."""
+    files = (file for process in processes for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"))
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
 def main() -> None:
