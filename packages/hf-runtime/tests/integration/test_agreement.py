@@ -70,6 +70,7 @@ def test_a_group_agrees_among_itself_without_the_default_device():
 def without_cpu_collectives(rank, store):
     from torch.testing._internal.distributed import fake_pg  # noqa: F401 - registers the backend
 
+    dist.barrier()  # the other rank may still be connecting
     dist.destroy_process_group()
     dist.init_process_group("fake", store=dist.FileStore(store, 2), rank=rank, world_size=2)
     hf_runtime.start()

@@ -504,6 +504,7 @@ def test_a_deepspeed_engine_resumes_exactly_in_each_zero_stage(tmp_path):
 def in_a_world_bound_to_an_npu(rank, folder):
     """The backend is registered as torch_npu does it, for NPU tensors only. gloo is underneath."""
     dist, npu = torch.distributed, types.ModuleType("npu")
+    dist.barrier()  # the other rank may still be connecting
     dist.destroy_process_group()
     vars(npu).update(is_available=bool, is_initialized=bool, device_count=lambda: 8, current_device=int)
     torch.utils.rename_privateuse1_backend("npu")
