@@ -129,6 +129,21 @@ def test_a_breakpoint_works_on_a_terminal_and_only_its_prompt_is_spared(tmp_path
         assert manager.wait(60) == 124
 
 
+def test_a_command_at_a_debuggers_prompt_has_time_to_run_however_late_it_is_typed(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import sys, time, hf_runtime\n"
+        "sys.modules['readline'] = None\n"  # its echo would count as output
+        "hf_runtime.set_watchdog_time(3)\nbreakpoint()\npass"
+    )
+    with on_a_terminal([*WATCHED, sys.executable, tmp_path / "job.py"]) as (manager, expect, press):
+        expect(b"(Pdb) ")
+        time.sleep(2.3)
+        press(b"p time.sleep(1.5)\n")
+        assert b"Watchdog" not in expect(b"None\r\n")
+        press(b"c\n")
+        assert manager.wait(60) == 0
+
+
 def test_a_job_on_a_terminal_can_print_and_save_after_its_manager_is_killed(tmp_path):
     code = f"""
         start(); print("pid", os.getpid(), "."); until(should_suspend)

@@ -58,9 +58,12 @@ class Watchdog:
             limit_s = max(limit_s, _LONGEST_CHECKPOINT_S)
         if activity.is_running(Task.SNAPSHOT):
             limit_s = max(limit_s, _LONGEST_SNAPSHOT_S)
+        # Not only when the limit is up: by then the user may just have typed a command.
+        if now - self._alive_at > min(limit_s / 2, _LONGEST_TICK_S) and self._child.is_at_debugger_prompt():
+            self._alive_at = now
         if now - self._alive_at <= limit_s + (_LAUNCHER_LAG_S if told else 0):
             return None
-        if self._child.is_at_debugger_prompt() or self._is_blind():
+        if self._is_blind():
             self._alive_at = now
             return None
         return f"no output for {limit_s:g} s"
