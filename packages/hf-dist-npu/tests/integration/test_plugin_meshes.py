@@ -69,6 +69,17 @@ def passes_in_order(suite, pytester, order):
     assert len(recorded(pytester, "pid-*")) == 4
 
 
+def test_a_group_can_be_freed_while_its_thread_still_holds_a_tensor(suite):
+    source = """
+def test_it():
+    group = dist.new_group()
+    dist.barrier()
+    time.sleep(dist.get_rank())
+    dist.all_reduce(torch.ones(1), group=group, async_op=True)
+"""
+    suite(source, "--timeout=60", passed=1)
+
+
 def test_the_same_mesh_can_be_made_again_beside_one_that_lasts(suite, pytester):
     passes_in_order(suite, pytester, ["dtensor", "dtensor", "fixture", "dtensor", "fixture"])
 

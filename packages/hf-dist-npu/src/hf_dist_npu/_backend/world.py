@@ -1,8 +1,9 @@
 """Starting ranks under hf-spawn, and joining their world."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -56,11 +57,24 @@ class World:
                 store.set(f"all {stage}", "")
             if waits:
                 store.wait([f"all {stage}"])
-        # Older torch frees a group with the GIL held, and waits for gloo's threads, which need the GIL to
-        # free a tensor. A backend that outlives its group is freed without the GIL.
-        backend = dist.distributed_c10d._get_default_group()._get_backend(self.device)
-        dist.destroy_process_group()
-        del backend
+        with freeing_groups():
+            dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def freeing_groups() -> Iterator[None]:
+    """For a block that drops the last reference to a process group.
+
+    Older torch frees a group with the GIL held, and waits for gloo's threads, which need the GIL to
+    free a tensor. A backend that outlives its group is freed without the GIL.
+    """
+    from torch.distributed.distributed_c10d import _world as torch_world
+
+    backends = [group._get_backend(kind) for group in torch_world.pg_map for kind in group._device_types]
+    try:
+        yield
+    finally:
+        backends.clear()
 
 
 def is_launched() -> bool:

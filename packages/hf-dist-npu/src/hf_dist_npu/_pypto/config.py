@@ -13,6 +13,7 @@ from typing import Any
 from hf_dist_npu._backend import leases
 from hf_dist_npu._backend.accelerator import ACCELERATORS, detect
 from hf_dist_npu._backend.devices import LIST_VARIABLE, listed_devices, require_present
+from hf_dist_npu._backend.world import freeing_groups
 from hf_dist_npu._pypto.groups import checked, let_host_leave_last, require_agreement
 
 _BASE_PORT = 5000
@@ -131,10 +132,12 @@ class DistributedConfig:
         try:
             yield self.init_hccl_comm(logical_rank_id, group_info)
         finally:
-            if dist.is_initialized():
-                for group in self._groups.values() if had_world else [None]:
-                    dist.destroy_process_group(group)
-            self._groups.clear()
+            with freeing_groups():
+                if dist.is_initialized() and not had_world:
+                    dist.destroy_process_group()
+                while self._groups and dist.is_initialized():
+                    dist.destroy_process_group(self._groups.pop(next(iter(self._groups))))
+                self._groups.clear()
 
     def get_group(self, name: str = "global") -> Any:
         """The torch process group that `init_hccl_comm` made for a name, to pass to collectives."""

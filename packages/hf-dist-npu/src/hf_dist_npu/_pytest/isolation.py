@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _world as torch_world
 
-from hf_dist_npu._backend.world import World
+from hf_dist_npu._backend.world import World, freeing_groups
 from hf_dist_npu._pytest import stale_groups
 
 
@@ -62,7 +62,9 @@ class Isolation:
         kept = {self._default_group}.union(*(groups for groups, _ in self._kept.values()))
         doomed = [group for group in torch_world.pg_map if group not in kept]
         if doomed or torch_world.group_count != self._group_count:  # a test may destroy its own, too
-            stale_groups.destroy(doomed)
+            with freeing_groups():
+                stale_groups.destroy(doomed)
+                doomed.clear()
         self._group_count = torch_world.group_count
         return int(self._group_count)
 
