@@ -144,6 +144,21 @@ def test_a_command_at_a_debuggers_prompt_has_time_to_run_however_late_it_is_type
         assert manager.wait(60) == 0
 
 
+def test_a_debuggers_prompt_may_arrive_a_letter_at_a_time(tmp_path):
+    """Readline writes it so when Python's output is unbuffered."""
+    (tmp_path / "job.py").write_text(
+        "import os, time, hf_runtime\n"
+        "for letter in '(Pdb) ': os.write(1, letter.encode()); time.sleep(0.05)\n"
+        "hf_runtime.set_watchdog_time(1)\nos.write(1, b'ready')\nos.read(0, 1)\nos.write(1, b'went on')"
+    )
+    with on_a_terminal([*WATCHED, sys.executable, tmp_path / "job.py"]) as (manager, expect, press):
+        expect(b"ready")
+        time.sleep(2)
+        press(b"\n")
+        assert b"Watchdog" not in expect(b"went on")
+        assert manager.wait(60) == 0
+
+
 def test_a_job_on_a_terminal_can_print_and_save_after_its_manager_is_killed(tmp_path):
     code = f"""
         start(); print("pid", os.getpid(), "."); until(should_suspend)

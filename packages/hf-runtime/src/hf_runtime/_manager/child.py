@@ -135,6 +135,7 @@ class Child:
         return read_end, write_end
 
     def _relay(self, source: int, outlet: Outlet) -> None:
+        tail = b""
         with (
             open(source, "rb", buffering=0) as channel,
             contextlib.suppress(OSError),
@@ -142,7 +143,8 @@ class Child:
             while data := channel.read(1 << 16):
                 self._blocked.add(outlet)
                 self.bytes_heard += len(data)
-                self._has_prompted = self._has_prompted or bool(_DEBUGGER_PROMPT.search(data[-4096:]))
+                tail = (tail + data)[-4096:]  # readline may write its prompt a letter at a time
+                self._has_prompted = self._has_prompted or bool(_DEBUGGER_PROMPT.search(tail))
                 if outlet.is_terminal:
                     _copy_size(outlet.descriptor, source)
                 outlet.relay(data)
