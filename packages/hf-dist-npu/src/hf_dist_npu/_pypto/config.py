@@ -133,10 +133,12 @@ class DistributedConfig:
             yield self.init_hccl_comm(logical_rank_id, group_info)
         finally:
             with freeing_groups():
-                if dist.is_initialized() and not had_world:
-                    dist.destroy_process_group()
-                while self._groups and dist.is_initialized():
-                    dist.destroy_process_group(self._groups.pop(next(iter(self._groups))))
+                if dist.is_initialized():
+                    if had_world:
+                        for name in self._groups:  # a variable holding a group would outlive this block
+                            dist.destroy_process_group(self._groups[name])
+                    else:
+                        dist.destroy_process_group()
                 self._groups.clear()
 
     def get_group(self, name: str = "global") -> Any:
