@@ -38,7 +38,16 @@ WITHOUT_TORCH = [package for package in PACKAGES if package != "hf-dist-npu"]
 PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 TORCHES = {"oldest": "torch==2.6.0", "newest": "torch"}
 LINTERS = ["ruff", "mypy", "import-linter", "types-psutil"]
-TRAINING_LIBRARIES = ["transformers", "accelerate", "lightning", "deepspeed", "torchdata", "megatron-core"]
+TRAINING_LIBRARIES = [
+    "transformers",
+    "accelerate",
+    "peft",
+    "datasets",
+    "lightning",
+    "deepspeed",
+    "torchdata",
+    "megatron-core",
+]
 TEST_TOOLS = [
     *TRAINING_LIBRARIES,
     "py-spy",
