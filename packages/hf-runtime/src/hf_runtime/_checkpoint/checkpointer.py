@@ -91,8 +91,12 @@ class Checkpointer:
         self.wait()
         with watchers.phase("restoring"):
             ranks = self._join()
+            from hf_runtime._checkpoint.state.capture import check
+
             try:
                 restored = self._restore(ranks, state, step, partial)
+                if not partial:  # afterwards, since placeholders have their real values only now
+                    ranks.each(lambda: check(state, is_fresh=restored is None))
             except CheckpointError as error:
                 raise CheckpointError(f"Cannot resume from {self.directory}: {error}.") from error
             progress.restored(restored, first_rank=ranks.rank == 0, is_resume=not partial)

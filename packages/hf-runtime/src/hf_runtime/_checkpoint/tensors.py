@@ -183,6 +183,14 @@ def pieces(tensor: Any) -> list[Piece]:
     return [Piece(tuple(offsets), _data(local)) for offsets, local in found if local.numel()]
 
 
+def pieces_of(name: str, tensor: Any) -> list[Piece]:
+    """Like `pieces`, with the tensor's name in a refusal."""
+    try:
+        return pieces(tensor)
+    except CheckpointError as error:
+        raise CheckpointError(f"{name} {error}") from None
+
+
 def _data(local: torch.Tensor) -> torch.Tensor:
     plain = _unwrapped(local)
     if plain is None:

@@ -272,7 +272,8 @@ class CannotBeUnpickled(Exception):
         (lambda: iter(torch.utils.data.DataLoader([1])), "x does not survive pickling"),
     ],
 )
-def test_what_could_not_be_restored_is_refused_by_the_save(tmp_path, build, message):
+def test_what_could_not_be_restored_is_refused_at_first_sight(tmp_path, build, message):
+    assert message in refusal(Checkpointer(tmp_path).restore, {"x": build()})
     assert message in refusal(Checkpointer(tmp_path).save, 1, {"x": build()}, background=True)
     assert list(tmp_path.iterdir()) == []
 

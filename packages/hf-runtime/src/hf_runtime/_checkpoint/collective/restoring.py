@@ -67,10 +67,7 @@ class Restore:
         made = {}
         for path in sorted(stored, key=lambda path: not isinstance(self._state.part_at(path)[0], Model)):
             made[path] = targets.make(path, stored[path])
-            try:
-                pieces = tensors.pieces(made[path])
-            except CheckpointError as error:
-                raise CheckpointError(f"{tree.dotted(path)} {error}") from None
+            pieces = tensors.pieces_of(tree.dotted(path), made[path])
             self._reads += self._reader.plan(stored[path], pieces)
             self._targets.append((stored[path], made[path]))
         self._loaded = tree.map_leaves(self._chosen, made.get)
@@ -101,7 +98,7 @@ class FromMemory(Restore):
         super().__init__(ranks, state)
 
         def begin() -> None:
-            self._state, self._reader = State(state), snapshot
+            self._state, self._reader = State(state).read(), snapshot
             self._source = Source(snapshot.rank_file(), ranks.size, ranks.size, partial)
             self._chosen = self._state.choose(self._source)
 
@@ -124,7 +121,7 @@ class FromFolder(Restore):
         """Found only in version 1. Later manifests say it."""
 
         def begin() -> bool:
-            self._state = State(state)
+            self._state = State(state).read()
             self._source = Source(
                 outlines.read(folder, ranks.rank % saved_ranks), saved_ranks, ranks.size, partial
             )

@@ -9,6 +9,7 @@ import torch
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.state import outlines, randomness, tree
 from hf_runtime._checkpoint.state.live import State
+from hf_runtime._checkpoint.state.parts.model import Model
 from hf_runtime._checkpoint.tensors import Stored
 from hf_runtime._errors import CheckpointError
 
@@ -28,19 +29,33 @@ class Capture(NamedTuple):
     warnings: list[str]
 
 
+def check(live: Mapping[str, Any], *, is_fresh: bool = False) -> None:
+    """Refuses at the start of a job what a save would refuse. It calls no `state_dict`, and so no collective.
+
+    Only a job that `is_fresh`, and so has no run to lose, is refused over its position in the data.
+    """
+    state = State(live)
+    for path, part in state.parts.items():
+        part.check()
+        if is_fresh and (loss := part.loss()):
+            raise part.refuse(loss)
+        for name, parameter in part.live.named_parameters() if isinstance(part, Model) else ():
+            if tensors.is_dense(parameter):
+                tensors.pieces_of(tree.dotted((*path, name)), parameter)
+    outline = tree.map_leaves(state.plain_values(), lambda _, leaf: None if tensors.is_dense(leaf) else leaf)
+    _pickled({"outline": outline}, state)
+
+
 def capture(live: Mapping[str, Any], rank: int) -> Capture:
     """Its tensors are the live ones."""
-    state = State(live)
+    state = State(live).read()
     taken: dict[str, Taken] = {}
 
     def replace(path: tree.Path, leaf: Any) -> Any:
         if not tensors.is_dense(leaf):
             return leaf
         name = tree.dotted(path)
-        try:
-            pieces = tensors.pieces(leaf)
-        except CheckpointError as error:
-            raise CheckpointError(f"{name} {error}") from None
+        pieces = tensors.pieces_of(name, leaf)
         while name in taken:  # {"a.b": x} and {"a": {"b": y}} spell the same
             name += "'"
         device_type = pieces[0].tensor.device.type if pieces and not pieces[0].tensor.is_cpu else "cpu"
@@ -52,18 +67,21 @@ def capture(live: Mapping[str, Any], rank: int) -> Capture:
 
     outline = tree.map_leaves(state.capture(), replace)
     whole = {"outline": outline, "random": randomness.capture(), "facts": state.facts()}
+    return Capture(_pickled(whole, state), taken, state.warnings)
+
+
+def _pickled(whole: dict[str, Any], state: State) -> bytes:
     try:
         pickled = outlines.dumps(whole, lambda each: _look_for_live_objects(each, state))
         pickle.loads(pickled)
     except Exception as error:
-        name = next(
-            (tree.dotted(path) for path, leaf in tree.leaves(outline) if not _pickles(leaf)), "a value"
-        )
+        leaves = tree.leaves(whole["outline"])
+        name = next((tree.dotted(path) for path, leaf in leaves if not _pickles(leaf)), "a value")
         raise CheckpointError(
             f"{name} does not survive pickling ({type(error).__name__}: {error}). "
             "Give it state_dict and load_state_dict, or leave it out of `state`"
         ) from error
-    return Capture(pickled, taken, state.warnings)
+    return pickled
 
 
 def on_host(live: Capture, buffers: list[torch.Tensor]) -> Capture:

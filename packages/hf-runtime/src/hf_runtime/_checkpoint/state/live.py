@@ -37,8 +37,15 @@ class State:
         for path, part in self.parts.items():
             if type(part) is Optimizer and (model := Fsdp1Optimizer.model_of(part, models)):
                 self.parts[path] = Fsdp1Optimizer(part, model)
-        # Some of these are collectives, so all ranks make them before anything can fail on one.
+
+    def read(self) -> "State":
+        """Asks each part for its state. Some answer by a collective, so do it before anything can fail."""
         self.current = self._with_parts(self.tree, (), lambda part: part.current)
+        return self
+
+    def plain_values(self) -> Any:
+        """With None for each part."""
+        return self._with_parts(self.tree, (), lambda _: None)
 
     def _find_parts(self, subtree: Any, path: Path) -> None:
         for inner, value in tree.leaves(subtree, path, stop=Weights.handles):
@@ -139,6 +146,8 @@ class State:
 
     def capture(self) -> Any:
         """The tree to save. Its tensors are the live ones, not copies."""
+        for part in self.parts.values():
+            part.check()
         return self._with_parts(self.tree, (), lambda part: part.capture())
 
     def facts(self) -> dict[Path, dict[str, Any]]:

@@ -36,6 +36,13 @@ class Part:
     def handles(value: Any) -> bool:
         raise NotImplementedError
 
+    def check(self) -> None:
+        """Refuses what could never be restored, as far as that shows without a call of `state_dict`."""
+
+    def loss(self) -> str | None:
+        """Why no resume could find its position in the data, with the fix."""
+        return None
+
     @cached_property
     def current(self) -> Any:
         """Its state now, as a tree whose tensors are the live ones."""
@@ -106,7 +113,7 @@ class Stateful(Part):
     def current(self) -> Any:
         return self.live.state_dict()
 
-    def capture(self) -> Any:
+    def check(self) -> None:
         try:
             inspect.signature(self.live.load_state_dict).bind(None)
         except TypeError as error:
@@ -116,7 +123,6 @@ class Stateful(Part):
             ) from None
         except ValueError:  # a native method may have no signature
             pass
-        return self.current
 
     def parameters(self) -> Iterator[torch.Tensor]:
         for _, value in tree.leaves(getattr(self.live, "__dict__", {})):

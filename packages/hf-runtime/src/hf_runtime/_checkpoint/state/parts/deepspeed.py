@@ -77,12 +77,15 @@ class EngineOptimizer(Stateful):
     def handles(value: Any) -> bool:
         return is_a(value, "deepspeed.", "DeepSpeedOptimizer") and Stateful.handles(value)
 
-    @cached_property
-    def current(self) -> Any:
+    def check(self) -> None:
         if getattr(self.live, "swap_optimizer", False):
             raise self.refuse("keeps its state on NVMe, out of reach. Use the engine's own save_checkpoint")
         if getattr(self.live, "elastic_checkpoint", False):
             raise self.refuse("needs every rank's state to load its own. Turn elastic_checkpoint off")
+
+    @cached_property
+    def current(self) -> Any:
+        self.check()
         return self.live.state_dict()
 
     @property

@@ -1,6 +1,7 @@
 """Models, by the names of their entries, without the prefixes that wrappers add."""
 
 import contextlib
+import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -177,15 +178,12 @@ class Model(Weights):
             raise self.refuse(
                 f"is split by DeepSpeed's ZeRO-3, so it needs the {source.saved_ranks} ranks that saved it"
             )
-        self._check_engine()
+        self.check()
         return super().choose(source)
 
-    def capture(self) -> Any:
-        self._check_engine()
-        return self.current
-
-    def _check_engine(self) -> None:
-        if self._zero_3_partitions and not self.state.has_deepspeed:
+    def check(self) -> None:
+        parameters = self.live.parameters() if "deepspeed" in sys.modules else ()
+        if not self.state.has_deepspeed and any(hasattr(each, "ds_tensor") for each in parameters):
             raise self.refuse("is split by DeepSpeed's ZeRO-3. Put the engine in `state` in its place")
 
     def has_fixed_shape(self, name: str) -> bool:

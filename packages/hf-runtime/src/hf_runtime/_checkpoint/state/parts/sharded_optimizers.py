@@ -17,12 +17,15 @@ class ZeroRedundancy(Optimizer):
     def handles(value: Any) -> bool:
         return is_a(value, "torch.", "ZeroRedundancyOptimizer")
 
-    @cached_property
-    def current(self) -> Any:
+    def check(self) -> None:
         if self.live._overlap_with_ddp:
             raise self.refuse(
                 "steps inside DDP's hooks, where its state is out of reach. Turn overlap_with_ddp off"
             )
+
+    @cached_property
+    def current(self) -> Any:
+        self.check()
         packed = torch.optim.Optimizer.state_dict(self.live)  # the groups; its own state is empty
         keys = [key for group in packed["param_groups"] for key in group["params"]]
         local = self.live.optim.state
