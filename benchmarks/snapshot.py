@@ -27,7 +27,8 @@ CASES = {  # nodes, ranks on each, and whether the state is sharded
     "two ranks, replicas": (1, 2, False),
     "two nodes, sharded": (2, 1, True),
 }
-STEP_S = 1.5  # between snapshots on two nodes, in which the replicas travel
+# Between snapshots, by the number of nodes. The keeper takes its digests then, and the replicas travel.
+STEP_S = {1: 0.4, 2: 1.5}
 COLUMNS = ("copy, ms", "snapshot", "background", "async_save", "of which", "restore", "first one", "memory")
 TARGETS = ("", "<= 1.5", "", "", "< 0.5", "<= 3", "", "<= 2")
 
@@ -79,7 +80,7 @@ def measure(case: str, folder: Path) -> None:
 
     def in_copies(work: Callable, *arguments: object, **options: object) -> float:
         """Each measurement has its own yardstick, so that drift affects both alike."""
-        time.sleep(STEP_S * (nodes > 1))
+        time.sleep(STEP_S[nodes])
         copies_s.append(timed(copy))
         return timed(work, *arguments, **options) / copies_s[-1]
 

@@ -1,10 +1,12 @@
 import contextlib
+import functools
 import os
 
 import pytest
 
 from runtime_hai_platform import Platform
 from runtime_harness import CLUSTER_VARIABLES
+from runtime_snapshot_jobs import write_job
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +19,13 @@ def _off_any_real_cluster(monkeypatch):
 def hai():
     with contextlib.closing(Platform()) as platform:
         yield platform
+
+
+@pytest.fixture
+def job(tmp_path):
+    return functools.partial(write_job, tmp_path)
+
+
+@pytest.fixture
+def hf_spawn():
+    return pytest.importorskip("hf_spawn")

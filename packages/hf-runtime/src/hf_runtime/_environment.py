@@ -40,3 +40,10 @@ def is_first_rank() -> bool:
 def leads_its_node() -> bool:
     """Each node has a manager of its own, which this rank keeps informed."""
     return text("LOCAL_RANK") == "0"
+
+
+def is_on_one_node() -> bool:
+    """False also where the launcher does not say."""
+    if here := text("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return here == text("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")
+    return text("SLURM_NNODES") == "1" and text("WORLD_SIZE", default="unknown") == text("SLURM_NTASKS")

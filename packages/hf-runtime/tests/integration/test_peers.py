@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -5,6 +6,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,23 +14,25 @@ import pytest
 import hf_runtime
 from hf_runtime._notice.agreement import Agreement
 from hf_runtime._peers import joining, links
+from hf_runtime._peers.secrets import Secrets
 from hf_runtime._peers.tree import Tree, children_of
-from runtime_harness import on_ranks, run, unshare, until
+from runtime_harness import needs_root, on_ranks, run, unshare, until
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
+SECRETS = Secrets(Path("/proc/no-folder"))
 
 
 @pytest.fixture(params=["tcp", "store", "mixed"])
 def store(request, monkeypatch):
-    dial = joining._dial
+    dial = joining._Guest._by_tcp
 
-    def some_are_refused(address, secret, rank):
-        if request.param == "store" or (request.param == "mixed" and rank % 3 == 0):
+    def some_are_refused(guest, *arguments):
+        if request.param == "store" or (request.param == "mixed" and guest._rank % 3 == 0):
             raise ConnectionRefusedError
-        return dial(address, secret, rank)
+        return dial(guest, *arguments)
 
-    monkeypatch.setattr(joining, "_dial", some_are_refused)
+    monkeypatch.setattr(joining._Guest, "_by_tcp", some_are_refused)
     monkeypatch.setattr("hf_runtime._peers.tree._LINGER_S", 0.01)
     return dist.TCPStore("127.0.0.1", 0, is_master=True)
 
@@ -48,7 +52,7 @@ def test_every_rank_has_one_parent_and_few_links(size):
 
 def test_each_rank_gets_its_own_answer_however_large(store):
     def rank_main(rank):
-        tree = Tree(store, rank, 7)
+        tree = Tree(store, SECRETS, rank, 7)
         gathered = tree.gather(bytes([rank]) * (9 << 20 if rank == 3 else rank))
         answer = tree.scatter([each + b"!" for each in gathered])
         return set(answer), len(answer)
@@ -80,25 +84,118 @@ def test_an_offer_left_by_an_earlier_attempt_is_outlived():
     with socket.socket() as closed, ThreadPoolExecutor(1) as pool:
         closed.bind(("127.0.0.1", 0))
         port = closed.getsockname()[1]
-        store.set("offer/0", f'{{"host": "127.0.0.1", "port": {port}, "secret": "00", "name": "old"}}')
-        child = pool.submit(Tree, store, 1, 2)
-        until(lambda: store.check(["old/1/asks"]))
-        assert isinstance(Tree(store, 0, 2).children[0], links.SocketLink)
+        store.set("offer/0", f'{{"host": "127.0.0.1", "port": {port}, "name": "00"}}')
+        child = pool.submit(Tree, store, SECRETS, 1, 2)
+        until(lambda: store.check(["00/1/asks"]))
+        assert isinstance(Tree(store, SECRETS, 0, 2).children[0], links.SocketLink)
         child.result()
 
 
-def test_a_client_without_the_secret_is_turned_away_and_the_port_closes():
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+def offered(store):
+    until(lambda: store.check(["offer/0"]))
+    return "127.0.0.1", json.loads(store.get("offer/0"))["port"]
+
+
+class Guessed(Secrets):
+    """Knows all that the store holds, but cannot leave a file of ours."""
+
+    @contextlib.contextmanager
+    def left_in(self, place, name):
+        yield b""
+
+
+@pytest.fixture
+def one_try(monkeypatch):
+    monkeypatch.setattr(joining, "_TRIES", 1)
+
+
+def test_a_rank_without_the_secret_is_turned_away_and_the_port_closes(store, one_try):
     with ThreadPoolExecutor(1) as pool:
-        parent = pool.submit(Tree, store, 0, 2)
-        until(lambda: store.check(["offer/0"]))
-        address = ("127.0.0.1", json.loads(store.get("offer/0"))["port"])
-        with pytest.raises(ConnectionError):
-            joining._dial(address, b"another job's secret", 1)
-        Tree(store, 1, 2).gather(b"real")
+        parent = pool.submit(Tree, store, SECRETS, 0, 2)
+        address = offered(store)
+        with pytest.raises(hf_runtime.ClusterError, match=r"cannot prove to rank 0.*set HF_RUNTIME_SECRET"):
+            Tree(store, Guessed(Path("/proc/no-folder")), 1, 2)
+        Tree(store, SECRETS, 1, 2).gather(b"real")
         assert parent.result().gather(b"") == [b"", b"real"]
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
+    assert not list(Path("/dev/shm").glob(".hf-runtime-link-*"))
+
+
+@needs_root
+def test_a_secret_that_another_user_left_proves_nothing(tmp_path):
+    with SECRETS.left_in(0, name := os.urandom(16)) as secret:
+        assert SECRETS.found_in(0, name) == secret
+        (path,) = Path("/dev/shm").glob(f".*{name.hex()}")
+        assert oct(path.stat().st_mode) == "0o100600"
+        os.chown(path, 65534, 65534)
+        assert SECRETS.found_in(0, name) is None
+
+
+def test_nodes_that_share_only_the_checkpoint_folder_or_a_given_secret_can_link(
+    tmp_path, monkeypatch, one_try
+):
+    def link(*secrets):
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        return together(2, lambda rank: Tree(store, secrets[rank], rank, 2).gather(b"x"))[0]
+
+    nodes = [Secrets(tmp_path / "saved") for _ in range(2)]
+    for node, secrets in enumerate(nodes):
+        (own := tmp_path / str(node)).mkdir()
+        secrets._places = [own, own, tmp_path / "saved", own]
+    assert link(*nodes) == [b"x", b"x"]
+    assert not list(tmp_path.glob("*/.*"))
+    monkeypatch.setenv("HF_RUNTIME_SECRET", "as long as it has to be")
+    assert link(Secrets(tmp_path / "a"), Secrets(tmp_path / "b")) == [b"x", b"x"]
+    monkeypatch.setenv("HF_RUNTIME_SECRET", "short")
+    with pytest.raises(hf_runtime.ClusterError, match="at least 16 characters"):
+        Secrets(tmp_path)
+
+
+def test_a_greeting_for_a_swapped_address_cannot_be_passed_on(one_try):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    with ThreadPoolExecutor(2) as pool, socket.create_server(("127.0.0.1", 0)) as relay:
+        parent = pool.submit(Tree, store, SECRETS, 0, 2)
+        address, real = offered(store), store.get("offer/0")
+        store.set("offer/0", json.dumps(json.loads(real) | {"port": relay.getsockname()[1]}))
+        child = pool.submit(Tree, store, SECRETS, 1, 2)
+        with relay.accept()[0] as victim, socket.create_connection(address) as onward:
+            onward.sendall(victim.recv(1000))
+            assert onward.recv(1000) == bytes(32)
+            store.set("offer/0", real)
+            relay.close()
+        assert isinstance(parent.result().children[0], links.SocketLink)
+        child.result()
+
+
+def test_the_store_neither_shows_nor_changes_a_message_that_goes_through_it():
+    store, key = dist.HashStore(), os.urandom(32)
+    sender, receiver = (links.StoreLink(7, key, store, "c", has_dialled=each) for each in (True, False))
+    sender.send(b"the weights")
+    first = store.get("c/1/0")
+    assert b"weights" not in first
+    assert receiver.receive() == b"the weights"
+    sender.send(b"the moments")
+    genuine = store.get("c/1/1")
+    for forged in (first, *(genuine[:at] + bytes([genuine[at] ^ 1]) + genuine[at + 1 :] for at in (5, 30))):
+        again = links.StoreLink(7, key, store, "c", has_dialled=False)
+        store.set("c/1/0", first), store.set("c/1/1", forged)
+        again.receive()
+        with pytest.raises(links.PeerError, match="from rank 7 was changed on its way"):
+            again.receive()
+
+
+def test_idle_and_stray_connections_are_not_waited_for(monkeypatch):
+    monkeypatch.setattr(links, "TIMEOUT_S", 60)
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+        parent = pool.submit(Tree, store, SECRETS, 0, 2)
+        address = offered(store)
+        for number in range(300):
+            stray = stack.enter_context(socket.create_connection(address))
+            stray.sendall([b"", b"G", b"GET / HTTP/1.1\r\n" * 9][number % 3])
+        Tree(store, SECRETS, 1, 2)
+        assert isinstance(parent.result().children[0], links.SocketLink)
 
 
 def counts_sockets(rank, folder):

@@ -13,20 +13,20 @@ from hf_runtime._checkpoint.background import start_save, wait_for_saves
 from hf_runtime._checkpoint.garbage import uncollected
 from hf_runtime._checkpoint.rollback import Rollback
 from hf_runtime._checkpoint.storage import meeting
-from hf_runtime._checkpoint.storage.base import Entry, Storage, candidates
-from hf_runtime._checkpoint.storage.manifest import is_sound, manifest_or_damage
+from hf_runtime._checkpoint.storage.base import Entry, Storage
+from hf_runtime._checkpoint.storage.history import History, Point
+from hf_runtime._checkpoint.storage.manifest import readable
 from hf_runtime._checkpoint.storage.shared import SharedFolder
 from hf_runtime._errors import CheckpointError, as_integer
 from hf_runtime._files import NewerFormatError
 from hf_runtime._notice import watchers
-from hf_runtime._notice.listener import listener
 from hf_runtime._peers.tree import World
 
 if TYPE_CHECKING:
     from hf_runtime._checkpoint.collective.ranks import Ranks
-    from hf_runtime._checkpoint.collective.saving import Save
-    from hf_runtime._checkpoint.memory.recovery import Candidate
+    from hf_runtime._checkpoint.memory.loan import Loan
     from hf_runtime._checkpoint.memory.snapshots import Snapshots
+    from hf_runtime._checkpoint.resuming import Resumed
 
 _log = logging.getLogger("hf_runtime")
 _WARNINGS_SHOWN = 8
@@ -96,25 +96,29 @@ class Checkpointer:
             try:
                 restored = self._restore(ranks, state, step, partial)
                 if not partial:  # afterwards, since placeholders have their real values only now
-                    ranks.each(lambda: check(state, is_fresh=restored is None))
+                    ranks.each(lambda: check(state, is_fresh=restored.step is None))
             except CheckpointError as error:
                 raise CheckpointError(f"Cannot resume from {self.directory}: {error}.") from error
-            progress.restored(restored, first_rank=ranks.rank == 0, is_resume=not partial)
-        return restored
+            progress.restored(restored.step, first_rank=ranks.rank == 0, is_resume=not partial)
+        if ranks.rank == 0:
+            progress.announce(
+                f"There is no step to restore in {self.directory}."
+                if restored.step is None
+                else f"Restored {'part of ' * partial}step {restored.step} from {restored.source}."
+            )
+        return restored.step
 
     def _join(self) -> "Ranks":
         with _needing_torch():
             from hf_runtime._checkpoint.collective.ranks import Ranks
         if self._ranks is None or self._ranks.outdated:
-            self._ranks = Ranks()
+            self._ranks = Ranks.of_world(self.directory)
         return self._ranks
 
     def _memory(self) -> "Snapshots":
         with _needing_torch():
             from hf_runtime._checkpoint.memory import snapshots
-        memory = snapshots.of(self.directory)
-        memory.retention = (self._keep, self._keep_every)
-        return memory
+        return snapshots.of(self.directory)
 
     def _snapshot(self, step: int, state: Mapping[str, Any]) -> None:
         memory, rank = self._memory(), World().rank
@@ -125,10 +129,12 @@ class Checkpointer:
             self._rollback.reached(step)
             if rank == 0:  # or a restore would prefer those steps to this one
                 self._rollback.mark(self._storage)
-                if memory.newest is None or step < memory.newest.step:
-                    self._warn_of_later_step(step)
-            if memory.take(step, taken):
+            last = memory.newest
+            if memory.take(step, taken, (self._keep, self._keep_every)):
                 watchers.snapshotted(step)
+            if rank == 0 and (last is None or step < last.step) and memory.history:
+                with contextlib.suppress(OSError, CheckpointError):  # a snapshot needs no disk
+                    self._warn_of_others(Point(memory.history, step))
         except (CheckpointError, OSError) as error:
             raise CheckpointError(f"Step {step} has no snapshot: {error}.") from error
         # No rank hears from another here, and a stage or expert may be the only one with a warning.
@@ -143,42 +149,60 @@ class Checkpointer:
         from hf_runtime._checkpoint.state.capture import capture, on_host
 
         captures = {}
+        loans: list[Loan] = []
 
         def take() -> tuple[int, list[str], bool]:
             captures[ranks.rank] = taken = capture(state, ranks.rank)
             return step, taken.warnings, self._rollback.reached(step)
 
-        def compare(by_rank: list[tuple[int, list[str], bool]]) -> tuple[list[str], bool]:
+        def compare(by_rank: list[tuple[int, list[str], bool]]) -> tuple[list[str], bool, History]:
             steps, warnings, gone_back = zip(*by_rank, strict=True)
             if len(set(steps)) > 1:
                 raise CheckpointError(f"the ranks are saving different steps: {sorted(set(steps))}")
-            return list(dict.fromkeys(each for own in warnings for each in own)), any(gone_back)
+            distinct = list(dict.fromkeys(each for own in warnings for each in own))
+            return distinct, any(gone_back), memory.history or History.new()
 
         def copy() -> None:
             live = captures[ranks.rank]
-            captures[ranks.rank] = memory.lend(step, live) or on_host(live, self._buffers)
+            loans.extend(filter(None, [memory.lend(step, live)]))
+            captures[ranks.rank] = loans[0].capture if loans else on_host(live, self._buffers)
+
+        def check() -> None:
+            for loan in loans:
+                loan.check()
+
+        def take_back() -> None:
+            for loan in loans:
+                loan.take_back()
 
         try:
-            warnings, has_gone_back = ranks.each(take, compare)
+            warnings, has_gone_back, history = ranks.each(take, compare)
+            memory.history = history
             with contextlib.suppress(DiskFullError):  # the write meets it again, and knows the size
                 ranks.first(self._lock)
             if has_gone_back:  # the partial restore left the later snapshots in force
                 with memory.survey(ranks):
-                    memory.resume(ranks, None)
-            memory.saved(step)
+                    memory.resume(ranks, None, history)
+            memory.saved(step, (self._keep, self._keep_every))
             if background:  # after this, training may go on, and no step of the save touches a device
                 ranks.each(copy)
         except CheckpointError as error:
-            memory.take_back()
+            take_back()
             raise self._not_saved(step, str(error)) from error
         self._warn(ranks.rank, self._unheard(warnings))
         resumed_at = time.time() if background else None
 
         def write() -> None:
             try:
-                saved = self._write(ranks, step, save := Save(ranks, captures), began_at)
+                for loan in loans:
+                    loan.seal()
+                (save := Save(ranks, captures)).plan()
+                saved = save.store(self._storage, point := Point(history, step), began_at, check)
+            except CheckpointError as error:
+                raise self._not_saved(step, str(error)) from error
             finally:
-                memory.take_back()
+                take_back()
+            ranks.first(lambda: self._tidy(saved, point, save.not_finite))
             if not save.not_finite:
                 progress.saved(step, saved.path, began_at, first_rank=ranks.rank == 0, resumed_at=resumed_at)
 
@@ -191,29 +215,27 @@ class Checkpointer:
         meeting.wait_for_all(self.directory)
         self._storage.lock()
 
-    def _write(self, ranks: "Ranks", step: int, save: "Save", began_at: float) -> Entry:
-        try:
-            save.plan()
-            saved = save.store(self._storage, step, began_at)
-        except CheckpointError as error:
-            raise self._not_saved(step, str(error)) from error
-        ranks.first(lambda: self._tidy(saved, save.not_finite))
-        return saved
-
-    def _preferred_to(self, step: int) -> Entry | None:
-        later = [entry for entry in self._storage.entries() if entry.step > step]
-        return next((each for each in later if each.path not in self._unsound and is_sound(each)), None)
-
-    def _warn_of_later_step(self, step: int) -> None:
-        with contextlib.suppress(OSError, CheckpointError, NewerFormatError):  # a snapshot needs no disk
-            if preferred := self._preferred_to(step):
+    def _warn_of_others(self, point: Point) -> None:
+        """Of checkpoints that would keep a restore from `point`."""
+        found = readable(each for each in self._storage.entries() if each.path not in self._unsound)
+        sound = {entry: each.point for entry, each in found.items() if not each.objection}
+        for entry, other in sound.items():
+            if not point.history.includes(other):
                 warning = (
-                    f"A restore will prefer the later {preferred.path} to this run's snapshots. "
+                    f"{self.directory} also holds {other}, which this job has not restored. It is kept, and a "
+                    "later run will refuse to choose between the two. Give each job its own folder."
+                )
+            elif entry.step > point.step:
+                warning = (
+                    f"A restore will prefer the later {entry.path} to this run's steps. "
                     "Move it away, or roll back with restore(state, step=N)."
                 )
-                self._warn(0, self._unheard([warning]))
+            else:
+                continue
+            self._warn(0, self._unheard([warning]))
+            return
 
-    def _tidy(self, saved: Entry, not_finite: str | None) -> None:
+    def _tidy(self, saved: Entry, point: Point, not_finite: str | None) -> None:
         if not_finite:
             _log.warning(
                 "Step %d is saved, but %s is not finite. A restore will pass over it, and earlier steps are kept.",
@@ -224,14 +246,9 @@ class Checkpointer:
             if not not_finite:
                 self._rollback.mark(self._storage)
             self._storage.prune(saved, self._keep, self._keep_every, self._unsound)
-            preferred = self._preferred_to(saved.step)
+            self._warn_of_others(point)
         except (OSError, CheckpointError, NewerFormatError) as error:
             _log.warning("Step %d is saved, but the folder was not tidied: %s", saved.step, error)
-        else:
-            if preferred is not None:
-                _log.warning(
-                    "Step %d is saved, but a restore will prefer the later %s.", saved.step, preferred.path
-                )
 
     def _not_saved(self, step: int, reason: str) -> CheckpointError:
         return CheckpointError(
@@ -240,125 +257,25 @@ class Checkpointer:
 
     def _restore(
         self, ranks: "Ranks", state: MutableMapping[str, Any], step: int | None, partial: bool
-    ) -> int | None:
+    ) -> "Resumed":
         memory = self._memory()
-        with memory.survey(ranks) as snapshots:
-            if not snapshots:  # the last job's may be on its way to the disk
-                ranks.first(lambda: meeting.wait_for_all(self.directory))
-            entries = ranks.first(self._storage.entries)
-            if ranks.rank == 0 and (writer := self._storage.other_writer()):
-                _log.warning(
-                    "Another job (%s) is writing to %s, so this one cannot save there.",
-                    writer,
-                    self.directory,
-                )
-            problems, base, restored = [], None, None
-            for each in _in_order(entries, snapshots, step):
-                if isinstance(each, Entry):
-                    problem = self._try(ranks, each, state, is_asked_for=step is not None, partial=partial)
-                    if problem:
-                        problems.append(f"{each.path.name}: {problem}")
-                        self._unsound.add(each.path)
-                else:
-                    with uncollected():
-                        problem = self._try_snapshot(ranks, each, state, step is not None, partial)
-                if problem is None:
-                    restored, base = each.step, None if isinstance(each, Entry) else each.mark
-                    break
-            if problems and restored is None:
-                advice = "To start afresh, move them away" if step is None else "Choose another step"
-                raise CheckpointError(f"no checkpoint opens ({'; '.join(problems)}). {advice}")
-            own = snapshots[0] if snapshots and step is None else None
-            if own and restored is not None and restored > max(own.step, own.highest_saved):
-                warning = (
-                    f"Resuming from step {restored} in {self.directory}, though this job's last snapshot is of step "
-                    f"{own.step}. If another job wrote that checkpoint, give each job its own folder."
-                )
-                self._warn(ranks.rank, [warning])
-            self._rollback.restored(step, entries, (each.step for each in snapshots), partial=partial)
-            if partial:
-                memory.read_in_part = base
-            else:
-                memory.resume(ranks, base)
-        return restored
+        from hf_runtime._checkpoint.resuming import Resume
 
-    def _try_snapshot(
-        self,
-        ranks: "Ranks",
-        candidate: "Candidate",
-        state: MutableMapping[str, Any],
-        is_asked_for: bool,
-        partial: bool,
-    ) -> str | None:
-        """Restores `candidate`, or returns why it was passed over."""
-        from hf_runtime._checkpoint.collective import restoring
-        from hf_runtime._checkpoint.collective.saving import Save
+        said: set[str] = set()
 
-        memory, name = self._memory(), f"the snapshot of step {candidate.step}"
-        mine = ranks.everywhere(lambda: memory.read_by_me(candidate))
-        if not_finite := ranks.each(
-            lambda: restoring.first(each.not_finite() for each in mine.values()), restoring.first
-        ):
-            verb = "Restoring, as asked," if is_asked_for else "Skipping"
-            self._warn(ranks.rank, [f"{verb} {name}: its parameter {not_finite} is not finite."])
-            if not is_asked_for:
-                return "not finite"
-        restore = None
-        if candidate.ranks == ranks.size:
-            with contextlib.suppress(CheckpointError):  # the way through the disk fits more, or says why not
-                own = memory.own(ranks, candidate, mine)
-                restore = restoring.FromMemory(ranks, own, state, partial=partial)
-        if restore is None:
-            save = Save(ranks, {rank: each.capture for rank, each in mine.items()})
-            ranks.first(lambda: meeting.wait_for_all(self.directory))
-            entry = self._write(ranks, candidate.step, save, time.time())
-            return self._try(ranks, entry, state, is_asked_for=is_asked_for, partial=partial)
+        def warn(warnings: list[str]) -> None:
+            self._warn(ranks.rank, [each for each in warnings if each not in said])
+            said.update(warnings)
+
+        resume = Resume(ranks, self.directory, self._storage, memory, warn)
         try:
-            self._warn(ranks.rank, [f"In {name}: {warning}" for warning in restore.load()])
-        except CheckpointError as error:
-            raise CheckpointError(f"{name} is whole, but {error}") from error
-        return None
-
-    def _try(
-        self,
-        ranks: "Ranks",
-        entry: Entry,
-        state: MutableMapping[str, Any],
-        *,
-        is_asked_for: bool,
-        partial: bool,
-    ) -> str | None:
-        """Restores `entry`, or returns why it was passed over."""
-        from hf_runtime._checkpoint.collective import restoring
-
-        def passes_over(objection: str | None) -> bool:
-            if objection:
-                verb = "Restoring, as asked," if is_asked_for else "Skipping"
-                self._warn(ranks.rank, [f"{verb} the checkpoint {entry.path}: {objection}."])
-            return bool(objection) and not is_asked_for
-
-        def damaged(problem: str) -> str:
-            self._warn(ranks.rank, [f"Skipping the damaged checkpoint {entry.path}: {problem}"])
-            return problem
-
-        manifest = ranks.first(lambda: manifest_or_damage(entry))
-        if isinstance(manifest, str):
-            return damaged(manifest)
-        if passes_over(manifest.objection):
-            return f"{manifest.objection}, so only restore(step={entry.step}) loads it"
-        if problem := restoring.damage(ranks, entry, manifest):
-            return damaged(problem)
-        try:
-            restore = restoring.FromFolder(ranks, entry.path, manifest.ranks, state, partial=partial)
-            if passes_over(
-                objection := restore.not_finite and f"its parameter {restore.not_finite} is not finite"
-            ):
-                return f"{objection}, so only restore(step={entry.step}) loads it"
-            self._warn(ranks.rank, [f"{entry.path}: {warning}" for warning in restore.load()])
-        except CheckpointError as error:
-            raise CheckpointError(f"{entry.path.name} is whole, but {error}") from error
-        listener().last_save_s = manifest.save_s
-        return None
+            resumed = resume.run(state, step, partial=partial)
+        finally:
+            self._unsound |= resume.unsound
+        self._rollback.restored(step, resumed.entries, resumed.held, partial=partial)
+        if partial:
+            memory.read_in_part, memory.history = resumed.base, memory.history or resumed.history
+        return resumed
 
     def _unheard(self, warnings: list[str]) -> list[str]:
         unheard = [warning for warning in dict.fromkeys(warnings) if warning not in self._warned]
@@ -381,20 +298,6 @@ def _needing_torch() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise CheckpointError(f"Checkpointer needs torch 2.6 or later: {error}.") from error
-
-
-def _in_order(
-    entries: list[Entry], snapshots: list["Candidate"], step: int | None
-) -> list["Entry | Candidate"]:
-    """Those to try. Of a snapshot and a save of one step, the one that was made last comes first."""
-    found: list[Entry | Candidate] = [each for each in snapshots if step in (None, each.step)]
-    if found:
-        found += [each for each in entries if step in (None, each.step)]
-    else:
-        found += candidates(entries, step, in_memory=[each.step for each in snapshots])
-    return sorted(
-        found, key=lambda each: (-each.step, 1 if isinstance(each, Entry) else 2 * each.is_superseded)
-    )
 
 
 def _as_step(step: Any) -> int:

@@ -30,7 +30,8 @@ def export(directory: Path, step: int | None, model: str | None, output: Path) -
     if output.is_dir() or not output.parent.is_dir():
         raise CheckpointError(f"--output must name a file in a folder that exists, not {output}")
     problems = []
-    for entry in candidates(listing.found_in(directory), step):
+    listing.refuse_parted(entries := listing.found_in(directory), step)
+    for entry in candidates(entries, step):
         try:
             manifest = read_manifest(entry)
             problem = manifest.objection

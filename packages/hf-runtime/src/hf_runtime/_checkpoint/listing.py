@@ -5,7 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from hf_runtime._checkpoint.storage.base import Entry
-from hf_runtime._checkpoint.storage.manifest import DamagedError, is_checkpoint, read_manifest, verify_files
+from hf_runtime._checkpoint.storage.history import History, Point, parting
+from hf_runtime._checkpoint.storage.manifest import (
+    DamagedError,
+    is_checkpoint,
+    last_points,
+    read_manifest,
+    readable,
+    verify_files,
+)
 from hf_runtime._checkpoint.storage.retry import patiently
 from hf_runtime._checkpoint.storage.shared import SharedFolder
 from hf_runtime._errors import CheckpointError
@@ -16,10 +24,12 @@ def summarize(directory: Path, *, verify: bool) -> dict[str, Any]:
     """Without `verify`, it compares each file's size and reads only the manifests."""
     rows = [_describe(entry, verify) for entry in found_in(directory)]
     resumes_from = next((row["step"] for row in rows if row["health"] == "ok"), None)
+    last = last_points(readable(found_in(directory)).values(), None) if resumes_from is not None else []
     return {
         "directory": str(directory),
         "verified": verify,
-        "resumes_from": resumes_from,
+        "resumes_from": None if len(last) > 1 else resumes_from,
+        "parted": [{"step": each.step, "job": each.history.job} for each in last] if len(last) > 1 else [],
         "checkpoints": rows[::-1],
     }
 
@@ -32,13 +42,20 @@ def found_in(directory: Path) -> list[Entry]:
     return SharedFolder(directory).entries()
 
 
+def refuse_parted(entries: list[Entry], step: int | None) -> None:
+    if len(last := last_points(readable(entries).values(), step)) > 1:
+        advice = "Choose one with --step, or move" if step is None else "Move"
+        raise CheckpointError(f"Cannot choose a checkpoint: {parting(last)}. {advice} the other's away")
+
+
 def _describe(entry: Entry, verify: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"step": entry.step, "path": str(entry.path)}
-    row |= dict.fromkeys(("size_bytes", "ranks", "saved_at"))
+    row |= dict.fromkeys(("size_bytes", "ranks", "saved_at", "job"))
     try:
         manifest = read_manifest(entry)
         row["size_bytes"] = sum(int(each["bytes"]) for each in manifest.files.values())
         row["ranks"], row["saved_at"] = manifest.ranks, patiently(entry.manifest.stat).st_mtime
+        row["job"] = manifest.point.history.job or None
         verify_files(entry, manifest, sizes_only=not verify)
     except DamagedError as error:
         return row | {"health": "damaged", "problem": str(error)}
@@ -61,7 +78,13 @@ def render(summary: dict[str, Any]) -> str:
             f"{row['step']:>10}  {_size(row['size_bytes']):>10}  {row['ranks'] or '-':>5}  {saved:19}  {health}"
         )
     step = summary["resumes_from"]
-    lines += ["", "No step is fit to resume from." if step is None else f"The newest sound step is {step}."]
+    if parted := [Point(History(each["job"], {}), each["step"]) for each in summary["parted"]]:
+        lines += ["", f"A restore will refuse this folder: {parting(parted)}."]
+    else:
+        lines += [
+            "",
+            "No step is fit to resume from." if step is None else f"The newest sound step is {step}.",
+        ]
     if not summary["verified"]:
         lines.append("Only the files' sizes were checked. --verify reads every byte.")
     return "\n".join(lines)

@@ -1,11 +1,23 @@
 """Tells the listener how long a save takes, and the manager and hf-spawn which steps are safe."""
 
+import logging
+import sys
 import time
 from pathlib import Path
 
 from hf_runtime import _environment
 from hf_runtime._notice import watchers
 from hf_runtime._notice.listener import listener
+
+_log = logging.getLogger("hf_runtime")
+
+
+def announce(text: str) -> None:
+    """At level INFO. Python drops that level where a script has set up no logging, and this line is to be seen."""
+    if _log.hasHandlers() or _log.level > logging.INFO:
+        _log.info("%s", text)
+    elif sys.stderr:
+        sys.stderr.write(f"hf-runtime: {text}\n")
 
 
 def restored(step: int | None, *, first_rank: bool, is_resume: bool = True) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from hf_runtime._peers import links
 from hf_runtime._peers.links import PeerError
+from hf_runtime._peers.secrets import Secrets
 from hf_runtime._peers.tree import Tree, distributed, private_store
 
 _log = logging.getLogger("hf_runtime")
@@ -64,7 +65,7 @@ class _Relay:
 
 class Agreement:
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        tree = Tree(store, rank, size)
+        tree = Tree(store, Secrets(None), rank, size)
         self._ballot = _Relay(tree) if tree.children else tree
         self._is_pending = False
         self.leads = rank == 0

@@ -1,6 +1,11 @@
-"""Ordered messages between two ranks: over TCP, or through the job's store where TCP finds no way."""
+"""Ordered messages between two ranks: over TCP, or through the job's store where TCP finds no way.
+
+Each is signed with the link's key, so one that was forged, changed or repeated on its way is never handed on.
+"""
 
 import contextlib
+import hashlib
+import hmac
 import itertools
 import math
 import os
@@ -13,8 +18,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+from hf_runtime._errors import ClusterError
+
 TIMEOUT_S = 1800.0  # as torch's collectives
 _HEADER = struct.Struct("!?Q")  # whether it is a last word, and its length
+_SIGNATURE_BYTES = 16
+_KEEPALIVE_S = 30
 _STORE_CHUNK = 4 << 20  # a TCPStore takes 8 MiB a value
 _LONGEST_NAP_S = 0.02
 
@@ -26,6 +35,10 @@ class PeerError(RuntimeError):
 class PeerGoneError(PeerError):
     def __init__(self, rank: int) -> None:
         super().__init__(f"Connection closed by peer: rank {rank} has gone.")
+
+
+class StoreGoneError(PeerError):
+    pass
 
 
 def late(rank: int, timeout_s: float) -> PeerError:
@@ -52,26 +65,45 @@ def naps(rank: int, timeout_s: float) -> Iterator[None]:
 
 
 class Link(ABC):
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
+    def __init__(self, rank: int, key: bytes, has_dialled: bool) -> None:
+        self.rank, self._key, self._has_dialled = rank, key, has_dialled
+        self._sent = self._read_so_far = 0
         self.is_patient = False
         """Whether it waits without a limit, as for a snapshot that may be hours away."""
 
     def send(self, data: bytes) -> None:
         """That the peer has gone shows in the next `receive`, which may still have its last message."""
         with contextlib.suppress(PeerGoneError):
-            self._write(_HEADER.pack(False, len(data)) + data, TIMEOUT_S)
+            self._sent += 1
+            self._write(self._frame(data, self._sent), TIMEOUT_S)
 
     def receive(self, timeout_s: float | None = None) -> bytes:
         timeout_s = timeout_s or (math.inf if self.is_patient else TIMEOUT_S)
-        is_last_word, size = _HEADER.unpack(self._read(_HEADER.size, timeout_s))
-        data = self._read(size, timeout_s)
+        # The header is checked first, or a changed length would be waited for.
+        is_last_word, size = _HEADER.unpack(self._read_signed(_HEADER.size, -1, timeout_s))
+        self._read_so_far += 1
+        data = self._read_signed(size, 0 if is_last_word else self._read_so_far, timeout_s)
         if is_last_word:
             raise PeerError(data.decode())
         return data
 
+    def _frame(self, data: bytes, number: int) -> bytes:
+        """A last word has the number 0, since another thread may be sending."""
+        header, side = _HEADER.pack(number == 0, len(data)), self._has_dialled
+        return b"".join((header, self._sign(header, -1, side), data, self._sign(data, number, side)))
+
+    def _read_signed(self, size: int, number: int, timeout_s: float) -> bytes:
+        data, signature = self._read(size, timeout_s), self._read(_SIGNATURE_BYTES, timeout_s)
+        if not hmac.compare_digest(signature, self._sign(data, number, not self._has_dialled)):
+            raise PeerError(f"A message from rank {self.rank} was changed on its way.")
+        return data
+
+    def _sign(self, data: bytes, number: int, has_dialled: bool) -> bytes:
+        salt = struct.pack("!q?", number, has_dialled)
+        return hashlib.blake2b(data, key=self._key, salt=salt, digest_size=_SIGNATURE_BYTES).digest()
+
     def send_from(self, data: memoryview) -> None:
-        """For large data, whose size the peer knows. End such a link with `hang_up`: a last word would pass for data."""
+        """For large data, whose size and digest the peer knows. End such a link with `hang_up`: a last word would pass for data."""
         self.send(bytes(data))
         self.receive()  # so that a store holds one at a time
 
@@ -81,9 +113,8 @@ class Link(ABC):
 
     def close(self, error: PeerError) -> None:
         """The peer's `receive` will raise `error`. Ours, in any thread, ends too."""
-        text = str(error).encode()
         with contextlib.suppress(PeerError):
-            self._write(_HEADER.pack(True, len(text)) + text, 0)
+            self._write(self._frame(str(error).encode(), 0), 0)
         self.hang_up()
 
     @abstractmethod
@@ -100,10 +131,14 @@ _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 class SocketLink(Link):
-    def __init__(self, rank: int, connection: socket.socket) -> None:
-        super().__init__(rank)
+    def __init__(self, rank: int, key: bytes, connection: socket.socket, *, has_dialled: bool) -> None:
+        super().__init__(rank, key, has_dialled)
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Firewalls forget a connection that is idle from one save to the next.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            connection.setsockopt(socket.IPPROTO_TCP, option, _KEEPALIVE_S)
         self._socket = connection
         self._received = bytearray()
         _sockets.add(connection)
@@ -163,18 +198,26 @@ class SocketLink(Link):
 class StoreLink(Link):
     """A key for each chunk, which its reader deletes. A peer that is killed looks like a late one."""
 
-    def __init__(self, rank: int, store: Any, outbox: str, inbox: str) -> None:
-        super().__init__(rank)
+    def __init__(self, rank: int, key: bytes, store: Any, corner: str, *, has_dialled: bool) -> None:
+        super().__init__(rank, key, has_dialled)
         self._store = store
-        self._outbox = (f"{outbox}/{number}" for number in itertools.count())
-        self._inbox, self._chunks_read = inbox, 0
+        self._outbox = (f"{corner}/{has_dialled:d}/{number}" for number in itertools.count())
+        self._inbox, self._chunks_read = f"{corner}/{not has_dialled:d}", 0
         self._received = bytearray()
         self._is_open = True
 
     def _write(self, data: bytes, timeout_s: float) -> None:
         with store_errors():
             for start in range(0, len(data), _STORE_CHUNK):
-                self._store.set(next(self._outbox), data[start : start + _STORE_CHUNK])
+                name = next(self._outbox)
+                self._store.set(name, self._mask(name, data[start : start + _STORE_CHUNK]))
+
+    def _mask(self, name: str, data: bytes) -> bytes:
+        """Enciphers or deciphers, since anyone can read the store."""
+        stream = hashlib.shake_256(self._key + name.encode()).digest(len(data))
+        return (int.from_bytes(data, "little") ^ int.from_bytes(stream, "little")).to_bytes(
+            len(data), "little"
+        )
 
     def _read(self, size: int, timeout_s: float) -> bytes:
         while len(self._received) < size:
@@ -185,7 +228,7 @@ class StoreLink(Link):
                         raise PeerGoneError(self.rank)
                     if self._store.check([key]):
                         break
-                self._received += self._store.get(key)
+                self._received += self._mask(key, self._store.get(key))
                 self._store.delete_key(key)
             self._chunks_read += 1
         return _take(self._received, size)
@@ -198,10 +241,10 @@ class StoreLink(Link):
 def store_errors() -> Iterator[None]:
     try:
         yield
-    except PeerError:
+    except (PeerError, ClusterError):
         raise
     except RuntimeError as error:
-        raise PeerError(f"Connection closed by peer: the job's store has gone ({error}).") from None
+        raise StoreGoneError(f"Connection closed by peer: the job's store has gone ({error}).") from None
 
 
 def _take(received: bytearray, size: int) -> bytes:

@@ -15,6 +15,7 @@ from typing import Any
 from hf_runtime._peers import links
 from hf_runtime._peers.joining import join
 from hf_runtime._peers.links import PeerError, PeerGoneError, StoreLink
+from hf_runtime._peers.secrets import Secrets
 
 _LINGER_S = 5.0
 _numbers: "weakref.WeakKeyDictionary[Any, dict[str, Iterator[int]]]" = weakref.WeakKeyDictionary()
@@ -60,15 +61,15 @@ def children_of(rank: int, size: int) -> list[int]:
 class Tree:
     """All ranks make it together, and then make the same calls. One thread uses it at a time."""
 
-    def __init__(self, store: Any, rank: int, size: int, *, is_patient: bool = False) -> None:
+    def __init__(
+        self, store: Any, secrets: Secrets, rank: int, size: int, *, is_patient: bool = False
+    ) -> None:
         self.rank, self.size = rank, size
         self._pid = os.getpid()
         self._error: PeerError | None = None
         self._store = None
         parent, children = rank & (rank - 1) if rank else None, children_of(rank, size)
-        self._links = join(store, rank, parent, children)
-        for link in self._links.values():
-            link.is_patient = is_patient
+        self._links = join(store, secrets, rank, parent, children, is_patient=is_patient)
         self._parent = None if parent is None else self._links[parent]
         self.children = [self._links[child] for child in children]
         self.awaited = children[0] if parent is None and children else parent or 0

@@ -38,7 +38,7 @@ class Snapshots(Checkpointer):
         """Its step and its note."""
         found: dict[str, Any] = {"note": None, "version": None}
         with watchers.phase("restoring"):
-            step = self._restore(self._join(), found, None, partial=True)
+            step = self._restore(self._join(), found, None, partial=True).step
         if step is None:
             return None
         notes.check_version(found, self.directory)

@@ -345,5 +345,6 @@ def test_after_a_sigkill_in_a_save_the_resume_is_whole_and_no_older_than_reporte
         torn += any(folder.glob(".incomplete-*"))
     print(f"{torn} of {kills + 1} kills left a half-written or half-removed checkpoint")
     assert torn > 0, "no kill landed inside a save"
+    assert Checkpointer(folder).restore({"plain": 0}, partial=True) >= reported
     Checkpointer(folder, keep=1).save(reported + 9, {})
     assert len(steps_in(folder)) == 1

@@ -276,7 +276,7 @@ def test_a_read_error_is_retried_and_then_raised_but_never_taken_for_damage(
     with monkeypatch.context() as patch:
         opened = fail_reads(patch, name, number, lambda count: count % 3)
         assert restored(tmp_path) == (2, 2)
-        assert len(opened) == (3 if name == "manifest.json" else 6)  # to check it, and to load it
+        assert len(opened) == 6  # to check or choose it, and to load it
     fail_reads(monkeypatch, name, number, bool)
     assert f"failed 5 times with [Errno {number}]" in refusal(restored, tmp_path)
 

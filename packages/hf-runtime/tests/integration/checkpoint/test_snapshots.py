@@ -7,77 +7,15 @@ import shutil
 import socket
 import subprocess
 import sys
-import textwrap
 import types
 from pathlib import Path
 
-import psutil
 import pytest
 
 from hf_runtime import Checkpointer
 from runtime_checkpoint_kit import by_name, needs_fsdp_on_cpu, refusal, torch, warnings_logged
-from runtime_harness import PATIENCE_S, is_alive, on_ranks, python, run, started, unshare, until
-
-SPAWN = [sys.executable, "-m", "hf_spawn"]
-JOB = """
-import os, signal, sys, time, torch, torch.distributed as dist, hf_runtime
-folder, attempt = sys.argv[1], int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-store, rank, ranks = next(dist.rendezvous("env://"))
-dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank, world_size=ranks)
-checkpointer = hf_runtime.Checkpointer(folder)
-
-def at(step):
-    draw = lambda seed, count: torch.rand(count, generator=torch.Generator().manual_seed(seed))
-    return {"shared": draw(step, 2**21), "own": draw(1000 * step + rank + 1, 2**16), "step": step}
-
-def say(*words):
-    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
-
-def resume(**options):
-    step = checkpointer.restore(state := at(0), **options) or 0
-    assert all(torch.equal(state[key], at(step)[key]) for key in ("shared", "own")) and state["step"] == step
-    if rank == 0:
-        say("resumed", step)
-    return step
-
-def train(*steps):
-    for step in steps:
-        checkpointer.snapshot(step, at(step))
-        dist.barrier()
-        hf_runtime.should_suspend()
-
-def die():
-    dist.barrier()
-    signal.raise_signal(signal.SIGKILL) if rank == ranks - 1 else time.sleep(600)
-"""
-
-
-@pytest.fixture
-def job(tmp_path):
-    def write(code):
-        (tmp_path / "job.py").write_text(JOB + textwrap.dedent(code))
-        return [tmp_path / "job.py", tmp_path / "saved"]
-
-    return write
-
-
-@pytest.fixture
-def hf_spawn():
-    return pytest.importorskip("hf_spawn")
-
-
-def resumes(output):
-    return list(map(int, re.findall(r"resumed (\d+)", output)))
-
-
-def on_disk(folder):
-    return sorted(path.name for path in (folder / "saved").iterdir())
-
-
-def processes_of(folder):
-    """Those that were started with `TMPDIR=folder`. Without one, no snapshot's memory is left."""
-    everyone = psutil.process_iter(["environ"])
-    return [p for p in everyone if (p.info["environ"] or {}).get("TMPDIR") == str(folder) and is_alive(p.pid)]
+from runtime_harness import PATIENCE_S, on_ranks, python, run, started, unshare, until
+from runtime_snapshot_jobs import SPAWN, on_disk, processes_of, resumes
 
 
 def shared_file():
@@ -145,13 +83,11 @@ def test_another_job_sees_no_snapshot_and_a_killed_launcher_leaves_none(job, tmp
         assert any("memory.keeper" in " ".join(each.cmdline()) for each in processes_of(tmp_path))
         first.kill()
         until(lambda: not processes_of(tmp_path))
-    assert on_disk(tmp_path) == []
+    assert not list(tmp_path.glob("saved/step-*"))
 
 
 def test_torchrun_restarts_from_memory_and_its_last_failure_is_saved(job, tmp_path):
-    script = job(
-        "step = resume(); assert not os.path.exists(folder) or not os.listdir(folder); train(step + 3); die()"
-    )
+    script = job("step = resume(); assert not has_steps(); train(step + 3); die()")
     flags = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "--max-restarts", 1]
     done = run([sys.executable, "-m", "torch.distributed.run", *flags, *script], status=1, TMPDIR=tmp_path)
     assert resumes(done.stdout) == [0, 3]
@@ -211,7 +147,7 @@ def lopsided_job(rank, folder):
 def test_snapshots_of_only_some_ranks_are_not_passed_over_in_silence(tmp_path):
     (step, (warning,)), other = on_ranks(2, lopsided_job, tmp_path)
     assert (step, other) == (None, (None, []))
-    assert "that of step 4 lacks rank 1" in warning
+    assert "step 4 is passed over: rank 1 had not finished" in warning
 
 
 def looking_back_job(rank, folder):
@@ -234,31 +170,13 @@ def looking_back_job(rank, folder):
         assert after(f"{take}-d", [{"step": 10}, {"partial": True}, old_weights], take, 11) == (11, 1)
     with warnings_logged() as warnings:
         assert after("afresh", [], "snapshot", 1) == (20, 0)
-    assert re.match("A restore will prefer the later .*step-00000020 to this run's snapshots", warnings[0])
+    assert re.match("A restore will prefer the later .*step-00000020 to this run's steps", warnings[0])
     (checkpointer := Checkpointer(folder / "new")).snapshot(7, {})
     assert "no step 6; it has [7]" in refusal(checkpointer.restore, {}, step=6)
 
 
 def test_a_partial_restore_is_a_rollback_just_if_the_job_goes_on_from_there(tmp_path):
     on_ranks(1, looking_back_job, tmp_path)
-
-
-def sharing_job(rank, folder):
-    checkpointer = Checkpointer(folder / "ours")
-    checkpointer.snapshot(1, {})
-    checkpointer.save(2, {})
-    with warnings_logged() as warnings:
-        steps = [checkpointer.restore({})]
-        checkpointer.snapshot(3, {})
-        Checkpointer(folder / "theirs").save(9, {})
-        (folder / "theirs/step-00000009").rename(folder / "ours/step-00000009")
-        return [*steps, checkpointer.restore({})], warnings
-
-
-def test_a_later_checkpoint_that_the_job_did_not_save_is_not_taken_in_silence(tmp_path):
-    ((steps, (warning,)),) = on_ranks(1, sharing_job, tmp_path)
-    assert steps == [2, 9]
-    assert "last snapshot is of step 3. If another job" in warning
 
 
 def warning_job(rank, folder):
@@ -296,7 +214,7 @@ def viewing_job(rank, folder):
     for state in (views(0), {}):
         assert checkpointer.restore(state) == 2
         torch.testing.assert_close(state, views(2), rtol=0, atol=0)
-    return os.listdir(folder)
+    return list(folder.glob("step-*"))
 
 
 def test_views_of_one_tensor_and_changed_shapes_come_back_from_memory(tmp_path):
@@ -328,7 +246,7 @@ def sharded_job(rank, folder):
     checkpointer.snapshot(2, state)
     with warnings_logged() as warnings:
         restored = checkpointer.restore(state := build(1))
-    return restored, step(state) == expected, os.listdir(folder), [each[:8] for each in warnings]
+    return restored, step(state) == expected, list(folder.glob("step-*")), [each[:8] for each in warnings]
 
 
 @needs_fsdp_on_cpu
@@ -430,7 +348,7 @@ def test_a_spare_takes_over_a_killed_node_without_the_disk(job, tmp_path, hf_spa
         pytest.skip("needs root, unshare and iproute2")
     script = job("""
         step = resume()
-        assert not os.path.exists(folder) or not os.listdir(folder)
+        assert not has_steps()
         if attempt:
             train(step + 1); sys.exit()
         for step in range(1, 6):

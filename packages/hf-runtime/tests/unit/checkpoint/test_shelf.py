@@ -38,7 +38,7 @@ def test_a_kill_at_any_moment_leaves_the_last_step_that_all_ranks_took(tmp_path,
     for number in range(1, 9):
         sessions = [Session(shelf) for _ in range(RANKS)]
         for rank, session in enumerate(sessions):
-            session.join(rank, Run(number, RANKS, base), False, (None, None))
+            session.join(rank, Run(number, RANKS, base), False)
         done, under_way = [base.step if base else 0] * RANKS, {}
         for _ in range(dice.randrange(120)):
             rank = dice.choice([rank for rank in range(RANKS) if done[rank] == min(done)])
@@ -57,14 +57,48 @@ def test_a_kill_at_any_moment_leaves_the_last_step_that_all_ranks_took(tmp_path,
     os.close(shelf.pool.descriptor)
 
 
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize("seed", range(10))
+def test_ranks_that_run_steps_apart_keep_the_last_step_that_all_took(tmp_path, seed, nodes):
+    dice, shelves = random.Random(seed), [Shelf(tmp_path, str(node)) for node in range(nodes)]
+    sessions, done = [Session(shelves[rank % nodes]) for rank in range(RANKS)], [0] * RANKS
+    for rank, session in enumerate(sessions):
+        session.join(rank, Run(1, RANKS), False)
+    for _ in range(200):
+        rank = dice.choice([rank for rank in range(RANKS) if done[rank] < min(done) + 1 + seed % 5])
+        done[rank] += 1
+        for each, session in enumerate(sessions) if nodes > 1 else ():
+            session.lags(each, Mark(1, 0, min(done) - dice.randrange(1, 3)))  # the news is late
+        list(snapshot(sessions[rank], {}, rank, Mark(1, 0, done[rank])))
+        whole = whole_marks([shelf.inventory() for shelf in shelves])
+        assert (whole[0][0].step if whole else 0) == min(done)
+        assert len(shelves[rank % nodes].marks_of(rank)) <= done[rank] - min(done) + 3
+    for shelf in shelves:
+        os.close(shelf.pool.descriptor)
+
+
+def test_a_rank_far_ahead_holds_a_bounded_number_and_a_common_step_still_advances(tmp_path):
+    shelf = Shelf(tmp_path, "node")
+    sessions = [Session(shelf) for _ in range(RANKS)]
+    for rank, session in enumerate(sessions):
+        session.join(rank, Run(1, RANKS), False)
+    for step in range(1, 200):
+        for rank, session in enumerate(sessions):
+            if (own := step - 30 * (rank > 0)) > 0:
+                list(snapshot(session, {}, rank, Mark(1, 0, own)))
+        assert len(shelf.marks_of(0)) <= 11
+    assert whole_marks([shelf.inventory()])[0][0].step > 169 - 30
+    os.close(shelf.pool.descriptor)
+
+
 def test_a_lone_process_cannot_take_over_from_a_writer_until_that_has_gone(tmp_path):
     shelf, is_running = Shelf(tmp_path, "node"), True
     first, second = Session(shelf, lambda: is_running), Session(shelf)
-    assert first.join(0, Run(1, 1), False, (None, None), True)
-    assert not second.join(0, Run(2, 1), False, (None, None), True)
+    assert first.join(0, Run(1, 1), False, True)
+    assert not second.join(0, Run(2, 1), False, True)
     assert shelf.run == Run(1, 1)
     is_running = False
-    assert second.join(0, Run(2, 1), False, (None, None), True)
+    assert second.join(0, Run(2, 1), False, True)
     os.close(shelf.pool.descriptor)
 
 

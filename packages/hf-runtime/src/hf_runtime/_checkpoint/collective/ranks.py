@@ -4,12 +4,14 @@ import errno
 import pickle
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from hf_runtime._checkpoint.storage.retry import system_error
-from hf_runtime._errors import CheckpointError
+from hf_runtime._errors import CheckpointError, ClusterError
+from hf_runtime._peers.secrets import Secrets
 from hf_runtime._peers.tree import Tree, World, private_store
 
 _T = TypeVar("_T")
@@ -22,16 +24,23 @@ class DiskFullError(CheckpointError):
 class Ranks:
     """The world, on links of our own: a background save must not mix with training's collectives."""
 
-    def __init__(self, group: Any = None) -> None:
-        """A `group` that gathers and scatters as a `Tree` does takes the world's place."""
-        self._world = world = World()
-        if group is None:
-            store = private_store(dist.group.WORLD, "checkpoint") if world.size > 1 else None
-            group = Tree(store, world.rank, world.size)
-            weakref.finalize(self, group.close)
+    def __init__(self, group: Any) -> None:
+        """`group` gathers and scatters as a `Tree` does."""
+        self._world = World()
         self._tree = group
         self.rank: int = group.rank
         self.size: int = group.size
+
+    @classmethod
+    def of_world(cls, directory: Path) -> "Ranks":
+        world = World()
+        store = private_store(dist.group.WORLD, "checkpoint") if world.size > 1 else None
+        try:
+            ranks = cls(tree := Tree(store, Secrets(directory), world.rank, world.size))
+        except ClusterError as error:
+            raise CheckpointError(str(error)) from None
+        weakref.finalize(ranks, tree.close)
+        return ranks
 
     @property
     def outdated(self) -> bool:

@@ -1,7 +1,7 @@
 """One save. Every process takes each step. A process writes its own rank's state, or snapshots of several."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from hf_runtime._checkpoint.state import outlines
 from hf_runtime._checkpoint.state.capture import Capture
 from hf_runtime._checkpoint.storage import checksums, tensor_files
 from hf_runtime._checkpoint.storage.base import Entry, Storage
+from hf_runtime._checkpoint.storage.history import Point
 from hf_runtime._checkpoint.storage.manifest import rank_file
 from hf_runtime._errors import CheckpointError
 
@@ -57,14 +58,17 @@ class Save:
             offers.append(replicas.Offer(name, taken.stored.shape, taken.stored.dtype, taken.leader, chunks))
         return offers, not_finite, len(capture.pickled)
 
-    def store(self, storage: Storage, step: int, began_at: float) -> Entry:
-        """Call after `plan`."""
+    def store(
+        self, storage: Storage, point: Point, began_at: float, check: Callable[[], None] = lambda: None
+    ) -> Entry:
+        """Call after `plan`. Once all is written, `check` may still refuse what it was written from."""
         ranks, scratch = self._ranks, None
         try:
             scratch = folder = ranks.first(storage.begin)
             sealed = self._write(folder)
+            ranks.each(check)
             return ranks.first(
-                lambda: storage.commit(folder, step, sealed, time.time() - began_at, self.not_finite)
+                lambda: storage.commit(folder, point, sealed, time.time() - began_at, self.not_finite)
             )
         except CheckpointError as error:
             ranks.first(lambda: storage.discard(scratch) if scratch else None)

@@ -9,8 +9,10 @@ import threading
 from collections import Counter
 
 import torch
+import xxhash
 
 from hf_runtime._checkpoint.memory.pool import WINDOW_BYTES, in_pages
+from hf_runtime._checkpoint.memory.records import Record
 from hf_runtime._errors import CheckpointError
 
 _log = logging.getLogger("hf_runtime")
@@ -33,6 +35,7 @@ class Arena:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self._orphaned_in: int | None = None
         self._windows: dict[int, int] = {}
         self._addresses: dict[int, int] = {}
         self._extents_in: Counter[int] = Counter()
@@ -40,6 +43,15 @@ class Arena:
         self._reserved: set[int] = set()
         self._pinned: dict[int, bool] = {}
         self._can_pin = True
+
+    def orphan(self) -> None:
+        """Its keeper is dead, so the memory is to go with the last reader."""
+        self._orphaned_in = os.getpid()
+
+    def __del__(self) -> None:
+        if self._orphaned_in and self._orphaned_in == os.getpid():
+            self.forget(list(self._addresses))
+            os.close(self._descriptor)
 
     def address(self, offset: int, size_bytes: int) -> int:
         if (address := self._addresses.get(offset)) is not None:
@@ -70,6 +82,15 @@ class Arena:
 
     def tensor(self, offset: int, size_bytes: int) -> torch.Tensor:
         return torch.frombuffer(self.view(offset, size_bytes), dtype=torch.uint8)
+
+    def digest(self, offset: int, size_bytes: int) -> bytes:
+        return xxhash.xxh3_128_digest(self.view(offset, size_bytes))
+
+    def digests(self, record: Record) -> list[bytes]:
+        return [*(self.digest(*extent) for extent in record.extents), xxhash.xxh3_128_digest(record.layout)]
+
+    def is_intact(self, record: Record) -> bool:
+        return self.digests(record) == record.digests
 
     def equals(self, offset: int, address: int, size_bytes: int) -> bool:
         return not _libc.memcmp(self.address(offset, size_bytes), address, size_bytes)

@@ -13,19 +13,22 @@ import time
 import weakref
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hf_runtime._checkpoint.memory import keeper, owners
+from hf_runtime._checkpoint.memory.arena import Arena
 from hf_runtime._checkpoint.memory.pool import FOLDER
+from hf_runtime._checkpoint.memory.records import Mark, Record
 from hf_runtime._errors import CheckpointError
 
 _START_S = 60.0
+_SEALING_S = 0.003
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 
 
 class KeeperGoneError(CheckpointError):
     def __init__(self) -> None:
-        super().__init__("the process that keeps this node's snapshots has gone. A restart makes a new one")
+        super().__init__("the process that keeps this node's snapshots has gone")
 
 
 class Client:
@@ -38,6 +41,7 @@ class Client:
                 raise CheckpointError("another user's process has taken the name of this job's keeper")
             self._connection = Connection(os.dup(raw.fileno()))
             try:
+                raw.sendall(keeper.GREETING)
                 self._connection.send(str(directory))
                 if isinstance(node := self._connection.recv(), OSError):
                     raise CheckpointError(f"no file can be made in {FOLDER} ({node}). Mount a tmpfs there")
@@ -46,6 +50,7 @@ class Client:
                 raise KeeperGoneError from None
         os.set_inheritable(self.descriptor, False)
         self.node: str = node
+        self.arena = Arena(self.descriptor)
         _clients.add(self)
 
     def call(self, name: str, *arguments: Any) -> Any:
@@ -60,6 +65,12 @@ class Client:
             raise CheckpointError(f"the keeper of this node's snapshots failed with {answer[2]!r}")
         return answer[1]
 
+    def sealed(self, purpose: str, rank: int, mark: Mark) -> Record:
+        """A held snapshot, once it has its digests. Waiting in the keeper would lock the other threads out."""
+        while not (record := self.call("held", purpose, rank, mark)).digests:
+            time.sleep(_SEALING_S)
+        return cast(Record, record)
+
     def close(self) -> None:
         if not self._connection.closed:
             self._connection.close()
@@ -71,15 +82,16 @@ def connect(owner: owners.Owner, directory: Path) -> Client | None:
     if raw.connect_ex(owner.address):
         raw.close()
         return None
-    return Client(raw, directory)
+    with contextlib.suppress(KeeperGoneError):  # it, or the rank that was starting it, has just died
+        return Client(raw, directory)
+    return None
 
 
 def connect_or_start(owner: owners.Owner, directory: Path) -> Client:
     deadline = time.monotonic() + _START_S
     while time.monotonic() < deadline:
-        with contextlib.suppress(KeeperGoneError):  # the rank that was starting it may have died
-            if client := connect(owner, directory):
-                return client
+        if client := connect(owner, directory):
+            return client
         with socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(owner.address)  # only one rank can

@@ -1,6 +1,7 @@
 """The keeper: a process on each node that holds the snapshots' memory for as long as the launcher lives."""
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -9,72 +10,98 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 
-from hf_runtime._checkpoint.memory import owners, rescue
-from hf_runtime._checkpoint.memory.shelf import Session, Shelf
+from hf_runtime._checkpoint.memory import exits, owners, rescue
+from hf_runtime._checkpoint.memory.records import Mark, Run
+from hf_runtime._checkpoint.memory.sealing import Sealer
+from hf_runtime._checkpoint.memory.shelf import Held, Session, Shelf
+from hf_runtime._checkpoint.storage.step_note import StepNote
+from hf_runtime._peers.door import Door
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 """Slurm sends these to every process of a job, and the keeper's work begins when the others have gone."""
+GREETING = b"hf-runtime rank\n"
 _POLL_S = 0.05
+_SWITCH_S = 0.0002  # a rank's call must not wait for the threads that take digests
 _FIRST_RANK_S = 10.0
 _LAST_RANK_S = 2.0
 
 
 class _Keeper:
-    def __init__(self, listener: socket.socket) -> None:
+    def __init__(self, listener: socket.socket, *, judges_exits: bool) -> None:
         self._listener, self._node = listener, os.urandom(8).hex()
+        self._judges_exits, self._sealer = judges_exits, Sealer()
         self.lock = threading.Lock()
-        self.shelves: dict[str, Shelf] = {}
+        self.shelves: dict[str, tuple[Shelf, StepNote]] = {}
         self.clients = self.clients_ever = 0
         self.has_failed = False
-        """Whether a rank of the latest attempt left without saying that its script had finished."""
+        """Whether a rank of the latest attempt was not seen to exit with status 0."""
 
     def accept(self) -> None:
+        door = Door(self._listener, len(GREETING), owners.is_same_user)
         while True:
-            connection, _ = self._listener.accept()
-            if not owners.is_same_user(connection):
-                connection.close()
-                continue
-            with self.lock:
-                self.has_failed &= self.clients > 0
-                self.clients, self.clients_ever = self.clients + 1, self.clients_ever + 1
-            threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+            for connection, greeting in door.arrivals(60):
+                if greeting != GREETING:
+                    connection.close()
+                    continue
+                with self.lock:
+                    self.has_failed &= self.clients > 0
+                    self.clients, self.clients_ever = self.clients + 1, self.clients_ever + 1
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+
+    def _shelf(self, directory: str) -> Shelf:
+        if directory not in self.shelves:
+            shelf, note = Shelf(Path(directory), self._node), StepNote(Path(directory))
+
+            def on_join(rank: int, run: Run) -> None:
+                if rank == 0:
+                    note.begin(run.history.job, run.base.step if run.base else -1)
+
+            def on_taken(rank: int, mark: Mark, snapshot: Held) -> None:
+                self._sealer.seal(shelf.pool.descriptor, snapshot)
+                if rank == 0 and shelf.run:
+                    note.update(shelf.run.history.job, mark.step)
+
+            shelf.on_join, shelf.on_taken = on_join, on_taken
+            self.shelves[directory] = shelf, note
+        return self.shelves[directory][0]
 
     def _serve(self, raw: socket.socket) -> None:
-        session, has_finished = None, False
+        session, outcome = None, None
         with raw, Connection(os.dup(raw.fileno())) as connection, contextlib.suppress(EOFError, OSError):
             directory = connection.recv()
             try:
                 with self.lock:
-                    if directory not in self.shelves:
-                        self.shelves[directory] = Shelf(Path(directory), self._node)
-                    session = Session(self.shelves[directory], lambda: _is_connected(raw))
+                    session = Session(shelf := self._shelf(directory), lambda: _is_connected(raw))
             except OSError as error:
                 connection.send(error)
                 raise
             connection.send(self._node)
-            socket.send_fds(raw, [b"f"], [self.shelves[directory].pool.descriptor])
+            socket.send_fds(raw, [b"f"], [shelf.pool.descriptor])
             while True:
                 serial, name, arguments = connection.recv()
                 result = failure = None
-                if name == "finished":
-                    has_finished = True
-                else:
+                if name != "exiting":
                     try:
                         with self.lock:
                             result = getattr(session, name)(*arguments)
                     except Exception as error:  # noqa: BLE001 - the rank raises it
                         failure = error
+                elif self._judges_exits:
+                    outcome = ThreadPoolExecutor(1).submit(exits.ends_well, owners.peer(raw)[0])
                 connection.send((serial, result, failure))
-        with self.lock:
-            if session:
+        if session:
+            with self.lock:
                 session.close()
+        has_ended_well = outcome is not None and outcome.result()
+        with self.lock:
             self.clients -= 1
-            self.has_failed |= not has_finished
+            self.has_failed |= not has_ended_well
 
     def wait_for_ranks(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -99,12 +126,14 @@ def main() -> None:
     if os.fork():  # so that it is no child of the rank
         os._exit(0)
     kind, detail, descriptor = sys.argv[1:]
-    keeper = _Keeper(socket.socket(fileno=int(descriptor)))
+    sys.setswitchinterval(_SWITCH_S)
+    keeper = _Keeper(socket.socket(fileno=int(descriptor)), judges_exits=kind != "hf-spawn")
     watch = {"hf-spawn": _under_hf_spawn, "torchrun": _under_torchrun, "ranks": _without_launcher}[kind]
-    if say := watch(keeper, detail):
-        with keeper.lock:
-            for shelf in keeper.shelves.values():
-                rescue.write_newest(shelf, say)
+    say = watch(keeper, detail)
+    with keeper.lock:
+        for shelf, note in keeper.shelves.values():
+            if say is None or rescue.write_newest(shelf, say):
+                note.remove()
     os._exit(0)
 
 
@@ -126,10 +155,12 @@ def _under_hf_spawn(keeper: _Keeper, name: str) -> _Say:
     with contextlib.suppress(OSError):
         launcher.connect(f"\0{name}")
         _start(keeper)
-        if launcher.recv(64) not in (b"", b"0"):
+        if (status := launcher.recv(64)) == b"0":
+            return None
+        if status:
             keeper.wait_for_ranks(_LAST_RANK_S)
             return say
-    return None
+    os._exit(0)  # the launcher was killed, and the note stays to tell of the loss
 
 
 def _under_torchrun(keeper: _Keeper, pid: str) -> _Say:
@@ -138,8 +169,8 @@ def _under_torchrun(keeper: _Keeper, pid: str) -> _Say:
         _start(keeper)
         while agent.is_running() and agent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(_POLL_S)
-    # Ranks outlive only a torchrun that was killed.
-    return _to_stderr if keeper.wait_for_ranks(_LAST_RANK_S) and keeper.has_failed else None
+    keeper.wait_for_ranks(math.inf)  # they outlive a torchrun that was killed
+    return _to_stderr if keeper.has_failed else None
 
 
 def _without_launcher(keeper: _Keeper, _: str) -> _Say:

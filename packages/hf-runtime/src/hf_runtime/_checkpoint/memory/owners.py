@@ -41,7 +41,12 @@ def _owner(kind: str, detail: str, suffix: str = "") -> Owner:
     return Owner(kind, detail, f"\0hf-runtime-keeper-{os.getuid()}-{kind}-{detail}{suffix}")
 
 
+def peer(connection: socket.socket) -> tuple[int, int]:
+    """The process and the user at the other end."""
+    pid, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, user
+
+
 def is_same_user(connection: socket.socket) -> bool:
     """These sockets have no file, and so no permissions."""
-    _, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(user == os.geteuid())
+    return peer(connection)[1] == os.geteuid()

@@ -57,10 +57,20 @@ class _Chunked(tensors.Lazy):
             part.copy_(self._arena.tensor(*extent))
 
 
+def refuse_changed(arena: Arena, records: Sequence[Record]) -> None:
+    for record in records:
+        if not arena.is_intact(record):
+            raise CheckpointError(
+                f"the snapshot of rank {record.rank} has changed in memory. Check that node"
+            )
+
+
 class Snapshot:
     """It holds only this rank's pieces, so it fills only tensors that are split as they were."""
 
     def __init__(self, arena: Arena, record: Record) -> None:
+        """Check that `record` is intact first."""
+        self.record = record
         pickled, taken = pickle.loads(record.layout)
         self.capture = Capture(pickled, {}, [])
         for stored, leader, placed, is_parameter, is_trained in pickle.loads(taken):

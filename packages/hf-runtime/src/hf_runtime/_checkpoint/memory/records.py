@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+from hf_runtime._checkpoint.storage.history import History
+
 
 class Mark(NamedTuple):
     """Names one snapshot on all ranks. Only snapshots with the same mark are ever put together."""
@@ -19,6 +21,7 @@ class Run(NamedTuple):
     ranks: int
     base: Mark | None = None
     """The snapshot that it resumed from. All others from before it are void."""
+    history: History = History("", {})
 
     def owns(self, mark: Mark) -> bool:
         return mark.run == self.number or mark == self.base
@@ -38,6 +41,8 @@ class Record(NamedTuple):
     layout: bytes
     extents: list[tuple[int, int]]
     """The offset and size of each chunk."""
+    digests: list[bytes]
+    """Of each chunk, and last of the layout, from just after they were written. Empty until all are taken."""
 
 
 class Inventory(NamedTuple):
@@ -52,7 +57,6 @@ class Inventory(NamedTuple):
     """Whether the process that asks has taken snapshots here."""
     has_other_writers: bool = False
     """Whether another one has, and is still running."""
-    highest_saved: int = -1
 
 
 class Sharing(enum.Enum):
@@ -70,7 +74,7 @@ class Action(enum.Enum):
     NOTHING = enum.auto()
 
 
-def _latest_run(inventories: list[Inventory]) -> Run | None:
+def latest_run(inventories: list[Inventory]) -> Run | None:
     """None if all is void."""
     if any(each.is_folder_deleted for each in inventories):
         return None
@@ -79,20 +83,19 @@ def _latest_run(inventories: list[Inventory]) -> Run | None:
 
 def _by_mark(inventories: list[Inventory]) -> dict[Mark, dict[int, int]]:
     found: dict[Mark, dict[int, int]] = {}
-    if run := _latest_run(inventories):
+    if run := latest_run(inventories):
         for inventory in inventories:
             for mark in filter(run.owns, inventory.held):
                 found.setdefault(mark, {}).update(inventory.held[mark])
     return found
 
 
-def why_none_is_whole(inventories: list[Inventory]) -> str | None:
-    """None if one is, or if there is no part of any."""
-    if not (found := _by_mark(inventories)) or whole_marks(inventories):
+def newest_part(inventories: list[Inventory]) -> tuple[int, int | None] | None:
+    """The last step of which any rank has a snapshot, and a rank that has none of it."""
+    if not (found := _by_mark(inventories)):
         return None
     mark, ranks = max(found.items())
-    missing = next(rank for rank in range(len(ranks) + 1) if rank not in ranks)
-    return f"that of step {mark.step} lacks rank {missing}"
+    return mark.step, next((rank for rank in range(max(ranks.values())) if rank not in ranks), None)
 
 
 def whole_marks(inventories: list[Inventory]) -> list[tuple[Mark, int]]:

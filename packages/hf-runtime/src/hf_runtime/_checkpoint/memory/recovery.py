@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from hf_runtime._checkpoint.memory.records import Inventory, Mark, whole_marks
+from hf_runtime._checkpoint.storage.history import History
 
 
 class Candidate(NamedTuple):
@@ -16,19 +17,32 @@ class Candidate(NamedTuple):
     """The saved ranks that this rank reads on its own node. Every saved rank has one reader."""
     reader: int | None
     """The rank that reads this rank's, if it had one."""
-    highest_saved: int
-    """The highest step that the job has saved since it began to take snapshots."""
 
     @property
     def step(self) -> int:
         return self.mark.step
 
 
+class Survey(NamedTuple):
+    """What the nodes' memory holds, as one rank is told."""
+
+    candidates: list[Candidate]
+    next_number: int
+    has_other_nodes: bool
+    history: History | None
+    """That of the job's last attempt."""
+    reached: int | None = None
+    """The last step of which any rank has a snapshot."""
+    lacking: int | None = None
+    """A rank that has none of that step."""
+    is_onlooker: bool = False
+    """Whether another process of the job takes the snapshots, as when the script has started an evaluation."""
+
+
 def survey(inventories: list[Inventory | None]) -> list[list[Candidate]]:
     """Given what each rank sees on its node, each rank's candidates, newest first."""
     nodes = {each.node: each for each in inventories if each}
     by_rank: list[list[Candidate]] = [[] for _ in inventories]
-    saved_up_to = max((each.highest_saved for each in nodes.values()), default=-1)
     for mark, size in whole_marks(list(nodes.values())):
         seen_by = defaultdict(list)
         for rank, inventory in enumerate(inventories):
@@ -44,7 +58,5 @@ def survey(inventories: list[Inventory | None]) -> list[list[Candidate]]:
             reads[reader].append(saved)
         is_superseded = any(mark in each.superseded for each in nodes.values())
         for rank, candidates in enumerate(by_rank):
-            candidates.append(
-                Candidate(mark, size, is_superseded, reads[rank], readers.get(rank), saved_up_to)
-            )
+            candidates.append(Candidate(mark, size, is_superseded, reads[rank], readers.get(rank)))
     return by_rank

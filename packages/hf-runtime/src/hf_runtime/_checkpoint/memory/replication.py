@@ -4,25 +4,26 @@ A lost node's replicas are of use only if the other nodes still hold the same st
 rounds, one snapshot at a time, and all keep the last round's snapshot, the anchor, until the next is done.
 """
 
-import contextlib
+import functools
 import logging
 import pickle
-import threading
 import time
 from typing import Any
 
 from hf_runtime._checkpoint.memory import transfer
-from hf_runtime._checkpoint.memory.arena import Arena
-from hf_runtime._checkpoint.memory.client import Client, KeeperGoneError
+from hf_runtime._checkpoint.memory.client import Client
+from hf_runtime._checkpoint.memory.linked import LinkedThread
 from hf_runtime._checkpoint.memory.records import Mark, Record, Run
 from hf_runtime._peers.joining import join
-from hf_runtime._peers.links import Link, PeerError, PeerGoneError, StoreLink
+from hf_runtime._peers.links import Link, PeerGoneError, StoreLink
+from hf_runtime._peers.secrets import Secrets
 from hf_runtime._peers.tree import Tree
 
 _log = logging.getLogger("hf_runtime")
 _HOLD = "replica"
 _PATIENCE_S = 0.05  # for each step of lead
 _LONGEST_LEAD = 1024
+_QUIET_OUTAGE_S = 20.0
 
 
 def holders(nodes: list[str]) -> list[int]:
@@ -36,101 +37,68 @@ def holders(nodes: list[str]) -> list[int]:
     return [found[rank] for rank in range(len(nodes))] if len(ring) > 1 else []
 
 
-class _Stoppable:
-    """The job's store, until `stop`. A thread that is inside torch when Python exits aborts the process."""
-
-    def __init__(self, store: Any, stopping: threading.Event) -> None:
-        self._store, self._stopping = store, stopping
-
-    def __getattr__(self, name: str) -> Any:
-        if self._stopping.is_set():
-            raise PeerError("Connection closed by peer: replication has stopped.")
-        return getattr(self._store, name)
-
-
-class Replicator:
-    def __init__(self, client: Client, arena: Arena, stores: tuple[Any, Any], rank: int, run: Run) -> None:
-        """`stores` are two empty corners of the job's store."""
-        self._client, self._arena, self._rank, self._run = client, arena, rank, run
-        self._changed, self._stopping = threading.Condition(), threading.Event()
-        self._newest, self._newest_at = Mark(0, 0, 0), 0.0
-        self._tree: Tree | None = None
-        self._links: list[Link] = []
-        self._has_warned = False
-        self.is_alone = False
-        """True once this rank is known to be the only one on its node."""
-        guarded = [_Stoppable(store, self._stopping) for store in stores]
-        self._thread = threading.Thread(
-            target=self._main, args=guarded, name="hf-runtime-replica", daemon=True
-        )
-        self._thread.start()
+class Replicator(LinkedThread):
+    def __init__(self, keeper: Client, store: Any, secrets: Secrets, rank: int, run: Run) -> None:
+        self._anchor, self._floor = run.base, Mark(run.number, 0, 0)
+        self._said: set[object] = set()
+        super().__init__(keeper, store, secrets, rank, run)
 
     def taken(self, mark: Mark) -> None:
-        with self._changed:
-            self._newest, self._newest_at = mark, time.monotonic()
-            self._changed.notify()
+        if (broken := self.broken) and self._newest_at > broken[0] + _QUIET_OUTAGE_S:
+            self._warn(
+                broken,
+                f"A link for replicas broke, and is not made again yet: {broken[1]} "
+                "Until it is, the loss of a node will lose the snapshots since.",
+            )
+        super().taken(mark)
 
-    def stop(self, timeout_s: float | None = None) -> None:
-        with self._changed:
-            self._stopping.set()
-            self._changed.notify()
-        self._hang_up()
-        self._thread.join(timeout_s)
+    def _warn(self, topic: object, warning: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            _log.warning("%s", warning)
 
-    def _hang_up(self) -> None:
-        for link in self._links:
-            link.hang_up()
-        if self._tree:
-            self._tree.hang_up()
+    def _let_go(self, keeper: Client) -> None:
+        keeper.call("release", _HOLD)
 
-    def _main(self, tree_store: Any, ring_store: Any) -> None:
-        try:
-            self._replicate(tree_store, ring_store)
-        except (PeerError, KeeperGoneError) as error:  # the job's own collectives will tell
-            _log.debug("Snapshots are no longer replicated: %s", error)
-        except Exception:  # noqa: BLE001 - training goes on without replicas
-            _log.exception("Snapshots are no longer replicated, so the loss of a node will lose them.")
-        finally:
-            self._hang_up()
-            self._tree, self._links = None, []
-            with contextlib.suppress(KeeperGoneError):
-                self._client.call("release", _HOLD)
-
-    def _replicate(self, tree_store: Any, ring_store: Any) -> None:
-        self._tree = tree = Tree(tree_store, self._rank, self._run.ranks, is_patient=True)
-        nodes = [each.decode() for each in tree.gather(self._client.node.encode())]
+    def _work(self, keeper: Client, tree: Tree, store: Any) -> None:
+        found = [pickle.loads(each) for each in tree.gather(pickle.dumps((keeper.node, self._anchor)))]
+        nodes = [node for node, _ in found]
+        # If the last links broke as a round ended, only some ranks know its anchor.
+        anchor = max(filter(None, (anchor for _, anchor in found)), default=None)
         by_rank = holders(nodes) if self._rank == 0 else []
         roles: list[Any] = [
-            (holder, [], nodes.count(nodes[rank]) == 1) for rank, holder in enumerate(by_rank)
+            (holder, [], nodes.count(nodes[rank]) == 1, anchor) for rank, holder in enumerate(by_rank)
         ]
         for rank, holder in enumerate(by_rank):
             roles[holder][1].append(rank)
         role = pickle.loads(tree.scatter([pickle.dumps(each) for each in roles or [None] * len(nodes)]))
         if role is None:
             return
-        holder, senders, self.is_alone = role
-        floor, lead = Mark(self._run.number, 0, 0), 0
-        self._client.call("protect", self._run.base, floor)
-        outgoing, incoming = join_both_ways(ring_store, self._rank, holder, senders)
+        holder, senders, self.is_alone, self._anchor = role
+        keeper.call("protect", self._anchor, self._floor)
+        outgoing, incoming = join_both_ways(store, self._secrets, self._rank, holder, senders)
         self._links = [*outgoing, *incoming]
         if isinstance(outgoing[0], StoreLink):
-            _log.warning(
-                "Rank %d cannot reach rank %d, so its replicas go through the job's store, which is slow.",
-                self._rank,
-                holder,
+            self._warn(
+                "store",
+                f"Rank {self._rank} cannot reach rank {holder}, so its replicas go through the job's store, "
+                "which is slow.",
             )
-        reached = floor
+        reached, lead = self._floor, 0
         while True:
-            record = self._next(floor, reached, lead)
-            has_room = self._exchange(record, outgoing[0], incoming)
-            reports = tree.gather(pickle.dumps((record.mark, self._newest, has_room)))
+            record = self._next(keeper, self._floor, reached, lead)
+            is_kept = self._exchange(keeper, record, outgoing[0], incoming)
+            reports = tree.gather(pickle.dumps((record.mark, self._newest, is_kept)))
             verdict = pickle.dumps(_judge(list(map(pickle.loads, reports)), lead))
             anchor, reached, lead = pickle.loads(tree.scatter([verdict] * len(reports)))
-            floor = reached._replace(step=reached.step + lead)
-            self._client.call("protect", anchor, floor)
-            self._client.call("release", _HOLD)
+            self._anchor, self._floor = anchor or self._anchor, reached._replace(step=reached.step + lead)
+            keeper.call("protect", anchor, self._floor)
+            keeper.call("release", _HOLD)
+            if self.broken and self._rank == 0:
+                _log.info("A link for replicas broke, and is made again: %s", self.broken[1])
+            self.broken = None
 
-    def _next(self, floor: Mark, reached: Mark, lead: int) -> Record:
+    def _next(self, keeper: Client, floor: Mark, reached: Mark, lead: int) -> Record:
         """The first snapshot from `floor` on. If the job pauses short of that, its newest."""
         patience_s = _PATIENCE_S * lead
         with self._changed:
@@ -140,26 +108,23 @@ class Replicator:
                 else:
                     self._changed.wait(patience_s or None)
         while not self._stopping.is_set():
-            record: Record | None = self._client.call("hold", _HOLD, self._rank, floor)
+            record: Record | None = keeper.call("hold", _HOLD, self._rank, floor)
             if record:
-                return record
+                return keeper.sealed(_HOLD, self._rank, record.mark)
             self._stopping.wait(_PATIENCE_S)  # it has just made room for the next
         raise PeerGoneError(self._rank)
 
-    def _exchange(self, record: Record, outgoing: Link, incoming: list[Link]) -> bool:
-        client, arena = self._client, self._arena
-        digests = transfer.digests_of(arena, record)
-        client.call("name_chunks", _HOLD, record.rank, record.mark, digests)
-        with transfer.meanwhile(lambda: transfer.send(outgoing, arena, record, digests), self._links):
-            fitted = [transfer.receive(link, client, arena, is_replica=True) for link in incoming]
-        if not (all(fitted) or self._has_warned):
-            self._has_warned = True
-            _log.warning(
-                "/dev/shm has no room for another node's replicas, so the loss of that node will lose its "
-                "snapshots. Each rank's needs up to %s bytes more.",
-                f"{2 * sum(size for _, size in record.extents):,}",
-            )
-        return all(fitted)
+    def _exchange(self, keeper: Client, record: Record, outgoing: Link, incoming: list[Link]) -> bool:
+        keeper.call("name_chunks", _HOLD, record.rank, record.mark)
+        with transfer.meanwhile(lambda: transfer.send(outgoing, keeper.arena, record), self._links):
+            problems = {link.rank: transfer.receive(link, keeper, is_replica=True) for link in incoming}
+        for rank, problem in problems.items():
+            if problem:
+                self._warn(
+                    problem[:12],
+                    f"A replica of rank {rank} is not kept, so the loss of its node may lose steps: {problem}.",
+                )
+        return not any(problems.values())
 
 
 def _judge(reports: list[tuple[Mark, Mark, bool]], lead: int) -> tuple[Mark | None, Mark, int]:
@@ -173,16 +138,15 @@ def _judge(reports: list[tuple[Mark, Mark, bool]], lead: int) -> tuple[Mark | No
     reached = max(last._replace(step=last.step + 1), *(newest for _, newest, _ in reports))
     if len(sent) > 1:
         return None, reached, min(2 * lead + 1, _LONGEST_LEAD)
-    return last if all(has_room for _, _, has_room in reports) else None, reached, lead * 3 // 4
+    return last if all(is_kept for _, _, is_kept in reports) else None, reached, lead * 3 // 4
 
 
 def join_both_ways(
-    store: Any, rank: int, dials: int | None, expects: list[int]
+    store: Any, secrets: Secrets, rank: int, dials: int | None, expects: list[int]
 ) -> tuple[list[Link], list[Link]]:
     """The link that this rank dials, if any, and those that it admits. Two ranks may dial each other."""
     dialled: dict[int, Link] = {}
-    with transfer.meanwhile(lambda: dialled.update(join(store, rank, dials, ())), ()):
-        admitted = join(store, rank, None, expects)
-    for link in (*dialled.values(), *admitted.values()):
-        link.is_patient = True
+    linked = functools.partial(join, store, secrets, rank, is_patient=True)
+    with transfer.meanwhile(lambda: dialled.update(linked(dials, ())), ()):
+        admitted = linked(None, expects)
     return list(dialled.values()), [admitted[peer] for peer in expects]

@@ -1,12 +1,12 @@
 """One rank's snapshots for one checkpoint folder."""
 
 import contextlib
+import json
 import logging
 import os
 import shutil
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
@@ -15,22 +15,25 @@ import torch.distributed as dist
 
 from hf_runtime import _environment
 from hf_runtime._checkpoint.collective.ranks import Ranks
-from hf_runtime._checkpoint.memory import client, owners, recovery, transfer
-from hf_runtime._checkpoint.memory.arena import Arena, NoRoomError
-from hf_runtime._checkpoint.memory.client import Client
+from hf_runtime._checkpoint.memory import client, loan, owners, recovery, transfer
+from hf_runtime._checkpoint.memory.arena import NoRoomError
+from hf_runtime._checkpoint.memory.client import Client, KeeperGoneError
 from hf_runtime._checkpoint.memory.copying import Copy, Layout
+from hf_runtime._checkpoint.memory.linked import Laggard, LinkedThread
 from hf_runtime._checkpoint.memory.pool import FOLDER
-from hf_runtime._checkpoint.memory.reading import Snapshot
-from hf_runtime._checkpoint.memory.records import Inventory, Mark, Record, Run, why_none_is_whole
-from hf_runtime._checkpoint.memory.recovery import Candidate
+from hf_runtime._checkpoint.memory.reading import Snapshot, refuse_changed
+from hf_runtime._checkpoint.memory.records import Inventory, Mark, Run, latest_run, newest_part
+from hf_runtime._checkpoint.memory.recovery import Candidate, Survey
 from hf_runtime._checkpoint.memory.replication import Replicator, join_both_ways
 from hf_runtime._checkpoint.state.capture import Capture
+from hf_runtime._checkpoint.storage.history import History
 from hf_runtime._errors import CheckpointError
 from hf_runtime._notice import watchers
+from hf_runtime._peers.secrets import Secrets
 from hf_runtime._peers.tree import World, private_store
 
 _log = logging.getLogger("hf_runtime")
-_RESTORE, _SAVE = "restore", "save"
+_RESTORE = "restore"
 _STOP_S = 5.0
 _MIB = 1 << 20
 _by_folder: dict[Path, "Snapshots"] = {}
@@ -48,119 +51,151 @@ def of(directory: Path) -> "Snapshots":
 class Snapshots:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._keeper: tuple[Client, Arena] | None = None
+        self._keeper: Client | None = None
+        self._writes_to: Client | None = None
+        """The keeper, once this run has joined it."""
         self._world = World()
         self._run: Run | None = None
-        self._next_number = 0
-        self._is_replicated = self._has_other_nodes = self._is_onlooker = False
-        self._replicator: Replicator | None = None
+        self._survey: Survey | None = None
+        self._is_replicated = False
+        self._threads: list[LinkedThread] = []
         self._has_warned = False
         self._layout = Layout()
-        self.retention: tuple[int | None, int | None] = (None, None)
+        self._retention: tuple[int | None, int | None] | None = None
+        self.history: History | None = None
+        """What this job's saves and snapshots continue. It begins with the first of those, or with a restore."""
         self.newest: Mark | None = None
         """The last that this run has begun."""
         self.read_in_part: Mark | None = None
         """What a partial restore has loaded. A run that begins without a full one keeps it for a start."""
+        # Unlike `atexit`, this also runs at the end of a `multiprocessing` child.
+        Finalize(None, self._leave, exitpriority=-99)
 
-    def _attach(self, found: Client | None) -> None:
-        if found:
-            self._keeper = (found, Arena(found.descriptor))
-            # Unlike `atexit`, this also runs at the end of a `multiprocessing` child.
-            Finalize(None, self._leave, exitpriority=-99)
-
-    def _open(self, run: int) -> tuple[Client, Arena]:
+    def _open(self, run: int) -> Client:
         if self._keeper is None:
             owner = owners.find(run)
             assert owner is not None
-            self._attach(client.connect_or_start(owner, self._directory))
-        assert self._keeper is not None
+            self._keeper = client.connect_or_start(owner, self._directory)
         return self._keeper
 
+    def _forget_keeper(self) -> None:
+        assert self._keeper is not None
+        self._keeper.arena.orphan()
+        self._keeper = self._writes_to = None
+
     def _leave(self) -> None:
-        if self._replicator:
-            self._replicator.stop(_STOP_S)
-        has_raised = hasattr(sys, "last_value") or sys.exc_info()[0] not in (None, SystemExit)
-        if self._keeper and not has_raised and not watchers.is_suspending():
-            with contextlib.suppress(CheckpointError):
-                self._keeper[0].call("finished")
+        for thread in self._threads:
+            thread.stop(_STOP_S)
+        if not watchers.is_suspending():  # which may exit with status 0
+            self._tell("exiting")
 
     def _store(self, name: str) -> Any:
         store = dist.distributed_c10d._get_default_store()
         return dist.PrefixStore(f"hf_runtime/snapshots/{name}/", store)
 
     def _begin_run(self, run: Run) -> None:
-        if self._replicator:
-            self._replicator.stop()
-        self._world, self._run, self._replicator, self.newest = World(), run, None, None
-        if self._keeper:
-            self._keeper[0].call("join", self._world.rank, run, self._is_replicated, self.retention)
+        for thread in self._threads:
+            thread.stop()
+        self._world, self._run, self._threads, self.newest = World(), run, [], None
+        self.history, self._writes_to = run.history, None
+        self._tell("join", self._world.rank, run, self._is_replicated)
 
     # Taking
 
-    def take(self, step: int, capture: Capture) -> bool:
+    def take(self, step: int, capture: Capture, retention: tuple[int | None, int | None]) -> bool:
         """False if it was left out, for lack of room beside those that are still needed."""
         if self._run is None or self._world.outdated:
             self._is_replicated = False
-            self._begin_run(Run(_agree_on_number(), World().size, None if self._run else self.read_in_part))
+            number, history = _agree_on_run(self.history or History.new())
+            self._begin_run(Run(number, World().size, None if self._run else self.read_in_part, history))
         assert self._run is not None
-        run, rank, last = self._run, self._world.rank, self.newest
-        keeper, arena = self._open(run.number)
-        if last is None:
-            self._directory.mkdir(parents=True, exist_ok=True)
-            if not keeper.call("join", rank, run, self._is_replicated, self.retention, True):
-                raise CheckpointError(
-                    f"another process of this job takes snapshots for {self._directory}, and the two are not in "
-                    "one process group. Call init_process_group first, or give each process its own folder"
-                )
-            if run.ranks > 1:
-                stores = (self._store(f"{run.number}/tree"), self._store(f"{run.number}/ring"))
-                self._replicator = Replicator(keeper, arena, stores, rank, run)
-        self.newest = mark = Mark(run.number, last.lap + (step <= last.step) if last else 0, step)
+        run, last = self._run, self.newest
+        self._retention = self._retention or retention
+        mark = Mark(run.number, last.lap + (step <= last.step) if last else 0, step)
         copy = Copy(capture, self._layout, run.ranks)
-        kept, released = keeper.call("begin", rank, mark, copy.sizes)
         try:
-            arena.forget(released)
-            is_alone = self._replicator is None or self._replicator.is_alone
-            copy.run(keeper, arena, rank, mark, run.ranks, is_alone=is_alone)
-        except BaseException as error:
-            keeper.call("abandon", rank, mark)
-            if not isinstance(error, NoRoomError):
-                raise
-            if kept < 2:
-                raise NoRoomError(_room_needed(copy.paged_bytes(), run.ranks, keeper.descriptor)) from None
-            if not self._has_warned:
-                self._has_warned = True
+            is_taken = self._copy(copy, run, mark)
+        except KeeperGoneError:
+            self._forget_keeper()
+            if self._world.rank == 0 or _environment.leads_its_node():
                 _log.warning(
-                    "Step %d has no snapshot, and others may follow: a replica or a background save still needs "
-                    "an earlier one, and %s has no room for %d MiB more.",
+                    "The keeper of this node's snapshots was killed before step %d, and its snapshots are lost. "
+                    "A new one takes over.",
                     step,
-                    FOLDER,
-                    -(-copy.size_bytes // _MIB),
                 )
-            return False
-        if self._replicator:
-            self._replicator.taken(mark)
-        return True
+            is_taken = self._copy(copy, run, mark)
+        for thread in self._threads if is_taken else ():
+            thread.taken(mark)
+        return is_taken
+
+    def _join_as_writer(self, run: Run) -> Client:
+        keeper, rank = self._open(run.number), self._world.rank
+        self._directory.mkdir(parents=True, exist_ok=True)
+        if not keeper.call("join", rank, run, self._is_replicated, True):
+            raise CheckpointError(
+                f"another process of this job takes snapshots for {self._directory}, and the two are not in "
+                "one process group. Call init_process_group first, or give each process its own folder"
+            )
+        keeper.call("retain", self._retention)
+        if run.ranks > 1 and not self._threads and not _environment.is_on_one_node():
+            self._threads = [
+                kind(
+                    keeper, self._store(f"{run.number}/{kind.__name__}"), Secrets(self._directory), rank, run
+                )
+                for kind in (Replicator, Laggard)
+            ]
+        for thread in self._threads:
+            thread.keeper = keeper
+        return keeper
+
+    def _copy(self, copy: Copy, run: Run, mark: Mark) -> bool:
+        keeper = self._writes_to = self._writes_to or self._join_as_writer(run)
+        rank, self.newest = self._world.rank, mark
+        is_alone = run.ranks == 1 or any(each.is_alone for each in self._threads)
+        for is_tight in (False, True):  # the room may have gone to a rank that is ahead
+            kept, released = keeper.call("begin", rank, mark, copy.sizes, is_tight)
+            try:
+                keeper.arena.forget(released)
+                copy.run(keeper, keeper.arena, rank, mark, run.ranks, is_alone=is_alone)
+                return True
+            except BaseException as error:
+                keeper.call("abandon", rank, mark)
+                if not isinstance(error, NoRoomError):
+                    raise
+            if kept >= 2:
+                break
+        else:
+            raise NoRoomError(_room_needed(copy.paged_bytes(), run.ranks, keeper.descriptor))
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "Step %d has no snapshot, and others may follow: a slower rank, a replica or a background save "
+                "still needs an earlier one, and %s has no room for %d MiB more.",
+                mark.step,
+                FOLDER,
+                -(-copy.size_bytes // _MIB),
+            )
+        return False
 
     def is_first_to_say(self, warning: str) -> bool:
         """True on one of the ranks that ask. Call after `take`."""
         assert self._run is not None
         return self._run.ranks == 1 or self._store(f"{self._run.number}/said").add(warning, 1) == 1
 
-    def lend(self, step: int, capture: Capture) -> Capture | None:
-        """Takes a snapshot, for a background save to read until `take_back`. None if this run takes none."""
-        if self.newest is None or self._keeper is None or self._world.outdated:
+    def lend(self, step: int, capture: Capture) -> loan.Loan | None:
+        """Takes a snapshot, for a background save to read. None if this run takes none."""
+        if self.newest is None or self._retention is None or self._world.outdated:
             return None
-        with contextlib.suppress(NoRoomError):
-            if self.take(step, capture):
-                record = self._keeper[0].call("hold", _SAVE, self._world.rank, self.newest)
-                return Snapshot(self._keeper[1], record).capture
+        with contextlib.suppress(NoRoomError, KeeperGoneError):
+            if self.take(step, capture, self._retention) and (keeper := self._keeper):
+                record = keeper.call("hold", loan.PURPOSE, self._world.rank, self.newest)
+                return loan.Loan(keeper, record) if record else None
         return None
 
-    def take_back(self) -> None:
-        self._tell("release", _SAVE)
-
-    def saved(self, step: int) -> None:
+    def saved(self, step: int, retention: tuple[int | None, int | None]) -> None:
+        """The last snapshot is pruned for as the saves are, whichever `Checkpointer` took it."""
+        self._retention = retention
+        self._tell("retain", retention)
         self._tell("saved", step)
 
     def saved_elsewhere(self, step: int) -> None:
@@ -168,105 +203,117 @@ class Snapshots:
 
     def _tell(self, *call: Any) -> None:
         if self._keeper:
-            with contextlib.suppress(client.KeeperGoneError):  # a save does not need it
-                self._keeper[0].call(*call)
+            with contextlib.suppress(KeeperGoneError):  # the next snapshot starts a new one
+                self._keeper.call(*call)
 
     # Restoring. All ranks make these calls.
 
     @contextlib.contextmanager
-    def survey(self, ranks: Ranks) -> Iterator[list[Candidate]]:
+    def survey(self, ranks: Ranks) -> Iterator[Survey]:
         """The whole snapshots, newest first. They stay as they are inside the block."""
 
         def look() -> Inventory | None:
-            if self._keeper is None and (owner := owners.find(None)):
-                self._attach(client.connect(owner, self._directory))
-            return self._keeper[0].call("hold_all", _RESTORE) if self._keeper else None
+            try:
+                if self._keeper is None and (owner := owners.find(None)):
+                    self._keeper = client.connect(owner, self._directory)
+                return self._keeper.call("hold_all", _RESTORE) if self._keeper else None
+            except KeeperGoneError:
+                self._forget_keeper()
+                return None
 
-        def judge(found: list[Inventory | None]) -> list[Any]:
+        def judge(found: list[Inventory | None]) -> list[Survey]:
             seen = [each for each in found if each]
             if any(each.is_folder_deleted for each in seen):
                 _log.warning("%s was deleted, so the snapshots from before that are void.", self._directory)
             number = max([time.time_ns(), *(each.run.number + 1 for each in seen if each.run)])
-            is_replicated = len({each and each.node for each in found}) > 1
-            # Such as an evaluation that the training script has started.
+            run = latest_run(seen)
+            survey = Survey([], number, len({each and each.node for each in found}) > 1, run and run.history)
             if any(each.has_other_writers for each in seen) and not any(each.is_writer for each in seen):
                 _log.warning(
                     "Another process of this job takes snapshots for %s, so this one reads only the disk.",
                     self._directory,
                 )
-                return [([], number, is_replicated, True)] * len(found)
-            if reason := why_none_is_whole(seen):
-                _log.warning(
-                    "No snapshot for %s is whole: %s. Either it was lost, or not all ranks take the same steps.",
-                    self._directory,
-                    reason,
-                )
-            return [(candidates, number, is_replicated, False) for candidates in recovery.survey(found)]
+                return [survey._replace(is_onlooker=True)] * len(found)
+            reached, lacking = newest_part(seen) or (None, None)
+            return [
+                survey._replace(candidates=candidates, reached=reached, lacking=lacking)
+                for candidates in recovery.survey(found)
+            ]
 
         ranks.each(lambda: None)  # or a quick rank would look while another is still taking its snapshot
         try:
-            verdict = ranks.exchange(look, judge)
-            candidates, self._next_number, self._has_other_nodes, self._is_onlooker = verdict
-            if self._is_onlooker:  # or the writers would need room for one more copy
+            self._survey = survey = ranks.exchange(look, judge)
+            if survey.is_onlooker:  # or the writers would need room for one more copy
                 self._tell("release", _RESTORE)
-            yield candidates
+            yield survey
         finally:
             self._tell("release", _RESTORE)
 
     def read_by_me(self, candidate: Candidate) -> dict[int, Snapshot]:
-        return {rank: self._snapshot(self._held(rank, candidate.mark)) for rank in candidate.reads}
+        """Without those that have changed, which are dropped."""
+        found = {rank: self._intact(rank, candidate.mark) for rank in candidate.reads}
+        return {rank: snapshot for rank, snapshot in found.items() if snapshot}
 
-    def _held(self, rank: int, mark: Mark) -> Record:
+    def _intact(self, rank: int, mark: Mark) -> Snapshot | None:
         assert self._keeper is not None
-        record: Record = self._keeper[0].call("held", _RESTORE, rank, mark)
-        return record
+        if self._keeper.arena.is_intact(record := self._keeper.sealed(_RESTORE, rank, mark)):
+            return Snapshot(self._keeper.arena, record)
+        self._keeper.call("discard", rank, mark)
+        return None
 
-    def _snapshot(self, record: Record) -> Snapshot:
-        assert self._keeper is not None
-        return Snapshot(self._keeper[1], record)
+    def check(self, read: Mapping[int, Snapshot]) -> None:
+        if self._keeper:
+            refuse_changed(self._keeper.arena, [each.record for each in read.values()])
 
     def own(self, ranks: Ranks, candidate: Candidate, read: dict[int, Snapshot]) -> Snapshot:
         """This rank's snapshot: the one in `read`, or else fetched from another node."""
-        mark, rank = candidate.mark, ranks.rank
-        keeper, arena = ranks.everywhere(lambda: self._open(self._next_number))
+        assert self._survey is not None
+        mark, rank, number = candidate.mark, ranks.rank, self._survey.next_number
+        keeper = ranks.everywhere(lambda: self._open(number))
         takers = [each for each in candidate.reads if each != rank]
         source = None if candidate.reader == rank else candidate.reader
 
         def fetch() -> None:
-            store = self._store(f"{self._next_number}/fetch/{mark.run}-{mark.lap}-{mark.step}")
-            dialled, admitted = join_both_ways(store, rank, source, takers)
+            store = self._store(f"{number}/fetch/{mark.run}-{mark.lap}-{mark.step}")
+            dialled, admitted = join_both_ways(store, Secrets(self._directory), rank, source, takers)
 
             def serve() -> None:
                 for link in admitted:
-                    record = self._held(link.rank, mark)
-                    transfer.send(link, arena, record, transfer.digests_of(arena, record))
+                    transfer.send(link, keeper.arena, read[link.rank].record)
 
             with transfer.meanwhile(serve, [*dialled, *admitted]):
-                fitted = [transfer.receive(link, keeper, arena, is_replica=False) for link in dialled]
-            if not all(fitted):
-                raise NoRoomError(f"{FOLDER} has no room for a snapshot from another node")
+                problems = [transfer.receive(link, keeper, is_replica=False) for link in dialled]
+            for problem in filter(None, problems):
+                raise CheckpointError(problem)
 
         def hold() -> Snapshot:
             keeper.call("hold_all", _RESTORE)
-            return self._snapshot(self._held(rank, mark))
+            if (snapshot := self._intact(rank, mark)) is None:
+                raise CheckpointError("it counts on a chunk of this node that has changed")
+            return snapshot
 
         ranks.each(lambda: fetch() if takers or source is not None else None)
         return ranks.everywhere(lambda: read.get(rank) or hold())
 
-    def resume(self, ranks: Ranks, base: Mark | None) -> None:
-        """From here on, every snapshot but `base` is void."""
-        if self._is_onlooker:
-            return
-        self._is_replicated = self._has_other_nodes
-        ranks.each(lambda: self._begin_run(Run(self._next_number, ranks.size, base)))
+    def resume(self, ranks: Ranks, base: Mark | None, history: History | None = None) -> None:
+        """From here on, every snapshot but `base` is void. Call after `survey`."""
+        survey = self._survey
+        assert survey is not None
+        self.history = history or ranks.first(lambda: survey.history or self.history or History.new())
+        if not survey.is_onlooker:
+            self._is_replicated = survey.has_other_nodes
+            run = Run(survey.next_number, ranks.size, base, self.history)
+            ranks.each(lambda: self._begin_run(run))
 
 
-def _agree_on_number() -> int:
-    """Without a restore, the first rank to come chooses it for all."""
-    if World().size == 1:
-        return time.time_ns()
-    key = f"run-{_environment.text('TORCHELASTIC_RESTART_COUNT')}"  # a store can outlive an attempt
-    return int(private_store(dist.group.WORLD, "snapshots").compare_set(key, "", str(time.time_ns())))
+def _agree_on_run(history: History) -> tuple[int, History]:
+    """Without a restore, the first rank to come chooses its number and history for all."""
+    offer = json.dumps([time.time_ns(), *history])
+    if World().size > 1:
+        key = f"run-{_environment.text('TORCHELASTIC_RESTART_COUNT')}"  # a store can outlive an attempt
+        offer = private_store(dist.group.WORLD, "snapshots").compare_set(key, "", offer)
+    number, job, continues = json.loads(offer)
+    return int(number), History(job, continues)
 
 
 def _room_needed(size_bytes: int, ranks: int, descriptor: int) -> str:

@@ -9,30 +9,28 @@ import xxhash
 
 from hf_runtime._checkpoint.memory.arena import Arena, NoRoomError
 from hf_runtime._checkpoint.memory.client import Client
+from hf_runtime._checkpoint.memory.pool import FOLDER
 from hf_runtime._checkpoint.memory.records import Action, Record, Sharing
 from hf_runtime._peers.links import Link
 
 
-def digests_of(arena: Arena, record: Record) -> list[bytes]:
-    return [xxhash.xxh3_128_digest(arena.view(*extent)) for extent in record.extents]
-
-
-def send(link: Link, arena: Arena, record: Record, digests: list[bytes]) -> None:
-    link.send(pickle.dumps((record, digests)))
+def send(link: Link, arena: Arena, record: Record) -> None:
+    link.send(pickle.dumps(record))
     for number in pickle.loads(link.receive()):
         link.send_from(arena.view(*record.extents[number]))
 
 
-def receive(link: Link, client: Client, arena: Arena, *, is_replica: bool) -> bool:
-    """False if there is no room for it."""
-    record, digests = pickle.loads(link.receive())
+def receive(link: Link, client: Client, *, is_replica: bool) -> str | None:
+    """Returns why it was not kept, if so."""
+    record: Record = pickle.loads(link.receive())
+    arena, digests = client.arena, record.digests
     name, sizes = (record.rank, record.mark), [size for _, size in record.extents]
     if is_replica:
         arena.forget(client.call("begin", *name, set(sizes))[1])
     else:
         client.call("begin_fetch", *name)
     try:
-        wanted = list(zip(range(len(sizes)), digests, sizes, strict=True))
+        wanted = list(zip(range(len(sizes)), digests[:-1], sizes, strict=True))
         answers = enumerate(client.call("claim", *name, [], wanted, Sharing.PROVEN))
         missing = {number: (at, sizes[number]) for number, (action, at) in answers if action is Action.WRITE}
         try:
@@ -40,14 +38,20 @@ def receive(link: Link, client: Client, arena: Arena, *, is_replica: bool) -> bo
                 arena.reserve(*extent)
         except NoRoomError:
             link.send(pickle.dumps([]))
-            return False
+            return (
+                f"{FOLDER} has no room for it. Each rank's snapshots need up to {2 * sum(sizes):,} bytes more"
+            )
         link.send(pickle.dumps(list(missing)))
-        for extent in missing.values():
+        is_intact = xxhash.xxh3_128_digest(record.layout) == digests[-1]
+        for number, extent in missing.items():
             link.receive_into(arena.view(*extent))
-        client.call("commit", *name, list(missing), record.ranks, record.layout)
+            is_intact &= arena.digest(*extent) == digests[number]
+        if not is_intact:
+            return f"it changed in the memory of rank {link.rank}, or on its way. Check that node and the network"
+        client.call("commit", *name, list(missing), record.ranks, record.layout, digests)
     finally:
         client.call("abandon", *name)
-    return True
+    return None
 
 
 @contextlib.contextmanager

@@ -1,11 +1,13 @@
 """What `Checkpointer` asks of a place that keeps checkpoints."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from hf_runtime._checkpoint.storage.checksums import Checksums
+from hf_runtime._checkpoint.storage.history import Point
 from hf_runtime._errors import CheckpointError
 
 MANIFEST_FILE = "manifest.json"
@@ -39,9 +41,12 @@ class Storage(Protocol):
         """Takes the lock, and gives an empty folder that `entries` does not list."""
 
     def commit(
-        self, scratch: Path, step: int, sealed: Checksums, save_s: float, not_finite: str | None
+        self, scratch: Path, point: Point, sealed: Checksums, save_s: float, not_finite: str | None
     ) -> Entry:
         """Makes that folder a checkpoint, all at once, so that a kill leaves it either whole or unlisted."""
+
+    def aside(self) -> AbstractContextManager["Storage"]:
+        """A place beside this one that `entries` does not list, and that is gone after the block."""
 
     def discard(self, scratch: Path) -> None: ...
 
@@ -50,7 +55,7 @@ class Storage(Protocol):
     def prune(
         self, saved: Entry, keep: int | None, keep_every: int | None, unsound: Collection[Path]
     ) -> None:
-        """Keeps `keep` sound steps up to the one just saved. Later steps, from another run, are left alone."""
+        """Keeps `keep` sound steps up to the one just saved. Later steps, and other histories, are left alone."""
 
     def free_bytes(self) -> int: ...
 

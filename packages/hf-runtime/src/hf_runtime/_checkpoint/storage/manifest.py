@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,9 @@ from pathlib import Path
 from hf_runtime._checkpoint.storage import checksums
 from hf_runtime._checkpoint.storage.base import MANIFEST_FILE, Entry
 from hf_runtime._checkpoint.storage.checksums import Checksums
+from hf_runtime._checkpoint.storage.history import History, Point, heads
 from hf_runtime._checkpoint.storage.retry import patiently
-from hf_runtime._files import read_document, write_document
+from hf_runtime._files import NewerFormatError, read_document, write_document
 
 _VERSION = 2
 ROLLED_BACK_FILE = "rolled-back"
@@ -29,6 +30,7 @@ class Manifest:
     not_finite: str | None
     """A parameter with a NaN or an infinity. Version 1 does not say."""
     rolled_back: bool
+    point: Point
 
     @property
     def ranks(self) -> int:
@@ -50,16 +52,12 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / rank_file(0)).exists()
 
 
-def is_sound(entry: Entry) -> bool:
-    """Whether a restore would take it, as far as its manifest tells."""
-    manifest = manifest_or_damage(entry)
-    return isinstance(manifest, Manifest) and manifest.objection is None
-
-
-def write_manifest(folder: Path, step: int, sealed: Checksums, save_s: float, not_finite: str | None) -> None:
+def write_manifest(
+    folder: Path, point: Point, sealed: Checksums, save_s: float, not_finite: str | None
+) -> None:
     files = sealed | {name: checksums.seal(folder / name) for name in set(os.listdir(folder)) - set(sealed)}
-    document = {"step": step, "save_s": save_s, "not_finite": not_finite, "files": files}
-    write_document(folder / MANIFEST_FILE, document, _VERSION)
+    document = {"step": point.step, "save_s": save_s, "not_finite": not_finite, "files": files}
+    write_document(folder / MANIFEST_FILE, document | point.history._asdict(), _VERSION)
 
 
 def read_manifest(entry: Entry) -> Manifest:
@@ -67,16 +65,21 @@ def read_manifest(entry: Entry) -> Manifest:
         document = patiently(lambda: read_document(entry.manifest, _VERSION))
         names = patiently(lambda: os.listdir(entry.path))
     files, save_s = document.get("files"), document.get("save_s")
+    job, continues = document.get("job", ""), document.get("continues", {})
     if not (
         isinstance(files, dict)
         and rank_file(0) in files
         and all(isinstance(each, dict) and type(each.get("bytes")) is int for each in files.values())
         and isinstance(save_s, int | float)
+        and isinstance(job, str)
+        and isinstance(continues, dict)
+        and all(type(step) is int for step in continues.values())
     ):
         raise DamagedError("its manifest is incomplete")
     if document.get("step") != entry.step:
         raise DamagedError(f"its manifest is for step {document.get('step')}")
-    return Manifest(files, save_s, document.get("not_finite"), ROLLED_BACK_FILE in names)
+    point = Point(History(job, continues), entry.step)
+    return Manifest(files, save_s, document.get("not_finite"), ROLLED_BACK_FILE in names, point)
 
 
 def manifest_or_damage(entry: Entry) -> Manifest | str:
@@ -84,6 +87,22 @@ def manifest_or_damage(entry: Entry) -> Manifest | str:
         return read_manifest(entry)
     except DamagedError as error:
         return str(error)
+
+
+def readable(entries: Iterable[Entry]) -> dict[Entry, Manifest]:
+    """Without those that are damaged, closed to us or of a later release: whoever tries one of those says so."""
+    found = {}
+    for entry in entries:
+        with suppress(DamagedError, NewerFormatError, PermissionError):
+            found[entry] = read_manifest(entry)
+    return found
+
+
+def last_points(manifests: Iterable[Manifest], step: int | None, also: Sequence[Point] = ()) -> list[Point]:
+    """The `heads` among which a restore of `step` would have to choose."""
+    found = [*((each.point, each.objection) for each in manifests), *((each, None) for each in also)]
+    usable = [point for point, objection in found if not objection and step in (None, point.step)]
+    return heads(usable, [point for point, _ in found])
 
 
 def verify_files(

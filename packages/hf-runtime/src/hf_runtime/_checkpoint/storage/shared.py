@@ -3,14 +3,16 @@
 A checkpoint is written under a hidden name and renamed when whole, so a visible one was whole once.
 """
 
+import contextlib
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from hf_runtime._checkpoint.storage.base import Entry
 from hf_runtime._checkpoint.storage.checksums import Checksums
+from hf_runtime._checkpoint.storage.history import Point
 from hf_runtime._checkpoint.storage.lock import Lock, acquire, other_writer
 from hf_runtime._checkpoint.storage.manifest import (
     ROLLED_BACK_FILE,
@@ -57,14 +59,24 @@ class SharedFolder:
         return scratch
 
     def commit(
-        self, scratch: Path, step: int, sealed: Checksums, save_s: float, not_finite: str | None
+        self, scratch: Path, point: Point, sealed: Checksums, save_s: float, not_finite: str | None
     ) -> Entry:
-        write_manifest(scratch, step, sealed, save_s, not_finite)
+        write_manifest(scratch, point, sealed, save_s, not_finite)
+        step = point.step
         revision = max((entry.revision + 1 for entry in self.entries() if entry.step == step), default=0)
         path = scratch.rename(self._directory / (f"step-{step:08d}" + (f".{revision}" if revision else "")))
         sync(self._directory)
         sync(self._directory.parent)  # the folder itself may be new
         return Entry(step, revision, path)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator["SharedFolder"]:
+        folder = SharedFolder(self._new_scratch())
+        try:
+            yield folder
+        finally:
+            folder.unlock()
+            self.discard(folder._directory)
 
     def discard(self, scratch: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -78,6 +90,7 @@ class SharedFolder:
         self, saved: Entry, keep: int | None, keep_every: int | None, unsound: Collection[Path]
     ) -> None:
         kept_steps: set[int] = set()
+        history = read_manifest(saved).point.history
         for entry in self.entries():
             if entry > saved:
                 continue
@@ -87,6 +100,8 @@ class SharedFolder:
             except DamagedError:
                 manifest = None
             except NewerFormatError:
+                continue
+            if manifest and not history.includes(manifest.point):
                 continue
             # Of the checkpoints that have diverged, only the latest stays, to be looked at.
             has_diverged = manifest is not None and manifest.not_finite is not None and entry != saved
