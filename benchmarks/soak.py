@@ -48,8 +48,11 @@ def kill_rank(job: Job, ranks: list[psutil.Process], victim: int, luck: float) -
 
 
 def kill_keeper(job: Job, ranks: list[psutil.Process], victim: int, luck: float) -> None:
+    """The job outlives that. So a rank follows, before or after the next keeper has a snapshot."""
     keepers = job.keepers()
     keepers[victim % len(keepers)].kill()
+    time.sleep(luck)
+    ranks[victim].kill()
 
 
 def kill_launcher(job: Job, ranks: list[psutil.Process], victim: int, luck: float) -> None:
