@@ -23,6 +23,8 @@ class _Counters:
     def load_state_dict(self, saved: dict[str, int]) -> None:
         for name in _COUNTERS:
             setattr(self._engine, name, saved[name])
+        # It was saved between two steps, and on other ranks a step may have more micro-batches.
+        self._engine.micro_steps += -self._engine.micro_steps % self._engine.gradient_accumulation_steps()
 
 
 class Engine(Model):
