@@ -52,7 +52,7 @@ def test_a_life_state_is_read(samples, monkeypatch):
     assert subprocess.check_output([sys.executable, "-c", LIFE_STATE]) == b"5\n"
 
 
-@pytest.mark.parametrize("sample", ["checkpoint-1", "checkpoint-2"])
+@pytest.mark.parametrize("sample", ["checkpoint-1", "checkpoint-2", "checkpoint-3"])
 def test_a_checkpoint_restores_weights_optimizer_values_and_random_state(samples, sample):
     subprocess.run([sys.executable, "-c", RESTORE, sample], check=True)
 

@@ -14,6 +14,22 @@ needs_fsdp_on_cpu = pytest.mark.skipif(
 )
 
 
+class Sums(dict):
+    def __init__(self, count=0):
+        self.count = count
+
+
+class Tracker(Sums):
+    """A stored sample names this class."""
+
+    def state_dict(self):
+        return {"items": dict(self), "twice": 2 * self.count}
+
+    def load_state_dict(self, saved):
+        self.update(saved["items"])
+        self.count = saved["twice"] // 2
+
+
 def local_bytes(tensor):
     """This rank's part, bit for bit."""
     local = tensor.to_local() if hasattr(tensor, "to_local") else tensor

@@ -14,6 +14,7 @@ from hf_runtime._checkpoint.collective import version_1
 from hf_runtime._checkpoint.state import outlines, tree
 from hf_runtime._checkpoint.state.outlines import RankFile
 from hf_runtime._checkpoint.state.parts.model import Weights, is_statistic
+from hf_runtime._checkpoint.state.source import HELD
 from hf_runtime._checkpoint.state.tree import dotted
 from hf_runtime._checkpoint.storage.base import Entry, candidates
 from hf_runtime._checkpoint.storage.manifest import DamagedError, Manifest, read_manifest, verify_files
@@ -91,7 +92,9 @@ def _choose(merged: dict[str, Any], wanted: str | None) -> list[tree.Path]:
             models.setdefault(dotted(path[:-1] if type(path[-1]) is int else path), []).append(path)
     choices = {dotted(path): [path] for paths in models.values() for path in paths} | models
     choices = {
-        str(key): [(key,)] for key, value in merged.items() if outlines.stored_in(outlines.first(value))
+        str(key): [(key,)]
+        for key, value in merged.items()
+        if key != HELD and outlines.stored_in(outlines.first(value))
     } | choices
     if wanted is None and len(models) == 1 and "model" not in choices:
         return next(iter(models.values()))

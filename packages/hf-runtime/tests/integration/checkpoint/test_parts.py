@@ -278,21 +278,6 @@ def test_what_could_not_be_restored_is_refused_at_first_sight(tmp_path, build, m
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (lambda: types.SimpleNamespace(model=two_layers()), "pickled whole"),
-        (lambda: types.SimpleNamespace(scale=nn.Parameter(torch.ones(1))), "pickled whole"),
-        (lambda: torch.utils.data.DataLoader([1]), "no position to save"),
-    ],
-)
-def test_what_a_restore_would_replace_is_named_once(tmp_path, caplog, build, message):
-    checkpointer = Checkpointer(tmp_path)
-    for number in (1, 2):
-        checkpointer.save(number, {"x": build()})
-    assert caplog.text.count(message) == 1
-
-
 def network(seed):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(6, 9), nn.Dropout(), nn.Linear(9, 7), nn.Linear(7, 6))

@@ -182,18 +182,18 @@ def test_a_partial_restore_is_a_rollback_just_if_the_job_goes_on_from_there(tmp_
 def warning_job(rank, folder):
     state = {"loader": torch.utils.data.DataLoader([1])}
     if rank == 1:
-        state["boxed"] = types.SimpleNamespace(layer=torch.nn.Linear(1, 1))
+        state["boxed"] = types.SimpleNamespace(loader=torch.utils.data.DataLoader([1]))
     checkpointer = Checkpointer(folder)
     with warnings_logged() as warnings:
         for step in (1, 2):
             checkpointer.snapshot(step, state)
     torch.distributed.barrier()
-    return [each.split()[3] for each in warnings]
+    return [" ".join(each.split()[:4]) for each in warnings]
 
 
 def test_each_warning_of_any_rank_is_given_once(tmp_path):
     first, second = on_ranks(2, warning_job, tmp_path)
-    assert sorted(first + second) == ["DataLoader,", "model,"]
+    assert sorted(first + second) == ["`state` holds a DataLoader", "loader has begun no"]
 
 
 def views(seed):

@@ -9,9 +9,9 @@ from typing import Any
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.collective import version_1
 from hf_runtime._checkpoint.collective.ranks import Ranks
-from hf_runtime._checkpoint.state import outlines, randomness, tree
+from hf_runtime._checkpoint.state import objects, outlines, randomness, tree
+from hf_runtime._checkpoint.state.in_place import write_arrays
 from hf_runtime._checkpoint.state.live import State
-from hf_runtime._checkpoint.state.parts.model import Model
 from hf_runtime._checkpoint.state.parts.optimizer import by_label, is_saved_optimizer
 from hf_runtime._checkpoint.state.source import NeedsAllRanksError, Source, unclaimed
 from hf_runtime._checkpoint.state.targets import Targets
@@ -58,32 +58,43 @@ class Restore:
     def __init__(self, ranks: Ranks, state: MutableMapping[str, Any]) -> None:
         self._ranks, self._live = ranks, state
         self._reads: list[Any] = []
+        self._first_reads: list[Any] = []
+        self._made: dict[tree.Path, Any] = {}
         self._targets: list[tuple[Stored, Any]] = []
 
     def _prepare(self) -> None:
-        outlines.dumps(self._chosen, _refuse_unknown)
-        targets = Targets(self._state, self._source)
-        stored = {path: leaf for path, leaf in tree.leaves(self._chosen) if isinstance(leaf, Stored)}
-        made = {}
-        for path in sorted(stored, key=lambda path: not isinstance(self._state.part_at(path)[0], Model)):
-            made[path] = targets.make(path, stored[path])
-            pieces = tensors.pieces_of(tree.dotted(path), made[path])
-            self._reads += self._reader.plan(stored[path], pieces)
-            self._targets.append((stored[path], made[path]))
-        self._loaded = tree.map_leaves(self._chosen, made.get)
+        outlines.dumps(self._chosen, outlines.refuse_unknown)
+        for _, leaf in tree.leaves(self._chosen, stop=objects.is_packed):
+            if objects.is_packed(leaf):
+                objects.check_classes(leaf)
+        self._places = Targets(self._state, self._source)
+        for path, stored, target in self._places.make(self._chosen):
+            reads = self._first_reads if path in self._places.shared else self._reads
+            reads += self._reader.plan(stored, tensors.pieces_of(tree.dotted(path), target))
+            self._targets.append((stored, target))
+            self._made[path] = target
 
     def load(self) -> list[str]:
         """Changes the state. Returns every rank's warnings."""
         source = self._source
 
+        def read() -> None:
+            write_arrays(self._state.plain_values(), self._chosen)
+            self._reader.read(self._first_reads)
+            self._places.write_shared()
+            self._reader.read(self._reads)
+            self._made.update(self._places.settle())
+
         def apply() -> list[str]:
-            self._state.load(self._live, self._loaded)
+            loaded = tree.map_leaves(self._chosen, self._made.get)
+            self._state.load(self._live, tree.map_leaves(loaded, _unpacked, stop=objects.is_packed))
+            self._places.check_loaded()
             # A new rank keeps its own stream, rather than repeat another's.
             if self._ranks.rank < source.saved_ranks and not source.partial:
                 randomness.restore(source.file.random)
             return source.warnings
 
-        self._ranks.each(lambda: self._reader.read(self._reads))
+        self._ranks.each(read)
         warnings: list[str] = self._ranks.each(
             apply, lambda by_rank: list(dict.fromkeys(each for own in by_rank for each in own))
         )
@@ -203,9 +214,5 @@ def first(found: Iterable[str | None]) -> str | None:
     return next(filter(None, found), None)
 
 
-def _refuse_unknown(value: Any) -> None:
-    if outlines.is_unknown(value):
-        raise CheckpointError(
-            f"it holds a {value.name or 'value'} whose class this program cannot import. "
-            "Import or define it, or leave its key out with partial=True"
-        )
+def _unpacked(_: tree.Path, leaf: Any) -> Any:
+    return objects.unpack(leaf) if objects.is_packed(leaf) else leaf

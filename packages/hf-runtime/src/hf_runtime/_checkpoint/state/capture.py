@@ -1,17 +1,26 @@
 """One rank's state at one moment: its outline, pickled, and the tensors that the outline leaves out."""
 
+import functools
 import pickle
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from hf_runtime._checkpoint import tensors
-from hf_runtime._checkpoint.state import outlines, randomness, tree
+from hf_runtime._checkpoint.state import attributes, objects, outlines, randomness, tree
+from hf_runtime._checkpoint.state.coverage import Saved, TrainedWeights
 from hf_runtime._checkpoint.state.live import State
 from hf_runtime._checkpoint.state.parts.model import Model
 from hf_runtime._checkpoint.tensors import Stored
 from hf_runtime._errors import CheckpointError
+
+_SIMPLE = attributes.ATOMS | {torch.dtype}
+_HIDDEN_LOADER = (
+    "`state` holds a DataLoader inside an object that is pickled whole, which loses its position. "
+    "Put the loader in a dict or a list, or keep it out of `state` to begin its epoch again."
+)
 
 
 class Taken(NamedTuple):
@@ -35,53 +44,98 @@ def check(live: Mapping[str, Any], *, is_fresh: bool = False) -> None:
     Only a job that `is_fresh`, and so has no run to lose, is refused over its position in the data.
     """
     state = State(live)
-    for path, part in state.parts.items():
+    for path, part in (*state.parts.items(), *state.coverage.held.items()):
         part.check()
+        part.starts()
         if is_fresh and (loss := part.loss()):
             raise part.refuse(loss)
         for name, parameter in part.live.named_parameters() if isinstance(part, Model) else ():
             if tensors.is_dense(parameter):
                 tensors.pieces_of(tree.dotted((*path, name)), parameter)
-    outline = tree.map_leaves(state.plain_values(), lambda _, leaf: None if tensors.is_dense(leaf) else leaf)
-    _pickled({"outline": outline}, state)
+    outline = _Outline(state, 0, {})
+    outline.pickled({"outline": tree.map_leaves(state.plain_values(), outline.replace)})
+    if is_fresh and _HIDDEN_LOADER in state.warnings:
+        raise CheckpointError(_HIDDEN_LOADER.rstrip("."))
 
 
 def capture(live: Mapping[str, Any], rank: int) -> Capture:
     """Its tensors are the live ones."""
     state = State(live).read()
-    taken: dict[str, Taken] = {}
+    outline = _Outline(state, rank, state.trained)
+    whole = {"outline": tree.map_leaves(state.capture(), outline.replace)}
+    for part, more in state.coverage.left_out(outline.saved):
+        replace = functools.partial(outline.replace, is_trained=isinstance(part, TrainedWeights) or None)
+        tree.put(whole["outline"], part.path, tree.map_leaves(more, replace, part.path))
+    whole |= {"random": randomness.capture(), "facts": state.facts()}
+    return Capture(outline.pickled(whole), outline.taken, state.warnings)
 
-    def replace(path: tree.Path, leaf: Any) -> Any:
-        if not tensors.is_dense(leaf):
+
+class _Outline:
+    """Takes the tensors out of a tree, and pickles the rest."""
+
+    def __init__(self, state: State, rank: int, trained: Mapping[Any, bool]) -> None:
+        self._state, self._rank, self._trained = state, rank, trained
+        self.taken: dict[str, Taken] = {}
+        self.saved = Saved()
+        self._has_objects = False
+        """Whether the outline has more than the values of which we know that they unpickle."""
+
+    def replace(self, path: tree.Path, leaf: Any, *, is_trained: bool | None = None) -> Any:
+        if type(leaf) in _SIMPLE:
             return leaf
+        if not tensors.is_dense(leaf):
+            self._has_objects = True
+            return self._packed(path, leaf) if objects.may_hold_tensors(leaf) else leaf
         name = tree.dotted(path)
         pieces = tensors.pieces_of(name, leaf)
-        while name in taken:  # {"a.b": x} and {"a": {"b": y}} spell the same
+        while name in self.taken:  # {"a.b": x} and {"a": {"b": y}} spell the same
             name += "'"
         device_type = pieces[0].tensor.device.type if pieces and not pieces[0].tensor.is_cpu else "cpu"
-        sharding, leader = tensors.spread(leaf, rank)
+        sharding, leader = tensors.spread(leaf, self._rank)
         stored = Stored(name, tuple(leaf.shape), leaf.dtype, device_type, sharding)
-        trained = state.is_trained(leaf)
-        taken[name] = Taken(stored, leader, pieces, trained is not None, bool(trained))
+        self.saved.by_identity[identity := tensors.identity(leaf)] = leaf
+        trained = is_trained or self._trained.get(identity, is_trained)
+        self.taken[name] = Taken(stored, leader, pieces, trained is not None, bool(trained))
         return stored
 
-    outline = tree.map_leaves(state.capture(), replace)
-    whole = {"outline": outline, "random": randomness.capture(), "facts": state.facts()}
-    return Capture(_pickled(whole, state), taken, state.warnings)
+    def _packed(self, path: tree.Path, value: Any) -> Any:
+        try:
+            packed = objects.pack(value, self._look)
+        except Exception as error:
+            raise _unpicklable(path, error) from error
+        if packed is value:
+            return value
+        return {
+            name: self.replace(
+                (*path, name), each, is_trained=each.requires_grad if tensors.is_parameter(each) else None
+            )
+            for name, each in packed.items()
+        }
+
+    def pickled(self, whole: dict[str, Any]) -> bytes:
+        try:
+            pickled = outlines.dumps(whole, self._look)
+            if self._has_objects:
+                pickle.loads(pickled)
+        except Exception as error:
+            leaves = tree.leaves(whole["outline"], stop=lambda each: not _pickles(attributes.of(each)))
+            raise _unpicklable(
+                next((path for path, leaf in leaves if not _pickles(leaf)), ()), error
+            ) from error
+        return pickled
+
+    def _look(self, value: Any) -> None:
+        if isinstance(value, dict) and type(value) is not OrderedDict:
+            self._has_objects = True
+        if isinstance(value, torch.utils.data.DataLoader):
+            self._state.warnings.append(_HIDDEN_LOADER)
 
 
-def _pickled(whole: dict[str, Any], state: State) -> bytes:
-    try:
-        pickled = outlines.dumps(whole, lambda each: _look_for_live_objects(each, state))
-        pickle.loads(pickled)
-    except Exception as error:
-        leaves = tree.leaves(whole["outline"])
-        name = next((tree.dotted(path) for path, leaf in leaves if not _pickles(leaf)), "a value")
-        raise CheckpointError(
-            f"{name} does not survive pickling ({type(error).__name__}: {error}). "
-            "Give it state_dict and load_state_dict, or leave it out of `state`"
-        ) from error
-    return pickled
+def _unpicklable(path: tree.Path, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"{tree.dotted(path) or 'a value'} does not survive pickling ({type(error).__name__}: {error}). "
+        "Give it state_dict and load_state_dict, or leave it out of `state`"
+    )
 
 
 def on_host(live: Capture, buffers: list[torch.Tensor]) -> Capture:
@@ -106,22 +160,6 @@ def on_host(live: Capture, buffers: list[torch.Tensor]) -> Capture:
         for name, each in live.taken.items()
     }
     return live._replace(taken=taken)
-
-
-def _look_for_live_objects(value: Any, state: State) -> None:
-    name = type(value).__name__
-    if isinstance(value, torch.utils.data.DataLoader):
-        state.warnings.append(
-            f"`state` holds a {name}, which has no position to save: a resumed run begins its epoch again. "
-            "Use torchdata's StatefulDataLoader."
-        )
-    elif isinstance(value, torch.optim.Optimizer) or (
-        tensors.is_parameter(value) and tensors.is_dense(value)
-    ):
-        state.warnings.append(
-            "`state` holds a model, parameter or optimiser inside an object that is pickled whole. A restore replaces "
-            "that object, and leaves the one that you built as it is. Put them in a dict or a list."
-        )
 
 
 def _pickles(value: Any) -> bool:

@@ -3,25 +3,28 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
+from copy import copy
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from hf_runtime._checkpoint import tensors
-from hf_runtime._checkpoint.state import tree
+from hf_runtime._checkpoint.state import attributes, objects, tree
+from hf_runtime._checkpoint.state.coverage import Coverage
 from hf_runtime._checkpoint.state.in_place import InPlace
 from hf_runtime._checkpoint.state.parts import KINDS
-from hf_runtime._checkpoint.state.parts.base import Part
+from hf_runtime._checkpoint.state.parts.base import Part, Stateful
 from hf_runtime._checkpoint.state.parts.deepspeed import Engine, EngineOptimizer
 from hf_runtime._checkpoint.state.parts.model import Model, Weights
 from hf_runtime._checkpoint.state.parts.optimizer import Optimizer
 from hf_runtime._checkpoint.state.parts.sharded_optimizers import Fsdp1Optimizer
-from hf_runtime._checkpoint.state.source import ANY_CHUNK, Source
+from hf_runtime._checkpoint.state.source import ANY_CHUNK, HELD, Source
 from hf_runtime._checkpoint.state.tree import ABSENT, Path, dotted
 
 _COMPANIONS = ".companions"
 """The key for what an engine owns and the user has not listed. It never shows in `state`."""
+_NEVER_PARTS = attributes.ATOMS | {torch.Tensor, torch.nn.Parameter}
 
 
 class State:
@@ -33,10 +36,13 @@ class State:
         self.parts: dict[Path, Part] = {}
         self._find_parts(self.tree, ())
         self._add_companions()
+        self.displaced: set[Path] = set()
+        """The tensors whose memory another entry has taken."""
         models = [part for part in self.parts.values() if isinstance(part, Model)]
         for path, part in self.parts.items():
             if type(part) is Optimizer and (model := Fsdp1Optimizer.model_of(part, models)):
                 self.parts[path] = Fsdp1Optimizer(part, model)
+        self.coverage = Coverage(weakref.proxy(self))
 
     def read(self) -> "State":
         """Asks each part for its state. Some answer by a collective, so do it before anything can fail."""
@@ -48,7 +54,9 @@ class State:
         return self._with_parts(self.tree, (), lambda _: None)
 
     def _find_parts(self, subtree: Any, path: Path) -> None:
-        for inner, value in tree.leaves(subtree, path, stop=Weights.handles):
+        for inner, value in tree.leaves(subtree, path, stop=_is_part):
+            if type(value) in _NEVER_PARTS:
+                continue
             if kind := next((kind for kind in KINDS if kind.handles(value)), None):
                 self.parts[inner] = kind(value, inner, weakref.proxy(self))  # a cycle would pin device memory
 
@@ -87,44 +95,47 @@ class State:
     # Parameters
 
     @cached_property
-    def _parameters(self) -> dict[Any, bool]:
-        """By identity, whether each is trained."""
+    def trained(self) -> dict[Any, bool]:
+        """For the identity of each parameter, whether it is trained."""
         loose = (leaf for _, leaf in tree.leaves(self.tree) if tensors.is_parameter(leaf))
-        found: dict[Any, bool] = defaultdict(bool)
-        listed = (*loose, *(each for part in self.parts.values() for each in part.parameters()))
+        found: dict[Any, bool] = {}
+        parts = (*self.parts.values(), *self.coverage.held.values())
+        listed = (*loose, *(each for part in parts for each in part.parameters()))
         distinct = {id(each): (each, each.requires_grad) for each in listed}
-        for part in self.parts.values():
+        for part in parts:
             if isinstance(part, Weights):  # a state dict's tensors do not tell
                 for name in filter(part.is_trained, part.parameter_names):
                     distinct[id(part.current[name])] = (part.current[name], True)
         for parameter, is_trained in distinct.values():
-            found[tensors.identity(parameter)] |= is_trained
-        return dict(found)
+            identity = tensors.identity(parameter)
+            found[identity] = is_trained or found.get(identity, False)
+        return found
 
     def is_parameter(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and tensors.identity(value) in self._parameters
+        return isinstance(value, torch.Tensor) and tensors.identity(value) in self.trained
 
     def is_trained(self, tensor: torch.Tensor) -> bool | None:
         """None if it is no parameter."""
-        return self._parameters.get(tensors.identity(tensor))
+        return self.trained.get(tensors.identity(tensor))
 
     def names_of(self, parameter: torch.Tensor) -> list[str]:
         return self._in_models.get(id(parameter)) or self._elsewhere.get(tensors.identity(parameter), [])
 
+    def is_in_a_model(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._in_models
+
     def names_in(self, model: Part, name: str) -> list[str]:
         """The second name, in a list of pipeline chunks, lets a layer move to another chunk."""
-        path = model.path
-        return [
-            dotted((*each, name)) for each in (path, (*path[:-1], ANY_CHUNK))[: 1 + (type(path[-1]) is int)]
-        ]
+        return [f"{prefix}.{name}" for prefix in _prefixes(model.path)]
 
     @cached_property
     def _in_models(self) -> dict[int, list[str]]:
         names: dict[int, list[str]] = defaultdict(list)
         for part in self.parts.values():
             if isinstance(part, Model):
+                prefixes = _prefixes(part.path)
                 for name, parameter in part.named_parameters.items():
-                    names[id(parameter)] += self.names_in(part, name)
+                    names[id(parameter)] += [f"{prefix}.{name}" for prefix in prefixes]
         return dict(names)
 
     @cached_property
@@ -136,9 +147,17 @@ class State:
         return dict(names)
 
     def schedules(self, optimizer: Any) -> bool:
-        return any(getattr(part.live, "optimizer", None) is optimizer for part in self.parts.values())
+        return id(optimizer) in self._scheduled
 
-    @property
+    @cached_property
+    def _scheduled(self) -> set[int]:
+        return {
+            id(getattr(part.live, "optimizer", None))
+            for part in self.parts.values()
+            if type(part) is Stateful
+        }
+
+    @cached_property
     def has_deepspeed(self) -> bool:
         return any(isinstance(part, Engine | EngineOptimizer) for part in self.parts.values())
 
@@ -148,6 +167,8 @@ class State:
         """The tree to save. Its tensors are the live ones, not copies."""
         for part in self.parts.values():
             part.check()
+            if loss := part.loss():
+                self.warnings.append(f"{dotted(part.path)} {loss}.")
         return self._with_parts(self.tree, (), lambda part: part.capture())
 
     def facts(self) -> dict[Path, dict[str, Any]]:
@@ -158,6 +179,9 @@ class State:
     def choose(self, source: Source) -> dict[str, Any]:
         """The outline of what this rank restores. Refuses what does not fit, and changes nothing."""
         chosen: dict[str, Any] = self._choose(self.tree, (), source)
+        for part, outline in self.coverage.choose(source):
+            self.parts[part.path] = part
+            tree.put(chosen, part.path, outline)
         return chosen
 
     def _choose(self, live: Any, path: Path, source: Source) -> Any:
@@ -168,13 +192,15 @@ class State:
         elif part is not None:
             return part.choose(source)
         is_filter = source.partial and isinstance(live, dict) and live and isinstance(own, dict)
+        is_filter = is_filter and not objects.is_packed(own)
         if path not in self._containers and not is_filter:
             return source.value(path, holds_weights=True)
         ours, theirs = _items(live), tree.branches(own) or {}
         chosen = {}
         for key in self._keys(ours, theirs, path, source):
             chosen[key] = self._choose(ours.get(key), (*path, key), source)
-        return _rebuilt(own if type(own) is type(live) else live, chosen)
+        is_alike = type(own) is type(live) or (isinstance(own, dict) and isinstance(live, dict))
+        return _rebuilt(own if is_alike else live, chosen)
 
     def _keys(
         self, ours: dict[Any, Any], theirs: dict[Any, Any], path: Path, source: Source
@@ -186,6 +212,8 @@ class State:
             return
         for key in {**theirs, **ours}:
             inner = (*path, key)
+            if inner == (HELD,):
+                continue
             if inner[0] == _COMPANIONS:
                 if key in ours and self._has_companion(inner, source):
                     yield key
@@ -214,7 +242,7 @@ class State:
             part.load(tree.at(saved, part.path))
         in_place = InPlace(self.parts)
         for key, value in saved.items():
-            if key != _COMPANIONS:
+            if key not in (_COMPANIONS, HELD):
                 state[key] = in_place.put(state.get(key), value, (key,))
 
 
@@ -223,4 +251,20 @@ def _items(container: Any) -> dict[Any, Any]:
 
 
 def _rebuilt(container: Any, items: dict[Any, Any]) -> Any:
-    return dict(items) if isinstance(container, dict) else type(container)(items.values())
+    if not isinstance(container, dict):
+        return type(container)(items.values())
+    if type(container) is dict:
+        return items
+    rebuilt = copy(container)  # with its attributes
+    rebuilt.clear()
+    for key, value in items.items():
+        rebuilt[key] = value
+    return rebuilt
+
+
+def _is_part(container: Any) -> bool:
+    return type(container) is not dict and (Weights.handles(container) or Stateful.handles(container))
+
+
+def _prefixes(path: Path) -> list[str]:
+    return [dotted(each) for each in (path, (*path[:-1], ANY_CHUNK))[: 1 + (type(path[-1]) is int)]]

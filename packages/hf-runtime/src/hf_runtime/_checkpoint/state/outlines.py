@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from hf_runtime._checkpoint.state import tree
 from hf_runtime._checkpoint.storage.manifest import rank_file
 from hf_runtime._checkpoint.storage.retry import patiently
 from hf_runtime._checkpoint.tensors import Sharding, Stored
+from hf_runtime._errors import CheckpointError
 
 _OURS = (Stored, Sharding)
 
@@ -43,7 +46,7 @@ class Unknown:
     __setstate__ = __setitem__ = append = extend = add = _ignore
 
 
-class _Lenient(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         try:
             return super().find_class(module, name)
@@ -55,27 +58,47 @@ def is_unknown(value: Any) -> bool:
     return isinstance(value, Unknown) or (isinstance(value, type) and Unknown in value.__bases__)
 
 
+def refuse_unknown(value: Any) -> None:
+    if is_unknown(value):
+        raise CheckpointError(
+            f"it holds a {value.name or 'value'} whose class this program cannot import. "
+            "Import or define it, or leave its key out with partial=True"
+        )
+
+
 def loads(data: bytes) -> Any:
     """A program that reads only part of a checkpoint may lack classes, which become `Unknown`."""
-    return _Lenient(io.BytesIO(data)).load()
+    return Unpickler(io.BytesIO(data)).load()
 
 
-class _Looking(pickle.Pickler):
-    look: Callable[[Any], None]
+class Pickler(pickle.Pickler):
+    """Shows `look` every object whose type is neither built in nor ours."""
+
+    def __init__(self, file: io.BytesIO, look: Callable[[Any], None]) -> None:
+        super().__init__(file, protocol=4)
+        self._look = look
 
     def reducer_override(self, each: Any) -> Any:
         if type(each) in _OURS:
             return NotImplemented
-        self.look(each)
+        self._look(each)
+        if isinstance(each, torch.Tensor) and _is_part_of_a_buffer(each):  # torch would pickle all of that
+            alone = each.detach().clone().requires_grad_(each.requires_grad)
+            vars(alone).update(vars(each))
+            return alone.__reduce_ex__(4)
         return (Unknown, ()) if is_unknown(each) else NotImplemented
 
 
+def _is_part_of_a_buffer(tensor: torch.Tensor) -> bool:
+    if isinstance(tensor, torch.nn.Parameter):  # it pickles its `data`
+        return False
+    has_storage = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    is_strided = has_storage and tensor.layout is torch.strided and not tensor.is_nested
+    return is_strided and tensor.untyped_storage().nbytes() > tensor.nbytes
+
+
 def dumps(value: Any, look: Callable[[Any], None] = lambda _: None) -> bytes:
-    """Pickles `value`, and shows `look` every object in it whose type is neither built in nor ours."""
-    buffer = io.BytesIO()
-    pickler = _Looking(buffer, protocol=4)
-    pickler.look = look
-    pickler.dump(value)
+    Pickler(buffer := io.BytesIO(), look).dump(value)
     return buffer.getvalue()
 
 
@@ -143,7 +166,7 @@ def _merge(one: Any, other: Any) -> Any:
 def _same(one: Any, other: Any) -> bool:
     if isinstance(one, Stored) and isinstance(other, Stored):
         return (one.digest or one.key) == (other.digest or other.key)
-    return dumps(one) == dumps(other)
+    return one is other or dumps(one) == dumps(other)
 
 
 def first(merged: Any) -> Any:

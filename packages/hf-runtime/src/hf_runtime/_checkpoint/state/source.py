@@ -13,6 +13,8 @@ from hf_runtime._errors import CheckpointError
 
 ANY_CHUNK = "*"
 """In place of the index, in a list of pipeline chunks or their optimisers."""
+HELD = ".held"
+"""The key for what state dicts left out, by owner and then by attribute. It never shows in `state`."""
 
 
 class NeedsAllRanksError(Exception):

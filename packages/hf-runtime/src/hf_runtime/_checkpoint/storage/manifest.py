@@ -15,7 +15,7 @@ from hf_runtime._checkpoint.storage.history import History, Point, heads
 from hf_runtime._checkpoint.storage.retry import patiently
 from hf_runtime._files import NewerFormatError, read_document, write_document
 
-_VERSION = 2
+_VERSION = 3
 ROLLED_BACK_FILE = "rolled-back"
 
 

@@ -2,10 +2,12 @@
 
 from hf_runtime._checkpoint.state.parts.base import Generator, Part, Stateful
 from hf_runtime._checkpoint.state.parts.deepspeed import Engine, EngineOptimizer
-from hf_runtime._checkpoint.state.parts.loader import Loader, TorchdataLoader
+from hf_runtime._checkpoint.state.parts.loader import Loader
+from hf_runtime._checkpoint.state.parts.megatron import MegatronOptimizer, MegatronScheduler
 from hf_runtime._checkpoint.state.parts.model import Model, Weights
 from hf_runtime._checkpoint.state.parts.optimizer import Optimizer
 from hf_runtime._checkpoint.state.parts.sharded_optimizers import ZeroRedundancy
+from hf_runtime._checkpoint.state.parts.torch_loader import TorchLoader
 
 KINDS: tuple[type[Part], ...] = (
     Engine,
@@ -15,7 +17,9 @@ KINDS: tuple[type[Part], ...] = (
     ZeroRedundancy,
     Optimizer,
     Generator,
-    TorchdataLoader,
+    MegatronOptimizer,
+    MegatronScheduler,
+    TorchLoader,
     Loader,
     Stateful,
 )

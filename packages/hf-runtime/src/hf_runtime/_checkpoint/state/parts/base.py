@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from hf_runtime._checkpoint import tensors
-from hf_runtime._checkpoint.state import tree
+from hf_runtime._checkpoint.state import attributes, tree
 from hf_runtime._checkpoint.state.source import Source
 from hf_runtime._checkpoint.state.tree import Path, dotted
 from hf_runtime._checkpoint.tensors import Stored
@@ -24,10 +24,12 @@ class Part:
 
     converts = False
     """Whether a saved tensor of another dtype is converted to the live one, or handed over as it was."""
-    load_order = 1
+    load_order: float = 1
 
     reads_in_place = True
     """Whether tensors are read into the live ones, or into new ones like them."""
+    reads_to_host = False
+    """Whether those new ones wait in host memory."""
 
     def __init__(self, live: Any, path: Path, state: "State") -> None:
         self.live, self.path, self.state = live, path, state
@@ -38,6 +40,9 @@ class Part:
 
     def check(self) -> None:
         """Refuses what could never be restored, as far as that shows without a call of `state_dict`."""
+
+    def starts(self) -> None:
+        """The job starts, and has not used it yet."""
 
     def loss(self) -> str | None:
         """Why no resume could find its position in the data, with the fix."""
@@ -82,36 +87,46 @@ class Part:
 class Generator(Part):
     @staticmethod
     def handles(value: Any) -> bool:
-        return isinstance(value, torch.Generator | random.Random) or hasattr(value, "bit_generator")
+        return isinstance(value, torch.Generator | random.Random) or hasattr(type(value), "bit_generator")
 
     @cached_property
     def current(self) -> Any:
-        if isinstance(self.live, torch.Generator):
-            return self.live.get_state()
-        return self.live.getstate() if isinstance(self.live, random.Random) else self.live.bit_generator.state
+        return self.state_of(self.live)
 
     def load(self, saved: Any) -> None:
-        if isinstance(self.live, torch.Generator):
-            self.live.set_state(saved)
-        elif isinstance(self.live, random.Random):
-            self.live.setstate(saved)
+        self.put(self.live, saved)
+
+    @staticmethod
+    def state_of(generator: Any) -> Any:
+        if isinstance(generator, random.Random):
+            return generator.getstate()
+        return generator.get_state() if hasattr(generator, "get_state") else generator.bit_generator.state
+
+    @staticmethod
+    def put(generator: Any, saved: Any) -> None:
+        if isinstance(generator, random.Random):
+            generator.setstate(saved)
+        elif hasattr(generator, "set_state"):
+            generator.set_state(saved)
         else:
-            self.live.bit_generator.state = saved
+            generator.bit_generator.state = saved
 
 
 class Stateful(Part):
     """Anything else with `state_dict` and `load_state_dict`."""
 
-    load_order = 2  # a scheduler may read its optimiser
+    load_order: float = 2  # a scheduler may read its optimiser
 
     @staticmethod
     def handles(value: Any) -> bool:
-        methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+        asked = type(value) if isinstance(value, dict) else value  # some dicts make up any attribute
+        methods = hasattr(asked, "state_dict") and hasattr(asked, "load_state_dict")
         return methods and not isinstance(value, type)
 
     @cached_property
     def current(self) -> Any:
-        return self.live.state_dict()
+        saved = self.live.state_dict()
+        return dict(saved) if saved is self.live else saved
 
     def check(self) -> None:
         try:
@@ -125,10 +140,10 @@ class Stateful(Part):
             pass
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        for _, value in tree.leaves(getattr(self.live, "__dict__", {})):
+        for value in holdings(self.live, torch.nn.Module, torch.optim.Optimizer):
             if isinstance(value, torch.nn.Module):
                 yield from value.parameters()
-            elif isinstance(value, torch.optim.Optimizer):
+            else:
                 yield from (parameter for group in value.param_groups for parameter in group["params"])
 
     @cached_property
@@ -146,6 +161,11 @@ class Stateful(Part):
                         f"was saved without a {dotted(inner)} of shape {tuple(leaf.shape)} on this rank. "
                         "To cut a pipeline anew, put the models and optimisers themselves in `state`"
                     )
+        if source.resized and self._steps_for_each_rank():
+            raise self.refuse(
+                f"has stepped once for each of {source.saved_ranks} ranks, so its count means something else on "
+                f"{source.ranks}. Resume on as many ranks, or put its `.scheduler` in `state` to keep the count"
+            )
         if source.resized and not self._is_independent_of_ranks():
             source.warnings.append(
                 f"{dotted(self.path)} is restored as it was on {source.saved_ranks} ranks. "
@@ -153,12 +173,28 @@ class Stateful(Part):
             )
         return saved
 
+    def _steps_for_each_rank(self) -> bool:
+        is_prepared = is_a(self.live, "accelerate.", "AcceleratedScheduler")
+        return is_prepared and self.live.step_with_optimizer and not self.live.split_batches
+
     def _is_independent_of_ranks(self) -> bool:
-        is_torchs = type(self.live).__module__.startswith(("torch.", "deepspeed."))
-        return is_torchs or self.reads_in_place
+        is_known = type(self.live).__module__.startswith(("torch.", "deepspeed.", "hf_runtime."))
+        return is_known or self.reads_in_place or is_scaler(self.live)
 
     def load(self, saved: Any) -> None:
-        self.live.load_state_dict(saved)
+        is_whole = isinstance(saved, dict) and type(saved) is type(self.live)  # as versions 1 and 2 kept it
+        self.live.load_state_dict(saved.state_dict() if is_whole else saved)
+
+
+def holdings(value: Any, *kinds: type) -> Iterator[Any]:
+    """Its attributes of those kinds, also inside containers."""
+    return (
+        each for _, each in attributes.reach(value, lambda each: isinstance(each, kinds), lambda _: False)
+    )
+
+
+def is_scaler(value: Any) -> bool:
+    return type(value).__name__.endswith("Scaler") and Stateful.handles(value)
 
 
 def is_a(value: Any, package: str, name: str) -> bool:

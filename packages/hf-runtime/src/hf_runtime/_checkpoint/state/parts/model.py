@@ -3,12 +3,13 @@
 import contextlib
 import sys
 import warnings
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Container, Iterator
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn.modules.module import _IncompatibleKeys
 
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.state import outlines, tree
@@ -106,8 +107,26 @@ class Model(Weights):
         return isinstance(value, torch.nn.Module)
 
     @cached_property
+    def has_fsdp_1(self) -> bool:
+        one_of_each_class = {type(module): module for module in self.live.modules()}
+        return any(map(is_fsdp_1, one_of_each_class.values()))
+
+    @contextlib.contextmanager
+    def sharded_state_dicts(self) -> Iterator[None]:
+        """Keeps FSDP1 from gathering the whole model on every rank."""
+        if not self.has_fsdp_1:
+            yield
+            return
+        from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch deprecates the calls that we make here
+            with FullyShardedDataParallel.state_dict_type(self.live, StateDictType.SHARDED_STATE_DICT):
+                yield
+
+    @cached_property
     def _raw(self) -> Any:
-        with sharded_state_dicts(self.live):
+        with self.sharded_state_dicts():
             return self.live.state_dict()
 
     @cached_property
@@ -133,7 +152,7 @@ class Model(Weights):
     @cached_property
     def _zero_3_partitions(self) -> dict[str, torch.Tensor]:
         """Under DeepSpeed's ZeRO-3 a parameter is empty, and this rank's part of it lies beside it."""
-        parameters: dict[str, Any] = self.named_parameters
+        parameters: dict[str, Any] = self.named_parameters if "deepspeed" in sys.modules else {}
         return {name: each.ds_tensor for name, each in parameters.items() if hasattr(each, "ds_tensor")}
 
     @cached_property
@@ -145,6 +164,24 @@ class Model(Weights):
         yield from filter(tensors.has_shape, (self.current[name] for name in self.parameter_names))
         yield from self.named_parameters.values()
 
+    def labelled(self) -> dict[str, torch.Tensor]:
+        return self.named_parameters
+
+    def unlisted(self, trained: Container[int] | None) -> dict[str, torch.Tensor]:
+        """The trained parameters whose names its state dict lacks. `trained` has their ids, if those are known."""
+        return {
+            name: each
+            for name, each in self.named_parameters.items()
+            if name not in self.current and (each.requires_grad if trained is None else id(each) in trained)
+        }
+
+    @property
+    def unwrapped(self) -> torch.nn.Module:
+        module: torch.nn.Module = self.live
+        while inner := next((each for each in ("module", "_orig_mod") if _hides(module, each)), None):
+            module = _children(module)[inner]
+        return module
+
     def is_trained(self, name: str) -> bool:
         is_frozen = name in self.named_parameters and not self.named_parameters[name].requires_grad
         return tensors.has_shape(self.current[name]) and not is_frozen
@@ -153,7 +190,8 @@ class Model(Weights):
         return {**super().facts(), "flat": bool(self._zero_3_partitions)}
 
     def clean(self, name: str) -> str:
-        return ".".join(self._walk(name)[0])
+        may_be_wrapped = "module" in name or "_orig_mod" in name
+        return ".".join(self._walk(name)[0]) if may_be_wrapped else name
 
     @cached_property
     def _walked(self) -> dict[str, tuple[tuple[str, ...], Any]]:
@@ -190,13 +228,13 @@ class Model(Weights):
         if name not in self._buffers:
             return name in self.parameter_names
         # Quantisation observers, for one, begin with placeholders and resize them on loading.
-        owners = (module for module in self.live.modules() if _loads_in_its_own_way(module))
         live = self.current[name]
-        return live.numel() > 1 or not any(
-            tensors.identity(each) == tensors.identity(live)
-            for owner in owners
-            for each in owner.buffers(False)
-        )
+        return live.numel() > 1 or tensors.identity(live) not in self._resizable
+
+    @cached_property
+    def _resizable(self) -> set[Any]:
+        owners = filter(_loads_in_its_own_way, self.live.modules())
+        return {tensors.identity(each) for owner in owners for each in owner.buffers(False)}
 
     def existing(self, inner: Path) -> Any:
         return None if _is_extra_state(inner[0]) else super().existing(inner)
@@ -207,11 +245,11 @@ class Model(Weights):
         )
         entries._metadata = getattr(self._raw, "_metadata", {})
         self._untie_buffers(saved)
-        with sharded_state_dicts(self.live), torch.no_grad():
+        with self.sharded_state_dicts(), torch.no_grad():
             if self._zero_3_partitions:  # they were read in place
                 self.live.load_state_dict(entries, strict=False)
             else:
-                self.live.load_state_dict(entries)
+                load_state_dict(self.live, entries)
         if not self.state.has_deepspeed:  # the next step would bring the engine's master weights back
             for parameter in self.named_parameters.values():
                 if getattr(parameter, "_hp_mapping", None) is not None:
@@ -222,30 +260,40 @@ class Model(Weights):
         seen = set()
         for prefix, module in self.live.named_modules():
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                value = saved.get(self.clean(f"{prefix}.{name}".lstrip(".")))
+                value = saved.get(key := self.clean(f"{prefix}.{name}".lstrip(".")))
                 identity = tensors.identity(buffer)
-                if identity in seen and tensors.has_shape(value) and tensors.identity(value) != identity:
+                is_shared = identity in seen or (*self.path, key) in self.state.displaced
+                if is_shared and tensors.has_shape(value) and tensors.identity(value) != identity:
                     module._buffers[name] = value
                 seen.add(identity)
 
 
+def load_state_dict(model: torch.nn.Module, entries: Any) -> None:
+    """torch's own, in linear time. That one looks through all of a module's entries for each of its children."""
+    if getattr(model.load_state_dict, "__func__", None) is not torch.nn.Module.load_state_dict:
+        model.load_state_dict(entries)
+        return
+    keys, errors = _IncompatibleKeys([], []), list[str]()
+
+    def load(module: torch.nn.Module, own: dict[str, Any], prefix: str) -> None:
+        module._load_from_state_dict(own, prefix, entries._metadata.get(prefix[:-1], {}), True, *keys, errors)
+        by_child: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, value in own.items():  # which that call may have changed
+            if key.startswith(prefix) and (end := key.find(".", len(prefix))) >= 0:
+                by_child[key[len(prefix) : end]][key] = value
+        for name, child in module._modules.items():
+            if child is not None:
+                load(child, by_child[name], f"{prefix}{name}.")
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, keys)
+
+    load(model, entries, "")
+    if errors or any(keys):
+        raise CheckpointError(f"{type(model).__name__} did not take its entries: {' '.join(errors) or keys}")
+
+
 def is_fsdp_1(module: Any) -> bool:
     return is_a(module, "torch.", "FullyShardedDataParallel")
-
-
-@contextlib.contextmanager
-def sharded_state_dicts(model: torch.nn.Module) -> Iterator[None]:
-    """Keeps FSDP1 from gathering the whole model on every rank."""
-    one_of_each_class = {type(module): module for module in model.modules()}
-    if not any(map(is_fsdp_1, one_of_each_class.values())):
-        yield
-        return
-    from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # torch deprecates the calls that we make here
-        with FullyShardedDataParallel.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
-            yield
 
 
 def _children(module: Any) -> dict[str, Any]:

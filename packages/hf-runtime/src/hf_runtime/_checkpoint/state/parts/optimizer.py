@@ -1,5 +1,6 @@
 """Optimisers, by parameter name. A position can mean another parameter in the next attempt."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hf_runtime._checkpoint.state import outlines, tree
+from hf_runtime._checkpoint.state import attributes, outlines, tree
 from hf_runtime._checkpoint.state.parts.base import Stateful, is_a
 from hf_runtime._checkpoint.state.source import Source
 from hf_runtime._checkpoint.state.tree import Path, dotted
@@ -49,6 +50,7 @@ def by_label(saved: dict[str, Any]) -> dict[str, Any]:
     numbers = [number for number, group in enumerate(saved["param_groups"]) for _ in group["params"]]
     # Version 1 kept the prefixes of DDP and other wrappers in its labels.
     aliases = saved["aliases"] if "aliases" in saved else _unique([(_bare(each), each) for each in labels])
+    known = set(labels)
     return {
         "state": {label: saved["state"].get(label, {}) for label in labels if label not in elsewhere},
         "options": {label: groups[number] for label, number in zip(labels, numbers, strict=False)},
@@ -57,7 +59,7 @@ def by_label(saved: dict[str, Any]) -> dict[str, Any]:
         "aliases": aliases,
         "order": labels,
         "groups": dict(enumerate(groups)),
-        "loose_state": {key: value for key, value in saved["state"].items() if key not in set(labels)},
+        "loose_state": {key: value for key, value in saved["state"].items() if key not in known},
         "rest": {key: value for key, value in saved.items() if key not in _KNOWN_KEYS},
     }
 
@@ -72,11 +74,41 @@ def _unique(pairs: list[tuple[str, str]]) -> dict[str, str]:
 
 
 class Optimizer(Stateful):
-    load_order = 1
+    load_order: float = 1
+    _holder: tuple[Any, Path] | None = None
 
     @staticmethod
     def handles(value: Any) -> bool:
         return isinstance(value, torch.optim.Optimizer)
+
+    def is_held_by(self, owner: Any, inner: Path) -> None:
+        """The owner's loader runs first. It may overwrite the live state, or fill the device with a new one."""
+        self._holder = owner, inner
+        self.reads_in_place, self.reads_to_host = False, True
+
+    def _found_anew(self) -> Any:
+        """That loader may even have built another optimiser."""
+        if self._holder is not None:
+            self.live = functools.reduce(lambda each, key: attributes.members(each)[key], *self._holder[::-1])
+        return self.live
+
+    def labelled(self) -> dict[str, torch.Tensor]:
+        """Its parameters, without a call of `state_dict`."""
+        names = (
+            (self.names_of(each, group, index), each)
+            for group in getattr(self._found_anew(), "param_groups", ())
+            for index, each in enumerate(group["params"])
+        )
+        return {next(iter(own), str(index)): each for index, (own, each) in enumerate(names)}
+
+    @property
+    def local(self) -> Any:
+        """The one that keeps this rank's state."""
+        return self.live
+
+    def live_values(self) -> list[Any]:
+        """The leaves of its state, without a call of `state_dict`."""
+        return tree.values(each for _, each in getattr(self.local, "state", {}).items())
 
     @cached_property
     def groups(self) -> list[list[Slot]] | None:
@@ -143,6 +175,15 @@ class Optimizer(Stateful):
                 raise self.refuse("is no optimiser there. Leave it out of `state`")
         own = own or saved
         labels = self._match(saved, order)
+        if (
+            self._holder
+            and len(order) != len(self.slots)
+            and not all(each.names for each in self.slots.values())
+        ):
+            raise self.refuse(
+                f"had {len(order)} parameters, and has {len(self.slots)} now. "
+                "Resume in the same layout, or leave it out with partial=True"
+            )
         self._check(labels, saved, source)
         source.claim(path, ("options",), labels.values())
         state = {key: saved["state"][labels[key]] for key, slot in self.slots.items() if slot.is_held}
@@ -197,7 +238,8 @@ class Optimizer(Stateful):
                 guessed[slot.kind] += 1
         if len(set(labels.values())) < len(labels):
             raise self.refuse("has two parameters that were one when it was saved. Tie them as they were")
-        if any(count > 1 for count in guessed.values()):
+        # A wrapper's parameters are its own copies, which nobody can name.
+        if not self._holder and any(count > 1 for count in guessed.values()):
             source.warnings.append(
                 f"{dotted(self.path)} has parameters without a name, so their state is matched by position. "
                 "Put their model in `state`, or build the optimiser from named_parameters()."
@@ -233,27 +275,73 @@ class Optimizer(Stateful):
         return self.slots[inner[1]].tensor if is_state else None
 
     def load(self, saved: Any) -> None:
-        self.live.load_state_dict(saved)
+        self._found_anew()
+        local = self.local
+        if self._holder:
+            state, groups = local.state, local.param_groups
+            state.clear()  # which frees the device
+        self.load_packed(saved)
+        if self._holder:  # torch has made new ones, and the owner may share the old
+            if local.state is not state:
+                state.update(local.state)
+            for group, loaded in zip(groups, map(dict, local.param_groups), strict=True):
+                group.clear()
+                group.update(loaded)
+            local.state, local.param_groups = state, groups
+
+    def load_packed(self, saved: Any) -> None:
         if self._is_by_name:
-            self.undo_casts(self.live, saved["state"])
+            load_exactly(self.live, saved, self.unconverted)
+        else:
+            self.live.load_state_dict(saved)
 
-    def undo_casts(self, optimizer: Any, saved_state: dict[Any, Any]) -> None:
-        """torch's loader rounds state to the parameter's dtype, such as fp32 moments of bf16 weights."""
-        for key, slot in self.slots.items():
-            if key not in saved_state or self._kinds[key] != slot.kind:
-                continue
-            loaded = optimizer.state.get(slot.tensor, {})
-            for name, saved in saved_state[key].items():
-                if name in loaded and name != "step":
-                    loaded[name] = _as_saved(loaded[name], saved)
+    @property
+    def unconverted(self) -> dict[Any, Any]:
+        """By key, the parameters that are of the dtype that they had."""
+        return {key: slot.tensor for key, slot in self.slots.items() if self._kinds[key] == slot.kind}
 
 
-def _as_saved(loaded: Any, saved: Any) -> Any:
-    def undo(path: Path, leaf: Any) -> Any:
-        original = tree.at(saved, path)
+class _Keys(list[Any]):
+    """torch searches a group's keys once for each parameter."""
+
+    @cached_property
+    def _set(self) -> set[Any]:
+        return set(self)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._set
+
+
+def copy_state(source: Any, target: Any) -> None:
+    saved = source.state_dict()
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    parameters = (each for group in target.param_groups for each in group["params"])
+    load_exactly(target, saved, dict(zip(keys, parameters, strict=False)))
+
+
+def load_exactly(optimizer: Any, saved: dict[str, Any], parameters: dict[Any, Any]) -> None:
+    """torch's loader rounds state to the parameter's dtype, such as fp32 moments of bf16 weights."""
+    groups = [{**group, "params": _Keys(group["params"])} for group in saved["param_groups"]]
+    optimizer.load_state_dict({**saved, "param_groups": groups})
+
+    @functools.cache
+    def told() -> dict[int, Any]:
+        """Transformer Engine keeps 16-bit moments that it tells as fp32. Those are as they should be."""
+        packed = optimizer.state_dict()
+        keys = (key for group in packed["param_groups"] for key in group["params"])
+        live = (each for group in optimizer.param_groups for each in group["params"])
+        return {id(each): packed["state"].get(key) for key, each in zip(keys, live, strict=False)}
+
+    def undo(key: Any, path: Path, leaf: Any) -> Any:
+        original = tree.at(saved["state"][key], path)
         if isinstance(original, str):  # torch takes text for a sequence to convert
             return original
-        is_cast = torch.is_tensor(leaf) and torch.is_tensor(original) and leaf.dtype != original.dtype
-        return original.to(leaf.device) if is_cast else leaf
+        if not (torch.is_tensor(leaf) and torch.is_tensor(original)) or leaf.dtype == original.dtype:
+            return leaf
+        now = tree.at(told().get(id(parameters[key])), path)
+        return leaf if getattr(now, "dtype", None) == original.dtype else original.to(leaf.device)
 
-    return tree.map_leaves(loaded, undo)
+    for key in parameters.keys() & saved["state"].keys():
+        loaded = optimizer.state.get(parameters[key], {})
+        for name in loaded.keys() & saved["state"][key].keys() - {"step"}:
+            loaded[name] = tree.map_leaves(loaded[name], functools.partial(undo, key), (name,))

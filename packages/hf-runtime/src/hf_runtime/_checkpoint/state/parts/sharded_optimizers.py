@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from hf_runtime._checkpoint.state.parts.base import is_a
-from hf_runtime._checkpoint.state.parts.model import Model, is_fsdp_1, sharded_state_dicts
-from hf_runtime._checkpoint.state.parts.optimizer import Optimizer, Slot
+from hf_runtime._checkpoint.state.parts.model import Model, is_fsdp_1
+from hf_runtime._checkpoint.state.parts.optimizer import Optimizer, Slot, load_exactly
 
 
 class ZeroRedundancy(Optimizer):
@@ -39,7 +39,11 @@ class ZeroRedundancy(Optimizer):
     def holds(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._held
 
-    def load(self, saved: Any) -> None:
+    @property
+    def local(self) -> Any:
+        return self.live.optim
+
+    def load_packed(self, saved: Any) -> None:
         keys = {id(slot.tensor): key for key, slot in self.slots.items()}
         local_groups = []
         for group, local, options in zip(
@@ -47,8 +51,7 @@ class ZeroRedundancy(Optimizer):
         ):
             group.update({name: value for name, value in options.items() if name != "params"})
             local_groups.append({**options, "params": [keys[id(each)] for each in local["params"]]})
-        self.live.optim.load_state_dict({"state": saved["state"], "param_groups": local_groups})
-        self.undo_casts(self.live.optim, saved["state"])
+        load_exactly(self.local, {"state": saved["state"], "param_groups": local_groups}, self.unconverted)
 
 
 class Fsdp1Optimizer(Optimizer):
@@ -57,9 +60,15 @@ class Fsdp1Optimizer(Optimizer):
     @staticmethod
     def model_of(optimizer: Optimizer, models: list[Model]) -> Model | None:
         """None also where it has other parameters too, and is saved with its flat shards as they are."""
-        own = {id(parameter) for parameter in optimizer.parameters()}
-        sharded = (model for model in models if any(map(is_fsdp_1, model.live.modules())))
-        return next((model for model in sharded if own <= set(map(id, model.live.parameters()))), None)
+        sharded = (model for model in models if model.has_fsdp_1)
+        return next(
+            (
+                model
+                for model in sharded
+                if set(map(id, optimizer.parameters())) <= set(map(id, model.live.parameters()))
+            ),
+            None,
+        )
 
     def __init__(self, optimizer: Optimizer, model: Model) -> None:
         super().__init__(optimizer.live, optimizer.path, optimizer.state)
@@ -69,7 +78,7 @@ class Fsdp1Optimizer(Optimizer):
     def current(self) -> Any:
         from torch.distributed.fsdp import FullyShardedDataParallel
 
-        with sharded_state_dicts(self._model.live):
+        with self._model.sharded_state_dicts():
             return FullyShardedDataParallel.optim_state_dict(self._model.live, self.live, group=self._group)
 
     @property
@@ -90,7 +99,7 @@ class Fsdp1Optimizer(Optimizer):
     def load(self, saved: Any) -> None:
         from torch.distributed.fsdp import FullyShardedDataParallel
 
-        with sharded_state_dicts(self._model.live):
+        with self._model.sharded_state_dicts():
             flat = FullyShardedDataParallel.optim_state_dict_to_load(
                 self._model.live, self.live, saved, group=self._group
             )
