@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import numa_roots as roots
 from hf_numa import Device, Node, NumaError, Topology, place, read_topology
+from hf_numa._cli.launch import own_placement
 
 
 @pytest.fixture
@@ -21,6 +22,19 @@ def test_each_rank_gets_its_gpus_node_and_the_nic_on_its_switch(server):
     assert [each.nic for each in plan] == [f"mlx5_{7 - rank}" for rank in range(8)]
     assert plan[6].cpus == plan[7].cpus == (4, 5, 6, 7, 36, 37, 38, 39)
     assert pickle.loads(pickle.dumps(plan)) == plan
+
+
+@pytest.mark.parametrize(
+    ("rank", "size", "each_has_one", "each_has_four"),
+    [
+        ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "8", "2"),
+        ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "8(x3)", "2(x8)"),
+    ],
+)
+def test_a_rank_that_may_drive_several_devices_is_not_placed(server, rank, size, each_has_one, each_has_four):
+    assert own_placement(server, {rank: "1", size: each_has_one}).node == 7
+    with pytest.raises(NumaError, match="which of the 8 devices"):
+        own_placement(server, {rank: "1", size: each_has_four})
 
 
 def test_exclusive_ranks_split_whole_cores(server):

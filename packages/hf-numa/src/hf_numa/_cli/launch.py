@@ -1,8 +1,9 @@
 """The placement of one rank that another launcher started."""
 
+import re
 from collections.abc import Mapping
 
-from hf_numa._errors import ArgumentError
+from hf_numa._errors import ArgumentError, NumaError
 from hf_numa._place import Placement, place
 from hf_numa._topology import Topology, cpu_nodes
 
@@ -22,7 +23,21 @@ def own_placement(topology: Topology, environ: Mapping[str, str]) -> Placement:
         raise ArgumentError("Choose --gpu, --npu or --node, or start under a launcher that sets LOCAL_RANK.")
     # Every rank must work out the same plan, which takes their number.
     stated = environ.get("LOCAL_WORLD_SIZE", "")
-    if stated.isdecimal() and int(stated) > rank:
+    is_stated = stated.isdecimal() and int(stated) > rank
+    visible = topology.gpus or topology.npus
+    counts = [int(stated)] if is_stated else _tasks_per_node(environ)
+    if set(counts) - {len(visible)} and len({device.node for device in visible}) > 1:
+        raise NumaError(
+            f"Running unbound: it is unknown which of the {len(visible)} devices this rank drives. "
+            "Choose --gpu, --npu or --node, or make only the job's devices visible."
+        )
+    if is_stated:
         return place(int(stated), topology=topology)[rank]
-    slots = len(topology.gpus or topology.npus) or len(cpu_nodes(topology)) or 1
+    slots = len(visible) or len(cpu_nodes(topology)) or 1
     return place(slots, topology=topology)[rank % slots]
+
+
+def _tasks_per_node(environ: Mapping[str, str]) -> list[int]:
+    """From a list such as 8(x3),4. Under another launcher, srun's tasks are not the ranks."""
+    listed = "" if environ.get("LOCAL_RANK") else environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    return [int(count) for count in re.findall(r"(?:^|,)(\d+)", listed)]
