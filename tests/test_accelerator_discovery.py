@@ -56,5 +56,7 @@ print(before, os.sched_getaffinity(0))
 """
     roots.write(root / "rank.py", script)
     prefix = roots.as_this_machine(root, gpus_granted=[])
-    done = spawn(with_npu_smi(root, ASCEND_950), *start, root / "rank.py", prefix=prefix)
+    done = spawn(
+        with_npu_smi(root, ASCEND_950), "--numa-binding=node", *start, root / "rank.py", prefix=prefix
+    )
     assert done.stdout.strip().endswith("{0} {1}"), done.stderr

@@ -7,7 +7,7 @@ from hf_spawn._diagnosis.peer_errors import is_peer_error
 from hf_spawn._diagnosis.stacks import collect_stacks
 from hf_spawn._history.report import read_report
 from hf_spawn._multiprocessing.api import ProcessContext, fork, spawn, start_processes
-from hf_spawn._rank.progress import phase, progress
+from hf_spawn._rank.progress import finished, phase, progress
 
 __version__ = "0.2.0"
 
@@ -17,6 +17,7 @@ __all__ = [
     "ProcessExitedException",
     "ProcessRaisedException",
     "collect_stacks",
+    "finished",
     "fork",
     "is_peer_error",
     "phase",

@@ -63,7 +63,8 @@ def test_an_exception_is_reported_with_its_place_and_traceback(jobs, mode):
         1,
         [0, 2],
     )
-    assert "x" * 300_000 in cause["traceback"]
+    assert "x" * 3000 in cause["traceback"]
+    assert "x" * 300_000 in job.output  # the rank's own stderr has all of it
     assert "in load" in cause["traceback"]
     assert "hf_spawn" not in cause["traceback"]
     assert f"first cause: rank 1 (host {cause['host']}, device {cause['device']}, pid" in job.output
@@ -199,3 +200,14 @@ def test_the_failing_rank_runs_its_exit_handlers_and_the_exception_hooks(jobs):
     job = jobs.run(source).wait(1)
     assert job.starting("hook") == ["hook ValueError('bad')"]
     assert "cleaned up" in job.lines
+
+
+@pytest.mark.parametrize("ending", ["raise KeyError(huge)", "sys.exit(huge)"])
+def test_a_huge_message_is_cut_in_every_report_and_keeps_its_ends(jobs, ending):
+    source = f"huge = 'first' + 'x\\n' * 2_000_000 + 'last'\ndef fails(): {ending}\nfails()"
+    job = jobs.run(source, "--redirects", 3, ranks=1).wait(1)
+    cause = job.failure()["first_cause"]
+    assert all(part in cause["message"] for part in ("first", "characters cut", "last"))
+    assert "in fails" in cause["traceback"] or "exit" in ending
+    sizes = [(jobs.folder / "logs" / name).stat().st_size for name in ("failure.json", "events.jsonl")]
+    assert max(len(job.output), *sizes) < 100_000

@@ -154,7 +154,7 @@ def test_calls_leave_no_descriptor_or_process_behind(tmp_path):
 
 
 def test_process_i_is_bound_to_the_node_of_its_device(tmp_path, monkeypatch):
-    def place(ranks, devices, exclusive):
+    def place(ranks, topology, devices, exclusive):
         return [hf_numa.Placement(i, devices[i] * 10, tuple(range(999))) for i in range(ranks)]
 
     bound = []

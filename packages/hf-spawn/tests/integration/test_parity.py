@@ -65,6 +65,7 @@ TRAINER = """
 """
 # These differ between two runs of torchrun too.
 OF_THE_RUN = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+ON_LOOPBACK = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 ONLY_OURS = ("HF_NUMA_BOUND", "HF_SPAWN_KEEPER_SOCKET")
 
 
@@ -85,6 +86,8 @@ def compare(jobs, flags, target, args=()):
             del ours["environment"]["TORCHELASTIC_SIGNALS_TO_HANDLE"]
         for name in ONLY_OURS:
             ours["environment"].pop(name, None)
+        for name in set(ON_LOOPBACK) - set(theirs["environment"]):
+            assert ours["environment"].pop(name) == "lo"
         assert ours["environment"] == theirs["environment"]
     assert results["ours"] == results["theirs"]
     return results["ours"][0]

@@ -115,13 +115,17 @@ def test_a_compiled_model_and_optimizer_run_unbroken_and_compiling_is_no_hang(jo
     [
         "with hf_spawn.phase('evaluation'): time.sleep(4 * (rank == 0))",
         "with hf_spawn.phase('saving'): time.sleep(4)",
-        "save_checkpoint()",
+        "rank or save_checkpoint(4096)",
+        "rank or dump(1 << 18)",
     ],
 )
 def test_phases_and_saves_may_outlast_both_limits(jobs, pause):
     source = f"""
     import hf_spawn
-    def save_checkpoint(): time.sleep(4)
+    def dump(size):
+        for _ in range(40):
+            Path("saved").write_bytes(bytes(size)); time.sleep(0.1)
+    def save_checkpoint(size): dump(size)
     meet()
     for step in range(3): hf_spawn.progress(step)
     {pause}

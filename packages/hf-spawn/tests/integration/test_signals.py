@@ -4,7 +4,8 @@ import signal
 import psutil
 import pytest
 
-from spawn_jobs import wait_until
+import hf_spawn
+from spawn_jobs import free_port, needs_torch, wait_until
 
 SAVES = """
     def save(number, frame):
@@ -57,6 +58,44 @@ def test_after_one_rank_exits_75_the_others_outlast_the_grace_period(jobs):
     assert job.lines[2:] == [
         "hf-spawn: rank 2 did not exit 75 as the job was suspended, and may not have saved"
     ]
+
+
+OBEYS = """
+    import atexit, hf_spawn
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2):
+        signal.signal(number, lambda *_: Path("told").touch())
+    def wait(): print("ready"); wait_for("told")
+    hf_spawn.progress()
+    """
+
+
+@pytest.mark.parametrize(
+    ("ending", "number", "status", "outcome"),
+    [
+        ("wait()", signal.SIGTERM, 75, "stopped"),
+        ("wait()", signal.SIGINT, 130, "stopped"),
+        ("wait(); hf_spawn.progress()", signal.SIGUSR2, 75, "stopped"),
+        ("wait(); [hf_spawn.progress(step) for step in range(9)]", signal.SIGUSR2, 0, "succeeded"),
+        ("wait(); hf_spawn.finished()", signal.SIGTERM, 0, "succeeded"),
+        ("atexit.register(wait); atexit.register(time.sleep, 1.2)", signal.SIGTERM, 0, "succeeded"),
+    ],
+)
+def test_exit_0_after_our_signal_is_a_stop_unless_the_work_was_done(jobs, ending, number, status, outcome):
+    job = jobs.run(OBEYS + ending, "--max-restarts", 1)
+    job.expect("ready", 2)
+    job.process.send_signal(number)
+    job.wait(status)
+    assert [each["outcome"] for each in hf_spawn.read_report(jobs.folder / "logs")["attempts"]] == [outcome]
+
+
+@needs_torch
+def test_a_job_that_one_nodes_signal_has_stopped_is_stopped_on_all(jobs):
+    flags = ["--nnodes", 2, "--master-port", free_port()]
+    nodes = [jobs.launch(*flags, "--node-rank", n, jobs.write(OBEYS + "wait()"), torch=True) for n in (0, 1)]
+    for node in nodes:
+        node.expect("ready")
+    nodes[1].process.terminate()
+    assert all("stopped by SIGTERM" in node.wait(75).output for node in nodes)
 
 
 def test_sigusr2_is_only_a_warning(jobs):

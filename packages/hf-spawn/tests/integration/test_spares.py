@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from hf_spawn._rendezvous.meeting import PROTOCOL
 from spawn_jobs import free_port, needs_torch, wait_until
 
 pytestmark = needs_torch
@@ -58,7 +59,7 @@ class Nodes:
         from torch.distributed import TCPStore
 
         store = TCPStore("127.0.0.1", self.port)
-        assert wait_until(lambda: store.check([f"hf-spawn/2/none/lobby/0/ticket/{count}"]))
+        assert wait_until(lambda: store.check([f"{PROTOCOL}/none/lobby/0/ticket/{count}"]))
 
 
 @pytest.fixture

@@ -87,6 +87,19 @@ def test_a_later_run_is_told_what_a_killed_job_has_lost(job, tmp_path, hf_spawn)
     assert "had reached step 4" in run([*SPAWN, "--standalone", *script]).stderr
 
 
+def test_a_job_that_exits_0_on_sigterm_gets_its_last_snapshot_on_disk(job, tmp_path, hf_spawn):
+    script = job("""
+        resume(); train(4)
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        say("waiting"); time.sleep(600)
+    """)
+    with started([*SPAWN, "--standalone", *script]) as launcher:
+        assert "waiting\n" in launcher.stdout
+        launcher.terminate()
+        assert launcher.wait(PATIENCE_S) == 75
+    assert on_disk(tmp_path) == ["step-00000004"]
+
+
 SKEWED = """
 if resume():
     sys.exit()

@@ -16,7 +16,7 @@ examples:
   srun --nodes 4 --ntasks-per-node 1 hf-spawn --nproc-per-node 8 train.py
 
 Flags may be spelled with underscores, and --some-flag defaults to the variable PET_SOME_FLAG.
-exit status: 0 done, 1 failed, 2 bad input, 75 suspended, 128+N ended by signal N"""
+exit status: 0 done, 1 failed, 2 bad input, 75 suspended or stopped, 128+N ended by signal N"""
 
 # Section -> (flag, the name of its value or None for a switch, help).
 _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
@@ -44,7 +44,11 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("--rdzv-endpoint", "HOST:PORT", "where the nodes meet"),
         ("--rdzv-id", "ID", "the job's name there"),
         ("--rdzv-conf", "KEY=VALUE,...", "settings of torch's rendezvous"),
-        ("--local-addr", "HOST", "this node's address for the others"),
+        (
+            "--local-addr",
+            "HOST",
+            "this node's address for the others; a job on one node then leaves loopback",
+        ),
         ("--standalone", None, "one node and a free port, whatever else is set"),
     ],
     "failures and signals": [

@@ -39,7 +39,7 @@ def launch_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Laun
 def _launch_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> LaunchConfig:
     _refuse_what_we_cannot_honour(flags)
     ranks = _count_ranks(flags.nproc_per_node or "1")
-    rendezvous = rendezvous_config(flags, environ)
+    rendezvous = rendezvous_config(flags, environ, ranks)
     if not has_torch() and (rendezvous.max_nodes > 1 or rendezvous.backend not in ("static", "c10d")):
         raise UsageError("Nodes meet through torch's rendezvous, and torch is not installed. Install it.")
     extra_signals = values.signals("--signals-to-handle", flags.signals_to_handle)
@@ -56,6 +56,7 @@ def _launch_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Lau
         signals=ENDING_SIGNALS | {signal.SIGUSR2} | extra_signals,
         signals_flag=flags.signals_to_handle or "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         bind=not flags.no_bind,
+        drives_own_device=bool(flags.numa_binding or flags.virtual_local_rank),
         exclusive_cores=flags.numa_binding == "exclusive",
         preload=None if flags.no_preload else _modules(flags.preload),
         own_devices=_own_devices(ranks, environ) if flags.virtual_local_rank else None,
@@ -164,7 +165,7 @@ def _limits(flags: argparse.Namespace) -> Limits:
 def _grace(flags: argparse.Namespace, environ: Mapping[str, str]) -> Grace:
     if text := flags.shutdown_timeout or environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT"):
         grace_s = values.seconds("--shutdown-timeout", text)
-        return Grace(grace_s, grace_s)
+        return Grace(grace_s, grace_s, waits_for_saves=False)
     # In a pod, SIGTERM is the kubelet's only if we are the container's command, or its init's.
     leads_pod = "KUBERNETES_SERVICE_HOST" in environ and 1 in (os.getpid(), os.getppid())
     return Grace(is_scheduled=leads_pod or bool(environ.get("SLURM_JOB_ID")))

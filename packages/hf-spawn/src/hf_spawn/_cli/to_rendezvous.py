@@ -17,7 +17,7 @@ _YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")  # to
 _TIME_SETTINGS = ("keep_alive_interval", "keep_alive_max_attempt", "timeout")
 
 
-def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> RendezvousConfig:
+def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str], ranks: int) -> RendezvousConfig:
     settings = _settings(flags.rdzv_conf)
     least, most = _node_range(flags.nnodes or "1")
     if flags.standalone and least > 1:
@@ -31,9 +31,10 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
         return config(1, 1, "c10d", None, None, str(uuid.uuid4()), 0, loopback_only=True)
 
     scheduled = Scheduled() if flags.nnodes and most == 1 else ask_scheduler(environ, bool(flags.nnodes))
-    if scheduled.doubt:
-        warn(
-            f"{scheduled.doubt} It runs as a job of one node. "
+    if scheduled.doubt and not _fits_one_pod(environ, ranks):
+        # Each pod would train alone, in the same folders.
+        raise UsageError(
+            f"{scheduled.doubt} "
             "Give --nnodes and --node-rank to join the others, or --standalone if one node is meant."
         )
     least, most = _node_range(flags.nnodes or scheduled.nodes or "1", _name("--nnodes", flags.nnodes))
@@ -79,6 +80,11 @@ def rendezvous_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> 
     if least > 1 and port == 0:
         raise UsageError("Several nodes cannot meet on port 0. Give all of them the same fixed port.")
     return config(least, most, backend, host, port, run_id, node_rank, is_host=_is_host(settings))
+
+
+def _fits_one_pod(environ: Mapping[str, str], ranks: int) -> bool:
+    has_all_ranks = environ.get("WORLD_SIZE") == str(ranks) and environ.get("NNODES", "1") == "1"
+    return has_all_ranks or environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1")
 
 
 def _name(flag: str, given: str | None) -> str:

@@ -5,7 +5,7 @@ import traceback
 from types import FrameType
 
 from hf_spawn._diagnosis import flight_recorder, transfers
-from hf_spawn._diagnosis.peer_errors import complaint, first_error, is_fatal, summary
+from hf_spawn._diagnosis.peer_errors import complaint, first_error, is_fatal, summary, traceback_text
 from hf_spawn._protocol.results import Activity
 
 
@@ -25,7 +25,7 @@ def activity(frame: FrameType | None, error: BaseException | None) -> Activity:
             victim = complaint(summary(first))
             frame = [frame, *(each for each, _ in traceback.walk_tb(first.__traceback__))][-1]
         elif first is not error or (isinstance(error, Exception) and is_fatal(error)):
-            message, text = summary(first), "".join(traceback.format_exception(first))
+            message, text = summary(first), traceback_text(first)
     collectives, unfinished = flight_recorder.recent_calls()
     awaited = [transfers.describe(*call) for call in unfinished]
     if not awaited and frame and (transfer := transfers.awaited(frame)):

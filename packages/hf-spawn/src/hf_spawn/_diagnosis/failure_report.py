@@ -52,7 +52,15 @@ def aftermath(verdict: Verdict) -> list[str]:
         lines.append(f"{name_all(_ranks(echoes))} failed in a collective as a result")
     if stopped:
         lines.append(f"{name_all(_ranks(stopped))} stopped by hf-spawn")
+    if unreaped := _unreaped(verdict):
+        lines.append(
+            f"{name_all(unreaped)} could not be reaped, and may be stuck in a driver or a file system"
+        )
     return lines
+
+
+def _unreaped(verdict: Verdict) -> list[int]:
+    return _ranks([each for each in (verdict.first_cause, *verdict.others) if each and each.is_unreaped])
 
 
 def _sort_others(verdict: Verdict) -> tuple[list[RankExit], list[RankExit], list[RankExit]]:
@@ -90,6 +98,7 @@ def to_json(verdict: Verdict, cause: RankExit, attempt: int) -> dict[str, Any]:
         "other_failures": [_exit_to_json(rank_exit) for rank_exit in failures],
         "echoes": [_exit_to_json(rank_exit) for rank_exit in echoes],
         "stopped_ranks": _ranks(stopped),
+        "unreaped_ranks": _unreaped(verdict),
         "suspects": verdict.suspects,
         "stacks": stacks,
     }

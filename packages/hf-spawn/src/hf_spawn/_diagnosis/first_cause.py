@@ -19,11 +19,12 @@ _CLOCK_SKEW_S = 1.0
 
 @dataclass(frozen=True)
 class Verdict:
-    state: Literal["succeeded", "suspended", "regrouping", "failed"]
+    state: Literal["succeeded", "stopped", "suspended", "regrouping", "failed"]
     first_cause: RankExit | None = None
     others: list[RankExit] = field(default_factory=list)  # every other rank that ended badly
     snapshots: list[Snapshot] = field(default_factory=list)
     suspects: list[int] = field(default_factory=list)  # where no rank is blamed
+    stopped_by: str = ""  # the signal or request after which all ranks exited 0
 
 
 def judge(results: Sequence[NodeResult]) -> Verdict:
@@ -52,7 +53,10 @@ def judge(results: Sequence[NodeResult]) -> Verdict:
     if not (reason and snapshots) and any(result.regrouping for result in results):
         return Verdict("regrouping")
     if not (reason and snapshots) and not echoes:
-        return failed(bad[0]) if bad else Verdict("succeeded")
+        if bad:
+            return failed(bad[0])
+        stopped_by = next((result.stopped_by for result in results if result.stopped_by), "")
+        return Verdict("stopped" if stopped_by else "succeeded", stopped_by=stopped_by)
 
     finding = examine(snapshots)
     finished = [rank_exit for rank_exit in exits if rank_exit.status == 0 and not rank_exit.after_stop]

@@ -31,6 +31,8 @@ _COMPLAINTS: dict[Complaint, str] = {
     "gone": r"(closed|reset) by (remote )?peer|connection (was likely )?(closed|refused)|broken pipe"
     r"|socket closed|communicator was aborted|failed to recv",
 }
+_LONGEST_MESSAGE = 8 << 10
+_LONGEST_TRACEBACK = 48 << 10
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
@@ -117,4 +119,17 @@ def is_fatal(error: BaseException, later: BaseException | None = None) -> bool:
 
 def summary(error: BaseException) -> str:
     lines = traceback.format_exception_only(type(error), error)
-    return "".join(line for line in lines if not line.startswith(" ")).strip()
+    return cut("".join(line for line in lines if not line.startswith(" ")).strip())
+
+
+def traceback_text(error: BaseException) -> str:
+    """Each message is cut by itself, so that a huge one does not push out the frames."""
+    return cut("".join(map(cut, traceback.format_exception(error))), _LONGEST_TRACEBACK)
+
+
+def cut(text: str, most: int = _LONGEST_MESSAGE) -> str:
+    """Reports go to every node, the console and the history."""
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]} [... {len(text) - 2 * half:,} characters cut ...] {text[-half:]}"

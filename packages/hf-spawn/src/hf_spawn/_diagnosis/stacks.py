@@ -145,6 +145,16 @@ def is_dying(pid: int) -> bool:
     return bool(flags & 0x404)  # PF_EXITING or PF_SIGNALED
 
 
+def is_exiting(pid: int) -> bool:
+    """Like `is_dying`, but not while it dumps core, nor if only its main thread has left."""
+    try:
+        threads = [int(name) for name in os.listdir(f"/proc/{pid}/task")] if is_dying(pid) else []
+        is_dumping = bool(threads) and "CoreDumping:\t1" in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+    return bool(threads) and all(map(is_dying, threads)) and not is_dumping
+
+
 def _spy(pid: int, timeout_s: float) -> list[_RawFrames]:
     program = shutil.which("py-spy") or shutil.which("py-spy", path=os.path.dirname(sys.executable))
     if program is None or pid == os.getpid() or is_dying(pid):

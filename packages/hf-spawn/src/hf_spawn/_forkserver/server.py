@@ -7,6 +7,7 @@ for it, so the job does not outlive either.
 import gc
 import importlib
 import os
+import resource
 import select
 import signal
 import socket
@@ -66,6 +67,7 @@ class StartHelper:
     """Comes with one descriptor, the function's argument. Helpers run the torch code that we need."""
 
     function: Callable[[int], None]
+    serves: bool = False
 
 
 def main() -> None:
@@ -169,6 +171,9 @@ def _fork(launcher: Connection, signals: SignalPipe) -> Callable[[], None] | Non
 
 def _be_helper(request: StartHelper, fd: int) -> NoReturn:
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # a store has no use for torch_npu
+    if request.serves:  # so that idle connections cannot use up a store's descriptors
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     request.function(fd)
     os._exit(0)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 FORMAT_VERSION = 1
 CAUSES = ("training", "starting", "saving", "restoring", "stalled", "redone", "waiting")
 _KEYS_OF_TABLES = {*CAUSES, "snapshotting"}  # the causes, and the phases that are counted
-Outcome = Literal["succeeded", "suspended", "regrouping", "failed", "killed"]
+Outcome = Literal["succeeded", "stopped", "suspended", "regrouping", "failed", "killed"]
 _T = TypeVar("_T")
 
 

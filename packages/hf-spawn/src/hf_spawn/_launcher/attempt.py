@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,15 +14,17 @@ import hf_numa
 from hf_spawn._diagnosis.first_cause import TIMED_OUT
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.server import StartRank
-from hf_spawn._launcher.config import LaunchConfig
+from hf_spawn._launcher.config import ENDING_SIGNALS, SAME_SIGNAL_S, LaunchConfig
 from hf_spawn._launcher.history import AttemptHistory
 from hf_spawn._launcher.watch import Watch
+from hf_spawn._monitor.meter import Meter
 from hf_spawn._monitor.pages import RankPage
 from hf_spawn._monitor.supervisor import Rank, Supervisor
-from hf_spawn._monitor.watchdog import Pace
+from hf_spawn._monitor.watchdog import SAVE_AFTER_NOTICE_S, STEPS_AFTER_NOTICE, Pace
 from hf_spawn._os.loop import Loop
+from hf_spawn._os.signals import signal_name
 from hf_spawn._output.console import Console
-from hf_spawn._output.log_files import STREAM_NAMES, LineFilter, LogFile, LogFolder
+from hf_spawn._output.log_files import STREAM_NAMES, LineFilter, LogFile, LogFolder, unless_stalled
 from hf_spawn._output.relay import Relay
 from hf_spawn._protocol.channel import Channel
 from hf_spawn._protocol.events import NodeEvent
@@ -89,7 +92,9 @@ class Attempt:
         logs: LogFolder,
         history: AttemptHistory,
         pace: Pace,
+        dummy_steps: int,
     ) -> None:
+        self.dummy_steps = dummy_steps
         config, dumps = node.config, logs.attempt_folder(joined.restarts)
         self.supervisor = Supervisor(node.loop, config.grace, node.say, node.nodes.announce, dumps)
         self.watch = Watch(
@@ -101,6 +106,33 @@ class Attempt:
         self._open = contextlib.ExitStack()
         self._relays: list[Relay] = []
         self._regrouping = False
+        # For each signal: when it came, and each rank's steps by then.
+        self._passed_on: dict[int, tuple[float, list[int]]] = {}
+
+    def pass_on(self, number: int) -> None:
+        when = (time.time(), [page.page.calls for page in self.watch.pages])
+        if number in ENDING_SIGNALS:
+            self._passed_on.setdefault(number, when)
+            self.supervisor.interrupt(number)
+            return
+        self._passed_on[number] = when
+        if number == signal.SIGUSR2:
+            self.watch.watchdog.noticed()
+        self.supervisor.send(number)
+
+    def _stopped_by(self) -> str:
+        """What may have made a rank end before its work was done."""
+        for number, (at, steps) in self._passed_on.items():
+            for rank, page, before in zip(self.supervisor.ranks, self.watch.pages, steps, strict=False):
+                if not rank.rank_exit or rank.rank_exit.time < at - SAME_SIGNAL_S or page.page.is_finished:
+                    continue
+                # Other signals may ask for anything. A loop that ends right after one was cut short.
+                is_soon = rank.rank_exit.time - at < SAVE_AFTER_NOTICE_S
+                if number in ENDING_SIGNALS or (
+                    is_soon and 0 < page.page.calls <= before + STEPS_AFTER_NOTICE
+                ):
+                    return signal_name(number)
+        return "a request to suspend" if any(page.page.is_unfinished for page in self.watch.pages) else ""
 
     def run(self, server: ForkServer, fresh_interpreter: bool, sweep: Callable[[], None]) -> NodeResult:
         node, supervisor = self._node, self.supervisor
@@ -117,13 +149,24 @@ class Attempt:
                 node.loop.run_until(lambda: all(relay.ended for relay in self._relays), _LAST_OUTPUT_WAIT_S)
             unfinished = not supervisor.done or len(supervisor.ranks) < node.config.ranks
             sweep()
-            result = replace(supervisor.finish(), regrouping=self._regrouping)
+            for page in self.watch.pages:
+                self.dummy_steps = max(self.dummy_steps, page.page.dummy_steps)
+                if page.page.build_lock:
+                    with contextlib.suppress(OSError):
+                        unless_stalled(page.remove_build_lock)
+            result = replace(supervisor.finish(), regrouping=self._regrouping, stopped_by=self._stopped_by())
         return replace(result, exits=[*result.exits, fork_server_lost()]) if unfinished else result
 
     def _start(self, server: ForkServer, local_rank: int, fresh_interpreter: bool) -> None:
         node, config = self._node, self._node.config
         stdout, stderr = (self._open_relay(local_rank, stream) for stream in STREAM_NAMES)
-        channel, page = Channel(), RankPage()
+        channel = Channel()
+
+        def reported_bytes() -> int:
+            return stdout.relayed_bytes + stderr.relayed_bytes + os.fstat(channel.file_fd).st_size
+
+        page = RankPage(reported_bytes)
+        page.page.dummy_steps = self.dummy_steps
         self._open.callback(page.close)
         request = StartRank(
             _for_rank(config.command, local_rank),
@@ -150,7 +193,16 @@ class Attempt:
             self._open.callback(stop_mark.unlink, missing_ok=True)
         self.watch.pages.append(page)
         self.supervisor.add(
-            Rank(who, channel, stderr.stderr_tail, leads_group, stop_mark, stderr.recent_text, page.is_saving)
+            Rank(
+                who,
+                channel,
+                stderr.stderr_tail,
+                leads_group,
+                stop_mark,
+                stderr.recent_text,
+                page.is_saving,
+                Meter(reported_bytes),
+            )
         )
 
     def _on_exit(self, local_rank: int, status: int) -> None:

@@ -13,6 +13,7 @@ from hf_spawn._output.log_files import LogOptions
 from hf_spawn._protocol.script import Script
 from hf_spawn._rendezvous.base import RendezvousConfig
 
+SAME_SIGNAL_S = 1.0  # Slurm signals every process of a job, one after another
 HISTORY_VARIABLE = "HF_SPAWN_HISTORY_DIR"
 ENDING_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 
@@ -31,6 +32,7 @@ class LaunchConfig:
     signals: frozenset[int]
     signals_flag: str
     bind: bool
+    drives_own_device: bool  # the flags say that rank i drives device i
     exclusive_cores: bool
     preload: tuple[str, ...] | None  # None: do not fork
     own_devices: tuple[Mapping[str, str], ...] | None  # for each rank, variables that hide other devices

@@ -49,6 +49,11 @@ def decide(
         if unsaved := [each.who.rank for each in verdict.others if each.who]:
             text = f"{name_all(unsaved)} did not exit 75 as the job was suspended, and may not have saved"
         incident = Incident(time.time(), "suspend", text or "the job was suspended")
+    elif verdict.state == "stopped":
+        text = (
+            f"the job was stopped by {verdict.stopped_by} and has not finished, although its ranks exited 0"
+        )
+        incident = Incident(time.time(), "stop", text)
     elif verdict.state == "regrouping":
         incident = Incident(time.time(), "regroup", "the job restarted to let another node in")
     ended = Ended(time.time(), attempt, verdict.state, account, incident)

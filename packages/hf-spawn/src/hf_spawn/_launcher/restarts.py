@@ -23,13 +23,14 @@ from hf_spawn._history.events import Account, Started
 from hf_spawn._history.writer import HistoryWriter
 from hf_spawn._launcher import keepers, policy
 from hf_spawn._launcher.attempt import Attempt, NodeContext, fork_server_lost
-from hf_spawn._launcher.config import ENDING_SIGNALS, HISTORY_VARIABLE, LaunchConfig, has_torch
+from hf_spawn._launcher.config import ENDING_SIGNALS, HISTORY_VARIABLE, SAME_SIGNAL_S, LaunchConfig, has_torch
 from hf_spawn._launcher.decision import Decision, decide
 from hf_spawn._launcher.history import AttemptHistory
 from hf_spawn._monitor.watchdog import Pace
 from hf_spawn._os.loop import Loop
+from hf_spawn._os.loopback import LOOPBACK_VARIABLES
 from hf_spawn._os.prctl import adopt_orphans
-from hf_spawn._os.process_tree import descendants, kill_all, own_age_s, reap_children
+from hf_spawn._os.process_tree import ReapDeadline, descendants, is_alive, kill_all, own_age_s, reap_children
 from hf_spawn._os.signals import SignalPipe, signal_name
 from hf_spawn._output.console import close_consoles, open_consoles
 from hf_spawn._output.log_files import FAILURE_FILE, LogFolder, unless_stalled
@@ -41,7 +42,6 @@ from hf_spawn._rendezvous.multi_node import MultiNode
 from hf_spawn._rendezvous.single_node import SingleNode
 
 _LONGEST_IMPORT_S = 3.0
-_SAME_SIGNAL_S = 1.0  # Slurm signals both the launcher and the fork server
 
 
 class Launcher:
@@ -54,7 +54,7 @@ class Launcher:
         self._foreign_processes = set(descendants(os.getpid()))  # a shell's background jobs, if it exec'd us
         self._attempt: Attempt | None = None
         self._server: ForkServer | None = None
-        self._keepers = keepers.Keepers()
+        self._keepers = keepers.Keepers(self._loop)
         self._ctrl_cs = 0
         self._said: set[str] = set()
         self._signalled: dict[int, tuple[float, bool]] = {}
@@ -67,6 +67,8 @@ class Launcher:
         self._pace = Pace()
         self._furthest_step: int | None = None
         self._idle_restarts = 0
+        self._dummy_steps = 0
+        self._unreaped: set[int] = set()  # process ids
 
     def run(self) -> int:
         """Returns the exit status."""
@@ -79,8 +81,12 @@ class Launcher:
             else MultiNode(self._loop, rendezvous, config.ranks, self._say)
         )
         unbound = [None] * config.ranks
+        own = range(config.ranks) if config.drives_own_device else None
+        hint = "Make only the job's devices visible, or give --numa-binding node if rank i drives device i."
         placements = (
-            binding.plan(config.ranks, self._say, None, config.exclusive_cores) if config.bind else unbound
+            binding.plan(config.ranks, own, self._say, hint, config.exclusive_cores)
+            if config.bind
+            else unbound
         )
         devices = binding.device_names(range(config.ranks))
         node = NodeContext(config, self._loop, nodes, self._consoles, placements, devices, self._say_once)
@@ -106,7 +112,7 @@ class Launcher:
             return 1
         finally:
             ctrl_cs = self._ctrl_cs
-            self._keepers.finish(status, self._loop, self._say, lambda: self._ctrl_cs > min(ctrl_cs, 1))
+            self._keepers.finish(status, self._say, lambda: self._ctrl_cs > min(ctrl_cs, 1))
             self._end_fork_server()
             writer.close()
             logs.close()
@@ -121,30 +127,46 @@ class Launcher:
                 return SUSPENDED if number == signal.SIGUSR2 else 128 + number
             if decision.text and not (self._interrupt and decision.status == -self._interrupt):
                 self._report(decision, logs)
+            if self._unreaped:
+                self._say(
+                    f"host {socket.gethostname()} is bad: it cannot end the processes {sorted(self._unreaped)}, "
+                    "which may still hold their devices"
+                )
             outcome = decision.ended.outcome
+            if outcome == "stopped" and self._interrupt in (None, signal.SIGTERM, signal.SIGUSR2):
+                return SUSPENDED
             if outcome in ("succeeded", "suspended"):
                 return 0 if outcome == "succeeded" else SUSPENDED
             if self._interrupt:
                 return 128 + self._interrupt
+            if outcome != "regrouping" and not self._may_restart(decision):
+                return 1
+            if self._unreaped:
+                error = NodeUnhealthy("no restart on this host")
+                node.nodes.retire(error, lambda: self._interrupt)
+                raise error
             if outcome == "regrouping":
                 self._say("restarting to let another node in")
-            elif not self._use_restart(decision):
-                return 1
+            else:
+                self._use_restart(decision)
 
-    def _use_restart(self, decision: Decision) -> bool:
-        limits, ended = self._config.restarts, decision.ended
+    def _may_restart(self, decision: Decision) -> bool:
+        limits = self._config.restarts
         if self._restarts >= limits.most:
             return False
         if objection := policy.objection(limits, decision.status, decision.idle_restarts):
             self._say(f"no restart: {objection}")
             return False
+        return True
+
+    def _use_restart(self, decision: Decision) -> None:
+        limits, ended = self._config.restarts, decision.ended
         self._idle_restarts = decision.idle_restarts or 0
         self._furthest_step = policy.furthest(ended.account, self._furthest_step)
         if self._idle_restarts and ended.incident and ended.incident.kind == "hang":
             self._pace = self._pace.doubled()  # it may be something slow that the job always does here
         self._restarts += 1
         self._say(f"restart {self._restarts} of {limits.most}")
-        return True
 
     def _run_attempt(self, node: NodeContext, logs: LogFolder, writer: HistoryWriter) -> Decision | None:
         if self._server is None or self._server.lost:
@@ -168,9 +190,10 @@ class Launcher:
         history = self._begin_history(node, joined, logs, writer)
         if joined.nodes > 1:
             history.ledger.saw("meeting", meeting_at, time.monotonic())
-        self._attempt = Attempt(node, joined, logs, history, self._pace)
+        self._attempt = Attempt(node, joined, logs, history, self._pace, self._dummy_steps)
         result = self._attempt.run(server, fresh_interpreter, lambda: self._sweep(server, node.nodes))
-        self._pace = self._attempt.watch.pace
+        self._pace, self._dummy_steps = self._attempt.watch.pace, self._attempt.dummy_steps
+        self._unreaped |= {each.who.pid for each in result.exits if each.who and each.is_unreaped}
         self._attempt, self._exchanging = None, True
         statuses = {rank_exit.status for rank_exit in result.exits}
         if self._interrupt and statuses != {0} and SUSPENDED not in statuses:
@@ -220,6 +243,8 @@ class Launcher:
     def _start_fork_server(self, node: NodeContext, logs: LogFolder) -> ForkServer:
         config = self._config
         environment = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **_flight_recorder_on(node), **os.environ}
+        if isinstance(node.nodes, SingleNode) and node.nodes.is_private:
+            environment = {**LOOPBACK_VARIABLES, **environment}
         environment.pop(HISTORY_VARIABLE, None)  # a launcher inside a rank has a history of its own
         environment[keepers.VARIABLE] = self._keepers.name
         environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = config.signals_flag
@@ -263,8 +288,18 @@ class Launcher:
 
     def _sweep(self, server: ForkServer, nodes: Nodes) -> None:
         """Kill what an attempt has left: data-loader workers hold device memory."""
-        kept = (*self._keepers.pids(), *(() if server.lost else (server.pid, nodes.helper_pid)))
-        kill_all(lambda: [process for process in self._own_processes() if process.pid not in kept])
+        ranks = self._attempt.supervisor.ranks if self._attempt else []
+        given_up = [rank.who.pid for rank in ranks if rank.rank_exit and rank.rank_exit.is_unreaped]
+        kept = (*given_up, *self._keepers.pids(), *(() if server.lost else (server.pid, nodes.helper_pid)))
+        survivors = kill_all(
+            lambda: [process for process in self._own_processes() if process.pid not in kept]
+        )
+        deadline = ReapDeadline()
+        while (survivors := list(filter(is_alive, survivors))) and not (
+            self._interrupt or deadline.has_passed()
+        ):
+            self._loop.run_until(bool, 0.1)
+        self._unreaped |= {process.pid for process in survivors if not self._interrupt}
 
     def _own_processes(self) -> list[psutil.Process]:
         foreign = self._foreign_processes | {
@@ -288,26 +323,23 @@ class Launcher:
 
     def _on_signal(self, number: int, to_launcher: bool) -> None:
         at, was_to_launcher = self._signalled.get(number, (0.0, to_launcher))
-        if was_to_launcher != to_launcher and time.monotonic() - at < _SAME_SIGNAL_S:
+        if was_to_launcher != to_launcher and time.monotonic() - at < SAME_SIGNAL_S:
             return
         self._signalled[number] = (time.monotonic(), to_launcher)
         self._ctrl_cs += number == signal.SIGINT
-        supervisor = self._attempt.supervisor if self._attempt else None
-        if supervisor is None:
+        if self._attempt is None:
             if number in ENDING_SIGNALS or (number == signal.SIGUSR2 and not self._exchanging):
                 self._interrupt = self._interrupt or number
                 self._skip_result_exchange = True
         elif number not in ENDING_SIGNALS:
-            if self._attempt and number == signal.SIGUSR2:
-                self._attempt.watch.watchdog.noticed()
-            supervisor.send(number)
+            self._attempt.pass_on(number)
         elif number == signal.SIGINT and self._interrupt:
-            supervisor.kill()
+            self._attempt.supervisor.kill()
         else:
             if number == signal.SIGINT:
                 self._say("stopping the ranks; Ctrl-C again kills them")
             self._interrupt = self._interrupt or number
-            supervisor.interrupt(number)
+            self._attempt.pass_on(number)
 
     def _report(self, decision: Decision, logs: LogFolder) -> None:
         text = decision.text

@@ -100,6 +100,7 @@ class Watch:
             view = self._nodes.view() or {}
         if (excuse := view.get("excuse")) and ranks and not ranks[0].phase:
             history.ledger.saw(excuse, self._looked_at, now)
+        self._supervisor.job_is_saving = view.get("is_saving", False)
         self._follow(view)
         self._looked_at = time.monotonic()  # taking stacks is no pause
         delay_s = self._period_s
@@ -126,7 +127,8 @@ class Watch:
         outputs = sum(summary["outputs"] for summary in summaries)
         printed, self._job_outputs = outputs != self._job_outputs, outputs
         is_running = bool(ranks) and self._supervisor.running  # else the grace periods apply, and no limit
-        if is_running and (finding := self.watchdog.observe(ranks, elapsed_s, printed, self.pace)):
+        finding = self.watchdog.observe(ranks, elapsed_s, printed, self.pace) if ranks else None
+        if is_running and finding:
             if finding.is_hang:
                 self._on_hang(finding.reason)
             else:
@@ -137,6 +139,7 @@ class Watch:
         self._news = [event for event in self._news if time.time() - event.time < _NEWS_KEPT_S]
         return {
             "excuse": self.watchdog.excuse if is_running else "",
+            "is_saving": self.watchdog.excuse == "saving",
             "idle_s": self.watchdog.idle_s if is_running else 0.0,
             "news": list(map(event_to_json, self._news)),
             "stragglers": list(map(asdict, self._stragglers.named.values())),

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import os
+from collections.abc import Callable
 
 import psutil
 
 from hf_spawn._history.ledger import Mark
+from hf_spawn._monitor.meter import Meter
 from hf_spawn._protocol import progress_page
 from hf_spawn._protocol.progress_page import RING, phase_index
 from hf_spawn._protocol.results import Identity
@@ -20,18 +22,33 @@ _STOPPED = {psutil.STATUS_STOPPED: "stopped", psutil.STATUS_TRACING_STOP: "debug
 
 
 class RankPage:
-    def __init__(self) -> None:
+    def __init__(self, reported_bytes: Callable[[], int]) -> None:
         self.fd, self.page = progress_page.create()
+        self._meter = Meter(reported_bytes)
+        self._advances = self._efforts = self._moves = 0
         self._calls_read = 0
+        self._phase_at = 0.0
         self._asked_in: int | None = None  # the step in which we last asked what it is doing
 
     def close(self) -> None:
         os.close(self.fd)
 
     def is_saving(self) -> bool:
-        return bool(self.page.phase == b"saving")
+        page = self.page
+        return bool(page.phase == b"saving" or (self._asked_in == page.calls and page.activity == b"saving"))
+
+    def remove_build_lock(self) -> None:
+        """Of a rank that has ended."""
+        if os.stat(self.page.build_lock).st_mtime_ns == self.page.build_lock_ns:
+            os.unlink(self.page.build_lock)
 
     def status(self, who: Identity, has_exited: bool, now: float) -> RankStatus:
+        page, status = self.page, self._status(who, has_exited, now)
+        self._efforts += page.phase_at != self._phase_at
+        self._phase_at = page.phase_at
+        return status._replace(advances=self._advances + page.waits + page.passes, efforts=self._efforts)
+
+    def _status(self, who: Identity, has_exited: bool, now: float) -> RankStatus:
         page, calls = self.page, self.page.calls
         step = page.step if calls or page.is_numbered else None
         status = RankStatus(who.rank, who.host, who.pid, calls, step, self._own_s(calls, now))
@@ -53,7 +70,18 @@ class RankPage:
         with contextlib.suppress(psutil.Error):
             if stopped := _STOPPED.get(psutil.Process(page.writer_pid or who.pid).status()):
                 return status._replace(activity=stopped)
-        return status
+        return self._measure(status, who) if calls or status.phase or status.activity else status
+
+    def _measure(self, status: RankStatus, who: Identity) -> RankStatus:
+        effort = self._meter.look(self.page.writer_pid or who.pid)
+        has_moved, self._moves = self.page.moves != self._moves, self.page.moves
+        # A host that waits for its device spins in one place, and so may a function that only has a good name.
+        may_stay = status.activity == "compiling" or (bool(status.phase) and who.device == "cpu")
+        computes = effort.computes and not status.is_waiting and (has_moved or may_stay)
+        self._advances += effort.moves_bytes
+        self._efforts += computes or effort.descendants_compute or effort.waits_for_disk
+        is_unnamed_save = effort.main_writes and not status.phase and not status.activity
+        return status._replace(activity="saving") if is_unnamed_save else status
 
     def new_steps(self) -> list[Mark]:
         """Of steps that are quicker than we look, the ring keeps only the latest; their marks cover the rest."""

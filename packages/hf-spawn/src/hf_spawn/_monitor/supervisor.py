@@ -6,7 +6,7 @@ import os
 import signal
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,11 @@ from typing import Literal
 
 from hf_spawn._diagnosis.first_cause import LOST_CONTACT, TIMED_OUT
 from hf_spawn._diagnosis.peer_errors import abort_for_a_peer, complaint
-from hf_spawn._diagnosis.stacks import crash_stack, is_dying, is_stopped, name_all, read_stacks
+from hf_spawn._diagnosis.stacks import crash_stack, is_dying, is_exiting, is_stopped, name_all, read_stacks
+from hf_spawn._monitor.meter import Meter
 from hf_spawn._os import cgroup
 from hf_spawn._os.loop import Loop, Timer
+from hf_spawn._os.process_tree import ReapDeadline
 from hf_spawn._os.signals import signal_name
 from hf_spawn._protocol.channel import Channel, find
 from hf_spawn._protocol.events import Answered, Exiting, NodeEvent, Raised, Warned
@@ -26,6 +28,10 @@ _ECHO_WAIT_S = 2.0  # how long the cause of an echo has to show itself
 _SAVE_WAIT_S = 600.0  # how long the others may go on saving after one rank has exited 75
 _STACK_WAIT_S = 5.0
 _ANSWER_WAIT_S = 3.0  # a rank that holds the GIL never answers
+_LULL_S = 3.0  # in a save's writing, after which it is taken for stuck
+_LONGEST_SAVE_S = 3600.0
+_POLL_S = 0.1
+_REAP_POLL_S = 2.5
 DUMPS_FOLDER = "flight_recorder"
 
 
@@ -36,6 +42,7 @@ class Grace:
     after_signal_s: float = 30.0
     after_failure_s: float = 3.0  # short: without the failed rank, the others cannot save together
     is_scheduled: bool = False  # a scheduler follows its SIGTERM with SIGKILL, at a time that only it knows
+    waits_for_saves: bool = True  # false where the user has set the time
 
 
 @dataclass(eq=False)
@@ -47,9 +54,11 @@ class Rank:
     stop_mark: Path | None = None  # made before a SIGTERM that is our own doing, and not the cluster's
     recent_stderr: Callable[[], str] | None = None  # more of it: a watchdog's last words are long
     is_saving: Callable[[], bool] = bool
+    meter: Meter = field(default_factory=Meter)
     rank_exit: RankExit | None = None  # can be known while it still runs its exit handlers
     exited: bool = False
     died_unasked: bool = False  # it was on its way out when we stopped the ranks
+    reap_deadline: ReapDeadline | None = None
     activity: Activity | None = None
     dump: str = ""
     signals_sent: set[int] = field(default_factory=set)
@@ -68,6 +77,7 @@ class Supervisor:
     ) -> None:
         self.grace = grace
         self.ranks: list[Rank] = []
+        self.job_is_saving = False  # perhaps on another node, for which these ranks wait
         self._loop = loop
         self._warn = warn
         self._announce = announce
@@ -79,6 +89,7 @@ class Supervisor:
         self._snapshots: list[Snapshot] = []
         self._seen_at = 0.0
         self._hang = ""
+        self._reaper = loop.call_later(_REAP_POLL_S, self._give_up_on_unreaped)
 
     @property
     def done(self) -> bool:
@@ -95,6 +106,8 @@ class Supervisor:
         self._loop.watch(rank.channel.bell.fileno(), partial(self._on_bell, rank))
 
     def exited(self, rank: Rank, status: int) -> None:
+        if rank.exited:  # we had given it up
+            return
         rank.exited = True
         # Another rank may have said why first, and its event may be waiting behind this exit.
         for each in self.ranks:
@@ -105,8 +118,8 @@ class Supervisor:
         elif told.kind == "exit" and told.status and not told.traceback:
             rank.rank_exit = replace(told, traceback=rank.stderr_tail())
 
-    def send(self, number: int, spare: Rank | None = None) -> None:
-        ranks = [rank for rank in self.ranks if not rank.exited and rank is not spare]
+    def send(self, number: int, to: Sequence[Rank] | None = None) -> None:
+        ranks = [rank for rank in (self.ranks if to is None else to) if not rank.exited]
         is_fatal = self._state == "stopping" and number in (signal.SIGTERM, signal.SIGKILL)
         if is_fatal and (saving := [rank.who.rank for rank in ranks if rank.is_saving()]):
             self._warn(f"sending {signal_name(number)} to {name_all(saving)} in the middle of a save")
@@ -143,7 +156,35 @@ class Supervisor:
                     )
                     self.kill()
 
-        self._after(delay_s, on_time)
+        def is_saving() -> bool:
+            return self.job_is_saving
+
+        self._after(
+            delay_s, on_time if leaves_it else partial(self._after_saves, self.ranks, on_time, is_saving)
+        )
+
+    def _after_saves(
+        self,
+        ranks: Sequence[Rank],
+        action: Callable[[], None],
+        is_saving: Callable[[], bool] = bool,
+        is_over: Callable[[], bool] = bool,
+    ) -> None:
+        """Act once these ranks have stopped writing. A save that is cut short can ruin the one before it too."""
+        began_at = time.monotonic()
+
+        def poll() -> None:
+            live = [rank for rank in ranks if not rank.exited]
+            for rank in live:
+                rank.meter.look(rank.who.pid)
+            now, wrote_at = time.monotonic(), max([began_at, *(rank.meter.wrote_at for rank in live)])
+            goes_on = live and (now - wrote_at < _LULL_S or is_saving()) and not is_over()
+            if goes_on and self.grace.waits_for_saves and now - began_at < _LONGEST_SAVE_S:
+                self._after(_POLL_S, poll)
+            else:
+                action()
+
+        poll()
 
     def stop(self, grace_s: float | None = None, spare: Rank | None = None) -> None:
         """End the attempt. `spare` has failed, and gets the long grace period for its exit handlers."""
@@ -154,11 +195,34 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 for mark in filter(None, (rank.stop_mark for rank in self.ranks)):
                     mark.touch()
-            self.send(signal.SIGTERM, spare)
-            self.send(signal.SIGCONT)
             grace_s = self.grace.after_failure_s if grace_s is None else grace_s
-            self._after(grace_s, partial(self.send, signal.SIGKILL, spare))
-            self._after(max(grace_s, self.grace.after_signal_s), self.kill)
+            others = [rank for rank in self.ranks if rank is not spare]
+            savers = [rank for rank in others if rank.is_saving()]
+            self._terminate([rank for rank in others if rank not in savers], grace_s)
+            self.send(signal.SIGCONT)
+            end_savers = partial(self._terminate, savers, grace_s)
+            self._after_saves(savers, end_savers, is_over=lambda: not any(r.is_saving() for r in savers))
+            if spare:
+                kill = partial(self._after_saves, [spare], partial(self.send, signal.SIGKILL, [spare]))
+                self._after(max(grace_s, self.grace.after_signal_s), kill)
+
+    def _terminate(self, ranks: Sequence[Rank], grace_s: float) -> None:
+        self.send(signal.SIGTERM, ranks)
+        self._after(grace_s, partial(self.send, signal.SIGKILL, ranks))
+
+    def _give_up_on_unreaped(self) -> None:
+        self._reaper = self._loop.call_later(_REAP_POLL_S, self._give_up_on_unreaped)
+        for rank in self.ranks:
+            if rank.exited or not (signal.SIGKILL in rank.signals_sent or is_exiting(rank.who.pid)):
+                continue
+            rank.reap_deadline = rank.reap_deadline or ReapDeadline()
+            if rank.reap_deadline.has_passed():
+                rank.exited = True
+                self._read_events(rank)
+                if rank.rank_exit is None:
+                    self._record(rank, RankExit("lost", rank.who, "died, and cannot be reaped", time.time()))
+                assert rank.rank_exit
+                rank.rank_exit = replace(rank.rank_exit, is_unreaped=True)
 
     def kill(self) -> None:
         self._enter("stopping")
@@ -182,6 +246,7 @@ class Supervisor:
 
     def finish(self) -> NodeResult:
         self._enter("stopping")
+        self._loop.cancel(self._reaper)
         for rank in self.ranks:
             self._loop.unwatch(rank.channel.bell.fileno())
             rank.channel.close()

@@ -8,12 +8,12 @@ from typing import Literal
 from hf_spawn._protocol.progress_page import CHECKPOINT_PHASES
 from hf_spawn._protocol.status import RankStatus
 
-_LONGEST_CHORE_S = 3600.0  # a save that takes longer is stuck
-_LONGEST_SNAPSHOT_S = 300.0  # it waits for the device, so a collective that hangs there shows in it
-_CHORES = (*CHECKPOINT_PHASES, "compiling", "evaluating")
+_LONGEST_UNPROVEN_S = 3600.0  # for work that a deadlock can look like, and for an unannounced evaluation
+_LEAST_LULL_S, _MOST_LULL_S = 15.0, 300.0  # in a phase or a compilation, which may wait for a server
+_MEASURING_S = 1.5
 _FROZEN = ("paused", "debugging")  # no clock runs
-_SAVE_AFTER_NOTICE_S = 600.0
-_STEPS_AFTER_NOTICE = 5  # a job that goes on for longer took the signal for something else
+SAVE_AFTER_NOTICE_S = 600.0
+STEPS_AFTER_NOTICE = 5  # a job that goes on for longer took the signal for something else
 _FIRST_STEP_STALL_S = 900.0
 
 
@@ -62,7 +62,11 @@ class Watchdog:
         self._slack_s = slack_s
         self._stepless_s = 0.0  # like `idle_s`, but a model that runs without stepping does not reset it
         self._silent_s = 0.0
-        self._chores_s = self._snapshot_s = 0.0
+        self._lull_s = 0.0  # since a rank was last seen to do anything
+        self._unproven_s = 0.0  # since one was last seen to advance
+        self._evaluating_s = 0.0
+        self._counts = (0, 0)
+        self._stuck_in = ""
         self._phases_s: dict[tuple[int, float], float] = {}
         self._calls = 0
         self._waits: dict[int, int] = {}
@@ -71,14 +75,14 @@ class Watchdog:
 
     def noticed(self) -> None:
         """The ranks were told to save, which a script may do in code that we do not recognise."""
-        self._notice = (_STEPS_AFTER_NOTICE, _SAVE_AFTER_NOTICE_S)
+        self._notice = (STEPS_AFTER_NOTICE, SAVE_AFTER_NOTICE_S)
 
     def observe(
         self, ranks: Sequence[RankStatus], elapsed_s: float, printed: bool, pace: Pace
     ) -> Finding | None:
         calls = sum(rank.calls for rank in ranks)
         steps, self._calls = (calls - self._calls) / len(ranks), calls
-        self.excuse = self._excuse(ranks, steps, elapsed_s)
+        self.excuse = self._excuse(ranks, steps, elapsed_s, pace)
         self._waits = {rank.rank: rank.waits for rank in ranks}
         self.idle_s += elapsed_s
         self._stepless_s += elapsed_s
@@ -87,26 +91,50 @@ class Watchdog:
             self.idle_s, self._has_reported = 0.0, self._has_reported and not steps
         if steps or self.excuse not in ("", "evaluating"):
             self._stepless_s = self._silent_s = 0.0
-        if reason := self._overrun(ranks, elapsed_s) or self._hang(pace):
+        if reason := self._overrun(ranks, elapsed_s):
             return Finding(True, reason)
+        stuck = f", and nothing advances while {self._stuck_in}" if self._stuck_in else ""
+        if reason := self._hang(pace):
+            return Finding(True, reason + stuck)
         if not self._has_reported and self.idle_s > (pace.stall_s if calls else _FIRST_STEP_STALL_S):
             self._has_reported = True
             if calls:
-                return Finding(False, f"no step for {self.idle_s:.0f} s")
+                return Finding(False, f"no step for {self.idle_s:.0f} s{stuck}")
             if self._limits.step_s or self._silent_s >= self.idle_s:
-                return Finding(False, f"no first step after {self.idle_s:.0f} s")
+                return Finding(False, f"no first step after {self.idle_s:.0f} s{stuck}")
         return None
 
-    def _excuse(self, ranks: Sequence[RankStatus], steps: float, elapsed_s: float) -> str:
+    def _excuse(self, ranks: Sequence[RankStatus], steps: float, elapsed_s: float, pace: Pace) -> str:
         if self._notice:
             self._notice = (self._notice[0] - math.floor(steps + 0.5), self._notice[1] - elapsed_s)
             self._notice = self._notice if min(self._notice) > 0 else None
-        excuse = excuse_of(ranks, self._waits) or ("saving" if self._notice and not steps else "")
-        self._chores_s = 0.0 if steps else self._chores_s + elapsed_s * (excuse in _CHORES)
-        self._snapshot_s = self._snapshot_s + elapsed_s if excuse == "snapshotting" and not steps else 0.0
-        is_stuck = self._chores_s > _LONGEST_CHORE_S or self._snapshot_s > _LONGEST_SNAPSHOT_S
-        has_own_limit = any(rank.phase_limit for rank in ranks)
-        return "" if excuse in _CHORES and is_stuck and not has_own_limit else excuse
+        excuse = excuse_of(ranks, self._waits)
+        self._measure(ranks, bool(steps) or excuse in _FROZEN, elapsed_s)
+        self._evaluating_s = 0.0 if steps else self._evaluating_s + elapsed_s * (excuse == "evaluating")
+        if excuse == "evaluating":
+            holds = self._evaluating_s <= _LONGEST_UNPROVEN_S
+        else:
+            has_own_limit = any(rank.phase_limit for rank in ranks)
+            holds = has_own_limit or self._lull_s <= self._longest_lull_s(ranks, pace) + self._slack_s
+        self._stuck_in = "" if holds else excuse
+        return (excuse if holds else "") or ("saving" if self._notice and not steps else "")
+
+    def _measure(self, ranks: Sequence[RankStatus], is_alive: bool, elapsed_s: float) -> None:
+        """One rank's work stands for all, since the others may be waiting for it."""
+        advances, efforts = sum(rank.advances for rank in ranks), sum(rank.efforts for rank in ranks)
+        has_advanced, has_tried = is_alive or advances > self._counts[0], efforts > self._counts[1]
+        self._counts = (advances, efforts)
+        self._unproven_s = 0.0 if has_advanced else self._unproven_s + elapsed_s
+        is_working = has_advanced or (has_tried and self._unproven_s <= _LONGEST_UNPROVEN_S)
+        self._lull_s = 0.0 if is_working else self._lull_s + elapsed_s
+
+    def _longest_lull_s(self, ranks: Sequence[RankStatus], pace: Pace) -> float:
+        if not any(rank.phase or rank.activity == "compiling" for rank in ranks):  # only a function's name
+            return _MEASURING_S
+        limits = self._limits
+        step_s = pace.hang_s if limits.step_s == "auto" else limits.step_s
+        given = (limits.silence_s, step_s if self._calls else limits.startup_s)
+        return min(max(2 * min(filter(None, given), default=pace.hang_s), _LEAST_LULL_S), _MOST_LULL_S)
 
     def _overrun(self, ranks: Sequence[RankStatus], elapsed_s: float) -> str | None:
         earlier, self._phases_s = self._phases_s, {}
@@ -136,7 +164,7 @@ class Watchdog:
 
 
 def excuse_of(ranks: Sequence[RankStatus], earlier_waits: dict[int, int]) -> str:
-    """What the job is rightly doing in place of a step, if anything."""
+    """What the job says that it is doing in place of a step, if anything."""
     activities = {rank.activity for rank in ranks}
     if "debugging" in activities:
         return "debugging"

@@ -21,7 +21,7 @@ from hf_spawn._diagnosis.first_cause import Verdict, judge
 from hf_spawn._errors import provider
 from hf_spawn._forkserver.fork_safety import initialised_device
 from hf_spawn._monitor.supervisor import Grace, Rank, Supervisor
-from hf_spawn._multiprocessing import orphan_killer
+from hf_spawn._multiprocessing import orphan_killer, private_store
 from hf_spawn._os.loop import Loop
 from hf_spawn._os.process_tree import open_exit_fd
 from hf_spawn._os.signals import forward_signals, signal_name
@@ -114,8 +114,11 @@ class ProcessContext:
 
     def _on_exit(self, exit_fd: int, rank: Rank, process: BaseProcess) -> None:
         self._loop.unwatch(exit_fd)
-        process.join()
-        self._supervisor.exited(rank, process.exitcode or 0)
+        if process.exitcode is not None:
+            process.join()  # or multiprocessing keeps it, with its descriptors
+            self._supervisor.exited(rank, process.exitcode)
+        elif not rank.exited:  # its last threads or its fork server are late, or it cannot be reaped
+            self._loop.call_later(0.01, partial(self._on_exit, exit_fd, rank, process))
 
     def _abandon(self) -> None:
         if self._verdict is None:
@@ -128,6 +131,9 @@ class ProcessContext:
 
     def _finish(self) -> Verdict:
         verdict = judge([self._supervisor.finish()])
+        for rank, process in zip(self._supervisor.ranks, self.processes, strict=True):
+            if rank.rank_exit and rank.rank_exit.is_unreaped:  # or Python would wait for it at exit
+                vars(multiprocessing.process)["_children"].discard(process)
         if verdict.state != "succeeded":
             orphan_killer.kill_marked(self._mark)
         self._cleanup.close()
@@ -160,6 +166,7 @@ def _run(
     args: tuple[Any, ...],
     placement: hf_numa.Placement | None,
     forked: bool,
+    processes: int,
     *,
     mark: str,
     file: Connection,
@@ -172,7 +179,8 @@ def _run(
         torch.set_num_threads(len(placement.cpus))
     if forked:
         reseed()
-    when_imported({"torch": watch_collectives})
+    keep_private = partial(private_store.install, processes)
+    when_imported({"torch": watch_collectives, "torch.distributed.rendezvous": keep_private})
     client.serve_collectives()
     try:
         fn(index, *args)
@@ -184,7 +192,7 @@ def _run(
     except BaseException as error:
         if not client.is_rank:
             raise
-        client.raised(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
+        client.raised(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next), whole=True)
         sys.exit(1)
     client.exiting(SystemExit(0))
 
@@ -217,19 +225,20 @@ def start_processes(
     *,
     devices: Sequence[int] | None = None,
 ) -> ProcessContext | None:
-    """Call `fn(i, *args)` in `nprocs` processes, each bound to the NUMA node of device `devices[i]`, or `i`.
+    """Call `fn(i, *args)` in `nprocs` processes, each bound to the NUMA node of its device, if known.
 
     Returns None when all have succeeded, or with `join=False` a context at once. A failure ends the other
     processes with their descendants, and raises ProcessRaisedException or ProcessExitedException.
     """
     _check(fn, nprocs, start_method, devices)
     args = tuple(args)
-    placements = binding.plan(nprocs, _log.warning, devices) if bind_numa else [None] * nprocs
+    hint = "Pass `devices`, or make only the job's devices visible."
+    placements = binding.plan(nprocs, devices, _log.warning, hint) if bind_numa else [None] * nprocs
     process_class = multiprocessing.get_context(start_method).Process  # type: ignore[attr-defined]
     context = ProcessContext()
     try:
         for index, device in enumerate(binding.device_names(range(nprocs) if devices is None else devices)):
-            arguments = (fn, index, args, placements[index], start_method != "spawn")
+            arguments = (fn, index, args, placements[index], start_method != "spawn", nprocs)
             context._start(partial(process_class, target=_run, args=arguments, daemon=daemon), device)
         context._guard()
         if not join:

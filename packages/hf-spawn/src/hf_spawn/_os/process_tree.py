@@ -13,6 +13,19 @@ import psutil
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 _CLEANER_WAIT_S = 1.0
 _DEATH_WAIT_S = 10.0  # a process that is stuck in a driver may never go
+REAP_WAIT_S = 30.0  # as torchrun's
+
+
+class ReapDeadline:
+    """When to give up on a process that is ending. One that has a large heap to free is not stuck."""
+
+    def __init__(self) -> None:
+        self._available, self._since = psutil.virtual_memory().available, time.monotonic()
+
+    def has_passed(self) -> bool:
+        if (available := psutil.virtual_memory().available) > self._available + (1 << 30):
+            self._available, self._since = available, time.monotonic()
+        return time.monotonic() - self._since >= REAP_WAIT_S
 
 
 def descendants(pid: int) -> list[psutil.Process]:
@@ -22,8 +35,8 @@ def descendants(pid: int) -> list[psutil.Process]:
         return []
 
 
-def kill_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
-    """Kill what `find` returns. Each is frozen first, so that none can fork after the last search."""
+def kill_all(find: Callable[[], Iterable[psutil.Process]]) -> list[psutil.Process]:
+    """Kill what `find` returns, and return the survivors. Each is frozen first, so that none can fork unseen."""
     seen: set[psutil.Process] = set()
     cleaners: list[psutil.Process] = []
     frozen: list[psutil.Process] = []
@@ -37,6 +50,7 @@ def kill_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
     _wait([process for process in frozen if _send(process, signal.SIGKILL)], _DEATH_WAIT_S)
     _wait(cleaners, _CLEANER_WAIT_S)
     _wait([process for process in cleaners if _send(process, signal.SIGKILL)], _DEATH_WAIT_S)
+    return list(filter(is_alive, frozen))
 
 
 def _is_cleaner(process: psutil.Process) -> bool:

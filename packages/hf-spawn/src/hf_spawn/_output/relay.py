@@ -74,6 +74,7 @@ class Relay:
         self._timer: Timer | None = None
         self._tail = b""
         self.ended = False
+        self.relayed_bytes = 0
         on_terminal = console and console.is_terminal and not copies
         self._fd, self.rank_fd = _open_terminal(console.fd) if console and on_terminal else os.pipe()
         os.set_blocking(self._fd, False)
@@ -114,6 +115,7 @@ class Relay:
             self._loop.unwatch(self._fd)
             return False
         self._tail = (self._tail + data)[-_RECENT_BYTES:]
+        self.relayed_bytes += len(data)
         self._on_output()
         for copy in self._copies:
             copy(data)

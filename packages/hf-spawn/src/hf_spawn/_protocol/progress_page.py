@@ -10,7 +10,7 @@ import psutil
 
 from hf_spawn._os.memfd import memfd_create
 
-_FILE_NAME = "hf-spawn-progress-1"  # the number changes with the layout
+_FILE_NAME = "hf-spawn-progress-2"  # the number changes with the layout
 _LIBC = ctypes.CDLL(None, use_errno=True)
 RING = 256
 # The phases that the history knows by name. Time in any other phase counts as training.
@@ -39,6 +39,9 @@ class Page(ctypes.Structure):
         ("is_numbered", ctypes.c_bool),  # whether `step` counts from the job's start, or only the attempt's
         ("resumed_after", ctypes.c_int64),
         ("may_have_resumed", ctypes.c_bool),  # although it counts from 0
+        ("dummy_steps", ctypes.c_int64),  # that the optimizer's own count includes; kept across restarts
+        ("is_finished", ctypes.c_bool),  # the script has said that its work is done
+        ("is_unfinished", ctypes.c_bool),  # or that it ends early
         ("waits", ctypes.c_int64),
         ("phases_s", ctypes.c_double * 4),  # so far, in CHECKPOINT_PHASES and then in all others
         ("phases_done", ctypes.c_int64 * 4),
@@ -50,6 +53,10 @@ class Page(ctypes.Structure):
         ("phase_limit_s", ctypes.c_double),
         ("activity", ctypes.c_char * 16),  # what its main thread did when last asked
         ("is_waiting", ctypes.c_bool),
+        ("moves", ctypes.c_int64),  # how often that thread was found in other functions than the time before
+        ("passes", ctypes.c_int64),  # how often it was found in a new forward pass
+        ("build_lock", ctypes.c_char * 4096),  # the lock file of the torch extension that it builds
+        ("build_lock_ns", ctypes.c_int64),  # that file's time, to tell it from a later one
         ("ring", Step * RING),
     )
 

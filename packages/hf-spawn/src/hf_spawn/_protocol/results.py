@@ -30,6 +30,7 @@ class RankExit:
     echo: bool = False  # it only says that some other rank is gone
     after_stop: bool = False  # we had already told the rank to stop
     host: str | None = None  # where there is no `who`
+    is_unreaped: bool = False  # it never went, as when it is stuck in a driver
 
 
 Frames = tuple[str, ...]  # outermost first
@@ -103,6 +104,7 @@ class NodeResult:
     snapshots: list[Snapshot] = field(default_factory=list)
     hang: str = ""  # why the snapshots were taken
     regrouping: bool = False  # the ranks were stopped to let another node in
+    stopped_by: str = ""  # the signal or request that a rank had before it finished
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)
@@ -112,4 +114,4 @@ class NodeResult:
     def from_json(cls, data: dict[str, Any]) -> "NodeResult":
         exits = [RankExit(**{**e, "who": e["who"] and Identity(**e["who"])}) for e in data["endings"]]
         snapshots = [Snapshot.from_json(snapshot) for snapshot in data["snapshots"]]
-        return cls(exits, snapshots, data["hang"], data["regrouping"])
+        return cls(exits, snapshots, data["hang"], data["regrouping"], data["stopped_by"])

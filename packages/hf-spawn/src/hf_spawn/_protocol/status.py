@@ -18,6 +18,8 @@ class RankStatus(NamedTuple):
     activity: str = ""  # "exited", "stopped", or one of `_rank/sampler.py`
     is_waiting: bool = False
     waits: int = 0  # collectives that it has finished
+    advances: int = 0  # how often it was seen to move bytes, finish a collective or begin a forward pass
+    efforts: int = 0  # how often it was seen to compute or wait for the disk, which a deadlock can do too
 
     @property
     def state(self) -> str:

@@ -9,10 +9,23 @@ from hf_spawn._os.cgroup import cpu_quota
 
 
 def plan(
-    ranks: int, warn: Callable[[str], None], devices: Sequence[int] | None = None, exclusive: bool = False
+    ranks: int,
+    devices: Sequence[int] | None,
+    warn: Callable[[str], None],
+    hint: str,
+    exclusive: bool = False,
 ) -> Sequence[hf_numa.Placement | None]:
+    """`devices` are the ranks', if the user has said. `hint` tells them how to."""
     try:
-        return hf_numa.place(ranks, devices=devices, exclusive=exclusive)
+        topology = hf_numa.read_topology()
+        visible = topology.gpus or topology.npus
+        if devices is None and ranks != len(visible) and len({device.node for device in visible}) > 1:
+            warn(f"ranks run unbound: it is unknown which of the {len(visible)} devices each drives. {hint}")
+            return [None] * ranks
+        is_default = devices == range(ranks)  # which also suits a machine with fewer devices, or none
+        return hf_numa.place(
+            ranks, topology=topology, devices=None if is_default else devices, exclusive=exclusive
+        )
     except (hf_numa.NumaError, OSError) as error:
         warn(f"ranks run unbound: {error}")
         return [None] * ranks

@@ -13,7 +13,7 @@ from dataclasses import asdict
 
 from hf_spawn._diagnosis import flight_recorder
 from hf_spawn._diagnosis.activity import activity, main_thread_activity
-from hf_spawn._diagnosis.peer_errors import first_error, summary
+from hf_spawn._diagnosis.peer_errors import cut, first_error, summary, traceback_text
 from hf_spawn._diagnosis.transfers import record_transfers
 from hf_spawn._os.signals import start_deaf_thread
 from hf_spawn._protocol.channel import ASK_FOR_DUMP, STACK_SIGNAL, open_worker_file, sign, write_event
@@ -67,13 +67,15 @@ class RankClient:
             self.send(Warned(message))
 
     def exiting(self, request: SystemExit) -> None:
-        text = "" if isinstance(request.code, int | None) else str(request.code)
+        text = "" if isinstance(request.code, int | None) else cut(str(request.code))
         is_echo = not first_error(request)[1]
         self._send_ending(Exiting(exit_status(request), text, is_echo), request if is_echo else None)
 
-    def raised(self, error: BaseException) -> None:
+    def raised(self, error: BaseException, *, whole: bool = False) -> None:
+        """`whole` is for a process that does not print the error itself."""
         first, is_own = first_error(error)
-        event = Raised(summary(first), "".join(traceback.format_exception(error)), not is_own)
+        text = "".join(traceback.format_exception(error)) if whole else traceback_text(error)
+        event = Raised(summary(first), text, not is_own)
         self._send_ending(event, None if is_own else error)
         if self.is_rank and is_own and isinstance(first, Exception):
             _call_exception_hooks(first)

@@ -1,4 +1,4 @@
-"""`progress` and `phase`: what a rank tells its launcher about its steps."""
+"""`progress`, `phase` and `finished`: what a rank tells its launcher about its steps."""
 
 import contextlib
 import math
@@ -52,9 +52,21 @@ def progress(step: int | None = None) -> None:
         own.count(UNNUMBERED if step is None else NUMBERED, sys._getframe(1).f_code, step)
 
 
+def finished(is_done: bool = True) -> None:
+    """This rank's work is done, so its exit status 0 is a success even after a signal to stop.
+
+    With False it ends early, at a request that hf-spawn has not seen, and the job counts as stopped.
+    """
+    if own := recording.recorder or _search():
+        own.page.is_finished, own.page.is_unfinished = bool(is_done), not is_done
+
+
 @contextlib.contextmanager
 def phase(name: str, timeout_s: float | None = None) -> Iterator[None]:
-    """A block that is not a step, such as an evaluation. It is a hang only if it outlasts `timeout_s`."""
+    """A block that is not a step, such as an evaluation. It is a hang if it outlasts `timeout_s`.
+
+    Without that, the job's limits apply once nothing in it is seen to advance.
+    """
     if not isinstance(name, str) or not name.isprintable() or not name:
         raise ValueError(f'name must be a line of text such as "evaluation", not {name!r}')
     if timeout_s is not None and not (isinstance(timeout_s, numbers.Real) and timeout_s > 0):

@@ -9,8 +9,11 @@ from hf_spawn._os.signals import start_deaf_thread
 from hf_spawn._protocol.progress_page import Page
 
 # Each is searched in "FILE:FUNCTION" of every frame. The first that matches wins.
+# Apart from a debugger, these only say what the rank is doing. Whether that advances is measured.
 _ACTIVITIES = {
-    "debugging": re.compile(r"(db|debugger)\.py:interaction$|pydevd\.py:do_wait_suspend$|:wait_for_client$"),
+    "debugging": re.compile(
+        r"(pdb\w*|/debugger)\.py:interaction$|pydevd\.py:do_wait_suspend$|/debugpy/.*:wait_for_client$"
+    ),
     "compiling": re.compile(
         r"/torch/(_dynamo/convert_frame|_inductor/(compile_fx|codecache|async_compile)|utils/cpp_extension)\.py:"
         r"|/triton/(compiler/|runtime/autotuner\.py:_bench$)|:autotune_to_one_config$"
@@ -21,6 +24,7 @@ _ACTIVITIES = {
 _WAITING = re.compile(
     r":(timed_wait|synchronize)$|/torch/(distributed/distributed_c10d|autograd/graph)\.py:|/hf_runtime/_peers/"
 )
+_BUILD_LOCK = "/torch/utils/file_baton.py:wait"
 _FUTURE = "/concurrent/futures/_base.py:result"
 _MODULE_CALL = "/torch/nn/modules/module.py:_call_impl"
 
@@ -31,9 +35,12 @@ def serve(page: Page) -> None:
 
 
 def _answer(page: Page, main_thread: int) -> None:
+    places: list[str] = []
     while True:
         page.await_question()
-        places, is_new_pass = _look(main_thread)
+        earlier, (places, is_new_pass) = places, _look(main_thread)
+        page.moves += places != earlier
+        page.passes += is_new_pass
         if any(place.endswith(_FUTURE) for place in places[:2]):  # a save in another thread may be what waits
             page.is_waiting = any(_is_in_collective(_look(each)[0]) for each in sys._current_frames())
         else:
@@ -64,6 +71,8 @@ def _look(thread: int) -> tuple[list[str], bool]:
 
 
 def _classify(places: Sequence[str], has_stepped: bool) -> str:
+    if places and places[0].endswith(_BUILD_LOCK):  # whoever holds it may be long dead
+        return ""
     for name, pattern in _ACTIVITIES.items():
         if name == "restoring" and has_stepped:  # by now, a function of such a name reads data
             continue

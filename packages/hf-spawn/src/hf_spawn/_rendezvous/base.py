@@ -17,7 +17,7 @@ class RendezvousFailed(Exception):
 
 
 class NodeUnhealthy(RendezvousFailed):
-    """This node failed --health-check. The text is the whole message."""
+    """This node failed --health-check, or cannot end its processes. The text is the whole message."""
 
 
 class JobAlreadyOver(Exception):
@@ -38,7 +38,7 @@ class RendezvousConfig:
     settings: Mapping[str, str]
     local_addr: str | None
     health_check: str | None = None
-    loopback_only: bool = False
+    loopback_only: bool = False  # even if `local_addr` names another address
     is_host: bool | None = None  # of a c10d store. None: if the endpoint names this machine
 
     @property
@@ -98,6 +98,9 @@ class Nodes(Protocol):
         self, server: ForkServer, restarts: int, cancelled: Callable[[], object]
     ) -> RendezvousResult | None:
         """Check this node's health and wait for the others; None if `cancelled()` turned true first."""
+
+    def retire(self, error: NodeUnhealthy, cancelled: Callable[[], object]) -> None:
+        """Give this node's place to a spare. Returns when the others no longer need its store."""
 
     def listen(self, on_event: Callable[[NodeEvent], None] | None) -> None: ...
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from hf_spawn._rendezvous.base import RendezvousResult
 from hf_spawn._rendezvous.board import Board
 
-PROTOCOL = "hf-spawn/2"  # in every key, so that launchers that would misread each other never meet
+PROTOCOL = "hf-spawn/3"  # in every key, so that launchers that would misread each other never meet
 
 
 class Unfit(Exception):

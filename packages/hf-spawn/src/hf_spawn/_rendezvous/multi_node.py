@@ -53,7 +53,7 @@ class MultiNode:
         if self._connection is None:
             self._connection, theirs = Pipe()
             with theirs:
-                request = StartHelper(partial(serve, self._rendezvous, self._ranks))
+                request = StartHelper(partial(serve, self._rendezvous, self._ranks), serves=True)
                 self.helper_pid = server.start(request, [theirs.fileno()], lambda status: None)
             self._outbox = Outbox(self._connection)
             self._loop.watch(self._connection.fileno(), self._on_readable)
@@ -79,16 +79,17 @@ class MultiNode:
         try:
             check_health(self._loop, server, self._rendezvous, cancelled)
         except NodeUnhealthy as error:
-            # Where the store process stays for hours to host the store, the user must not wait for the reason.
-            self._send("unhealthy", None)
-            self._loop.run_until(lambda: self._connection is None or cancelled() or "stays" in self._latest)
-            if "stays" in self._latest:
-                self._say(
-                    f"{error}\nThis node runs no ranks, and stays to host the others' rendezvous store."
-                )
-                self._loop.run_until(lambda: self._connection is None or cancelled())
-            self._drop_connection()
+            self.retire(error, cancelled)
             raise
+
+    def retire(self, error: NodeUnhealthy, cancelled: Callable[[], object]) -> None:
+        # Where the store process stays for hours to host the store, the user must not wait for the reason.
+        self._send("unhealthy", None)
+        self._loop.run_until(lambda: self._connection is None or cancelled() or "stays" in self._latest)
+        if "stays" in self._latest:
+            self._say(f"{error}\nThis node runs no ranks, and stays to host the others' rendezvous store.")
+            self._loop.run_until(lambda: self._connection is None or cancelled())
+        self._drop_connection()
 
     def listen(self, on_event: Callable[[NodeEvent], None] | None) -> None:
         self._on_event = on_event

@@ -1,21 +1,21 @@
 """A job on one node needs no rendezvous, only a fresh store for each attempt."""
 
-import contextlib
-import ipaddress
 import json
 import os
 import signal
 import socket
 import uuid
 from collections.abc import Callable
+from functools import partial
 
 from hf_spawn._errors import UsageError
 from hf_spawn._forkserver.client import ForkServer
 from hf_spawn._forkserver.server import StartHelper
 from hf_spawn._os.loop import Loop
+from hf_spawn._os.loopback import listen, loopback_address, store_on
 from hf_spawn._protocol.events import NodeEvent
 from hf_spawn._protocol.results import NodeResult
-from hf_spawn._rendezvous.base import Json, Judge, RendezvousConfig, RendezvousResult
+from hf_spawn._rendezvous.base import Json, Judge, NodeUnhealthy, RendezvousConfig, RendezvousResult
 from hf_spawn._rendezvous.health import check_health
 
 
@@ -28,13 +28,15 @@ class SingleNode:
         self._ranks = ranks
         self._has_torch = has_torch
         self._port = rendezvous.port or 0
-        self._host = rendezvous.host or rendezvous.local_addr or _own_name()
-        self._interface = ""
-        if rendezvous.loopback_only:
-            self._host, self._interface = _on_loopback(self._host)
-        _listen(
-            self._interface, self._port
-        ).close()  # a port that is taken is refused before torch is imported
+        self._host = rendezvous.host or rendezvous.local_addr or socket.getfqdn()  # torchrun's choice
+        # --master-addr does not open the job, since scripts and operators set it for any number of nodes.
+        offered = None if rendezvous.loopback_only else rendezvous.local_addr
+        self.is_private = not offered or bool(loopback_address(offered))
+        self._interface = (loopback_address(self._host) or "") if self.is_private else ""
+        if self.is_private and not self._interface:
+            self._host = self._interface = "127.0.0.1"
+        # A port that is taken is refused before torch is imported.
+        _listen(self._interface, self._port).close()
 
     def join(
         self, server: ForkServer, restarts: int, cancelled: Callable[[], object]
@@ -45,11 +47,14 @@ class SingleNode:
         # With the socket listening already, no rank meets a closed port and sleeps before it tries again.
         with _listen(self._interface, self._port) as listener:
             if self._has_torch:
-                server.start(StartHelper(_serve_store), [listener.fileno()], lambda status: None)
+                server.start(StartHelper(_serve_store, serves=True), [listener.fileno()], lambda status: None)
             port = listener.getsockname()[1]
         return RendezvousResult(
             0, 1, 0, self._ranks, restarts, self._host, port, uuid.uuid4().hex, self._has_torch
         )
+
+    def retire(self, error: NodeUnhealthy, cancelled: Callable[[], object]) -> None:
+        pass
 
     def listen(self, on_event: Callable[[NodeEvent], None] | None) -> None:
         pass
@@ -76,32 +81,9 @@ class SingleNode:
         pass
 
 
-def _own_name() -> str:
-    """torchrun's choice, unless it does not resolve."""
-    name = socket.getfqdn()
-    try:
-        socket.getaddrinfo(name, None)
-    except OSError:
-        return "127.0.0.1"
-    return name
-
-
-def _on_loopback(name: str) -> tuple[str, str]:
-    """A name and its address. The name is kept if it stands for loopback alone."""
-    with contextlib.suppress(OSError, UnicodeError):
-        addresses = [str(found[4][0]) for found in sorted(socket.getaddrinfo(name, None))]
-        if all(ipaddress.ip_address(address).is_loopback for address in addresses):
-            return name, addresses[0]
-    return "127.0.0.1", "127.0.0.1"
-
-
 def _listen(interface: str, port: int) -> socket.socket:
-    both = not interface and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both or ":" in interface else socket.AF_INET
     try:
-        return socket.create_server(
-            (interface, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
-        )
+        return listen(interface, port)
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise UsageError(
@@ -112,22 +94,9 @@ def _listen(interface: str, port: int) -> socket.socket:
 def _serve_store(listener_fd: int) -> None:
     from torch.distributed import TCPStore
 
-    with socket.socket(fileno=os.dup(listener_fd)) as listener:
+    with socket.socket(fileno=listener_fd) as listener:
         interface, port = listener.getsockname()[:2]
-
-    def open_store(use_libuv: bool) -> TCPStore:
-        return TCPStore(
-            "127.0.0.1" if interface in ("::", "0.0.0.0") else interface,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener_fd,
-            use_libuv=use_libuv,
-        )
-
-    try:
-        _store = open_store(use_libuv=True)
-    except (RuntimeError, ValueError):  # an older torch's libuv server cannot take over a socket
-        _store = open_store(use_libuv=False)
+        host = "127.0.0.1" if interface in ("::", "0.0.0.0") else interface
+        _store = store_on(listener, partial(TCPStore, host, port, is_master=True, wait_for_workers=False))
     while True:
         signal.pause()

@@ -17,7 +17,8 @@ def job_from(*argv, **environ):
 
 
 def meeting_from(*argv, **environ):
-    return rendezvous_config(parse([*argv, "x"], environ), environ)
+    flags = parse([*argv, "x"], environ)
+    return rendezvous_config(flags, environ, int(flags.nproc_per_node or 1))
 
 
 @pytest.mark.parametrize(
@@ -203,9 +204,8 @@ MASTER = {"MASTER_ADDR": "first"}
 @pytest.mark.parametrize(
     ("flags", "environ", "expected", "warning"),
     [
-        ("", {**MASTER, "JOB_COMPLETION_INDEX": "3"}, (1, 0), "does not say how many nodes"),
-        ("", {**MASTER, "WORLD_SIZE": "4"}, (1, 0), "does not say which node"),
-        ("", {**MASTER, "WORLD_SIZE": "32", "NODE_RANK": "2"}, (1, 0), "does not say how many nodes"),
+        ("--nproc-per-node 4", {**MASTER, "WORLD_SIZE": "4"}, (1, 0), ""),
+        ("", {"MASTER_ADDR": "localhost", "JOB_COMPLETION_INDEX": "3"}, (1, 0), ""),
         ("", {**MASTER, "WORLD_SIZE": "32", "NNODES": "4", "NODE_RANK": "2", "RANK": "16"}, (4, 2), ""),
         ("", {**MASTER, "WORLD_SIZE": "1", "RANK": "0"}, (1, 0), ""),
         ("", {"JOB_COMPLETION_INDEX": "3"}, (1, 0), ""),
@@ -223,6 +223,19 @@ def test_a_pod_with_part_of_the_variables_uses_them_or_warns(capsys, flags, envi
     assert (meeting.max_nodes, meeting.node_rank) == expected
     said = capsys.readouterr().err
     assert warning in said if warning else not said
+
+
+@pytest.mark.parametrize(
+    ("environ", "missing"),
+    [
+        ({"JOB_COMPLETION_INDEX": "3"}, "how many nodes"),
+        ({"WORLD_SIZE": "4"}, "which node"),
+        ({"WORLD_SIZE": "32", "NODE_RANK": "2"}, "how many nodes"),
+    ],
+)
+def test_a_pod_that_seems_one_of_several_does_not_train_alone(environ, missing):
+    with pytest.raises(UsageError, match=f"does not say {missing}.*--standalone"):
+        meeting_from(**POD, **MASTER, **environ)
 
 
 def test_a_later_pod_without_a_master_is_refused():

@@ -25,18 +25,46 @@ WAITING = {"is_waiting": True, "waits": 5}
         ([{"activity": "evaluating"}, WAITING], 11),
         ([{"phase": "saving", **WAITING}, {}], 11),
         ([{"phase": "saving", **WAITING}, {"phase": "saving", "activity": "stopped"}], 11),
-        ([{"phase": "saving"}, WAITING], 3611),
-        ([{"phase": "snapshotting"}] * 2, 311),
+        ([{"phase": "saving"}, WAITING], 31),
+        ([{"phase": "snapshotting"}] * 2, 31),
+        ([{"activity": "saving"}, WAITING], 12),
+        ([{"activity": "restoring"}] * 2, 12),
         ([{"phase": "snapshotting", "phase_limit": ("snapshotting", 0.0, 900.0)}] * 2, 901),
-        ([{"activity": "compiling"}, WAITING], 3611),
+        ([{"activity": "compiling"}, WAITING], 31),
         ([{"phase": "eval", "phase_limit": ("eval", 0.0, 50.0)}, WAITING], 51),
-        ([{"phase": "eval"}, WAITING], None),
+        ([{"phase": "eval"}, WAITING], 31),
         ([{"activity": "debugging", "phase_limit": ("eval", 0.0, 50.0)}, WAITING], None),
         ([{"activity": "stopped"}] * 2, None),
     ],
 )
 def test_what_a_limit_of_ten_seconds_ends_and_when(ranks, after_s):
     assert first(Watchdog(Limits(step_s=10)), lambda _: ranks, Pace(1.0)) == after_s
+
+
+@pytest.mark.parametrize(
+    ("doing", "evidence", "after_s"),
+    [
+        ({"phase": "saving"}, "advances", None),
+        ({"activity": "saving"}, "advances", None),
+        ({"phase": "eval"}, "advances", None),
+        ({"phase": "eval"}, "efforts", 3631),
+        ({"activity": "compiling"}, "efforts", 3631),
+        ({}, "advances", 11),
+    ],
+)
+def test_what_advances_has_no_limit_and_what_only_works_has_an_hour(doing, evidence, after_s):
+    ranks = lambda second: [{**doing, evidence: second}, {**doing, **WAITING}]  # noqa: E731
+    assert first(Watchdog(Limits(step_s=10)), ranks, Pace(1.0)) == after_s
+
+
+@pytest.mark.parametrize(("limit_s", "after_s"), [(2, 518), (100, 801), (1000, 1801)])
+def test_a_phase_may_rest_for_twice_the_limit_within_bounds(limit_s, after_s):
+    ranks = lambda second: [{"phase": "saving", "advances": min(second, 500)}, WAITING]  # noqa: E731
+    assert first(Watchdog(Limits(step_s=limit_s)), ranks, Pace(1.0)) == after_s
+
+
+def test_without_a_limit_a_phase_that_is_stuck_is_reported():
+    assert first(Watchdog(Limits()), lambda _: [{"phase": "eval"}, WAITING], Pace(1.0), is_hang=False) == 76
 
 
 @pytest.mark.parametrize(("pace", "after_s"), [(Pace(0.1), 31), (Pace(20.0), 201), (Pace(1.0, 100.0), 301)])
