@@ -36,6 +36,8 @@ class Recorder:
         self._thread = threading.main_thread().ident  # the one that takes the steps
         self._in_background: list[int] = []
         self._restored: int | None = None
+        # By phase: after how many steps it last ended, and its number.
+        self._last_done: dict[int, tuple[int, int | None]] = {}
         page.writer_pid = os.getpid()
 
     def count(self, authority: int, source: object, number: int | None = None) -> None:
@@ -121,11 +123,13 @@ class Recorder:
             elif phase.name in CHECKPOINT_PHASES:
                 self._check_unit(phase.step)
         # Where saves name their step, a phase without one has only waited for an earlier save.
-        is_whole = self.page.phase_steps[index] < 0 and not any(
-            p.name == phase.name for p in self.phases[:-1]
-        )
-        if phase.step is not None or is_whole:
+        if phase.step is None and self.page.phase_steps[index] >= 0:
+            return
+        # One checkpoint may be many files or tensors. With no step between them, only another number is another.
+        steps, number = self._last_done.get(index, (None, None))
+        if steps != self.page.steps or number not in (None, phase.step):
             self.page.phases_done[index] += 1
+        self._last_done[index] = (self.page.steps, phase.step)
 
     def _check_unit(self, saved: int) -> None:
         """Checkpoints that are numbered by epoch, say, tell nothing about the steps that we count."""

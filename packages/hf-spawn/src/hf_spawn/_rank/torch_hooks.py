@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import io
+import os
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
-from hf_spawn._protocol.progress_page import phase_index
-from hf_spawn._rank import recording, waits
+from hf_spawn._rank import optimizer_steps, recording, waits
 from hf_spawn._rank.import_hook import when_imported
 
 # Module -> the function that does the work, and its phase. Where there is an inner one, the public one stays as it is.
@@ -24,55 +26,40 @@ def install() -> None:
     callbacks: dict[str, Callable[[Any], None]] = dict.fromkeys(_CHECKPOINT_FUNCTIONS, _watch_checkpoints)
     callbacks["torch"] = _watch_torch
     callbacks["torch.distributed._functional_collectives"] = waits.watch_functional_collectives
+    callbacks["torch.utils.file_baton"] = _watch_build_locks
     when_imported(callbacks)
 
 
 def _watch_torch(torch: Any) -> None:
     with contextlib.suppress(AttributeError, KeyError):  # some other package of that name
-        _watch_optimizers(torch, sys.modules["torch.optim.optimizer"])
+        optimizer_steps.watch(torch)
         waits.watch_collectives(torch)
         waits.watch_ddp(torch)
 
 
-def _watch_optimizers(torch: Any, hooks: Any) -> None:
-    is_traced = torch.compiler.is_dynamo_compiling
-    before_first: list[int | None] = []
+def _watch_build_locks(module: Any) -> None:
+    """A rank that is killed in a build leaves torch's lock file, for which every later attempt would wait."""
+    baton = module.FileBaton
+    try_acquire, release = baton.try_acquire, baton.release
 
-    def before_step(optimizer: Any) -> None:
-        if not before_first:
-            before_first.append(_steps_taken(optimizer))
-
-    def after_step(optimizer: Any) -> None:
+    def show(path: Any) -> None:
         if recorder := recording.recorder:
-            if before_first:
-                first_step.remove()
-                _number_from(recorder, before_first.pop(), optimizer)
-            recorder.count(recording.OPTIMIZER, id(optimizer))
+            with contextlib.suppress(OSError, ValueError):  # it is gone, or its path is too long
+                recorder.page.build_lock_ns = os.stat(path).st_mtime_ns if path else 0
+                recorder.page.build_lock = os.fsencode(path and os.path.abspath(path))
 
-    def as_hook(function: Callable[[Any], None]) -> Callable[..., None]:
-        # torch ends the graph around an optimizer's step in any case.
-        untraced = torch._disable_dynamo(function)
-        return lambda optimizer, args, kwargs: (untraced if is_traced() else function)(optimizer)
+    @functools.wraps(try_acquire)
+    def try_acquire_and_show(self: Any) -> Any:
+        if is_ours := try_acquire(self):
+            show(self.lock_file_path)
+        return is_ours
 
-    first_step = hooks.register_optimizer_step_pre_hook(as_hook(before_step))
-    hooks.register_optimizer_step_post_hook(as_hook(after_step))
+    @functools.wraps(release)
+    def release_and_show(self: Any) -> None:
+        release(self)
+        show("")
 
-
-def _steps_taken(optimizer: Any) -> int | None:
-    """What the optimizer's own state says, as Adam's does: 0 if it has none, and None if it does not count."""
-    state = next(iter(optimizer.state.values()), None)
-    try:
-        return int(state.get("step", optimizer.param_groups[0].get("step"))) if state else 0
-    except (AttributeError, RuntimeError, TypeError, ValueError):
-        return None
-
-
-def _number_from(recorder: recording.Recorder, taken: int | None, optimizer: Any) -> None:
-    if taken is not None and (taken or optimizer.state) and not recorder.page.is_numbered:
-        recorder.resume_after(taken)
-        # A new optimizer may train weights that were loaded: the first ones, or those of an earlier attempt.
-        has_loaded = recorder.page.phases_done[phase_index("restoring")] or "safetensors" in sys.modules
-        recorder.page.may_have_resumed = not taken and bool(has_loaded)
+    baton.try_acquire, baton.release = try_acquire_and_show, release_and_show
 
 
 def _watch_checkpoints(module: Any) -> None:
@@ -84,15 +71,21 @@ def _watch_checkpoints(module: Any) -> None:
 def _in_phase(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(function)
     def in_phase(*args: Any, **kwargs: Any) -> Any:
-        recorder = recording.recorder
+        recorder = None if waits.is_traced() else recording.recorder
         if (
             recorder is None
             or recorder.phases
             or threading.current_thread() is not threading.main_thread()
             or (name == "restoring" and recorder.page.steps)  # a dataset's files
+            or (name == "saving" and not recorder.page.steps and _is_to_memory(sys._getframe(1)))
         ):
             return function(*args, **kwargs)
         with recorder.phase(name):
             return function(*args, **kwargs)
 
     return in_phase
+
+
+def _is_to_memory(torch_save: FrameType) -> bool:
+    """As when Megatron prepares a load."""
+    return isinstance(torch_save.f_locals.get("f"), io.BytesIO)

@@ -18,7 +18,7 @@ def time_calls(owner: object, name: str) -> None:
 
     @functools.wraps(wait)
     def timed_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_traced():
+        if is_traced():
             return wait(work, *args, **kwargs)
         began_at = time.monotonic()
         result = wait(work, *args, **kwargs)
@@ -36,13 +36,13 @@ def _add(waited_s: float) -> None:
             recorder.waited_s += waited_s
 
 
-_is_traced: Callable[[], bool] = bool
+is_traced: Callable[[], bool] = bool
 
 
 def watch_collectives(torch: Any) -> None:
     """The frame of `timed_wait` also shows a rank that waits, and for which transfer."""
-    global _is_traced
-    _is_traced = torch.compiler.is_dynamo_compiling
+    global is_traced
+    is_traced = torch.compiler.is_dynamo_compiling
     if torch.distributed.is_available():
         time_calls(torch.distributed.Work, "wait")
         time_calls(torch._C.Future, "wait")
@@ -61,18 +61,23 @@ def watch_ddp(torch: Any) -> None:
 
     def on_gradient(parameter: object) -> None:
         nonlocal last_pass
-        if not _is_traced() and (this_pass := torch._C._current_graph_task_id()) != last_pass:
+        if not is_traced() and (this_pass := torch._C._current_graph_task_id()) != last_pass:
             last_pass = this_pass
             queue_callback(before_reduction)
 
-    def on_submodule(parent: object, name: str, module: Any) -> None:
-        if name == "module" and isinstance(parent, torch.nn.parallel.DistributedDataParallel):
-            trained = [each for each in module.parameters() if each.requires_grad]
-            for each in trained[:: len(trained) // 3 + 1]:  # several, since any one may be unused
-                if type(each) is torch.nn.Parameter and each.device.type == "cpu":  # else the device waits
-                    each.register_post_accumulate_grad_hook(on_gradient)
+    # Not torch's hook for every new submodule, which a compiled function that builds a module would trace.
+    ddp = torch.nn.parallel.DistributedDataParallel
+    init = ddp.__init__
 
-    torch.nn.modules.module.register_module_module_registration_hook(on_submodule)
+    @functools.wraps(init)
+    def init_and_watch(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        trained = [each for each in self.parameters() if each.requires_grad]
+        for each in trained[:: len(trained) // 3 + 1]:  # several, since any one may be unused
+            if type(each) is torch.nn.Parameter and each.device.type == "cpu":  # else the device waits
+                each.register_post_accumulate_grad_hook(on_gradient)
+
+    ddp.__init__ = init_and_watch
 
 
 def watch_functional_collectives(module: Any) -> None:
