@@ -20,7 +20,7 @@ from hf_runtime._api.requests import (
     set_whole_life_state,
     time_left,
 )
-from hf_runtime._api.suspend import go_suspend, should_suspend
+from hf_runtime._api.suspend import finished, go_suspend, should_suspend
 from hf_runtime._checkpoint import Checkpointer
 from hf_runtime._errors import CheckpointError, ClusterError
 from hf_runtime._hai.enums import EXP_PRIORITY, WARN_TYPE
@@ -40,6 +40,7 @@ __all__ = [
     "bind_hf_except_hook",
     "current_selector_task",
     "disable_warn",
+    "finished",
     "get_whole_life_state",
     "go_suspend",
     "nb_name",

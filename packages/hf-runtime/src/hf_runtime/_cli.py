@@ -69,6 +69,7 @@ def _run(arguments: argparse.Namespace) -> int:
         max_restarts=arguments.max_restarts,
         grace_s=arguments.grace or _USUAL_GRACE_S,
         is_killed_by_scheduler=arguments.grace is None and _is_scheduled(),
+        waits_for_saves=arguments.grace is None,
     )
     return supervisor.run(options)
 

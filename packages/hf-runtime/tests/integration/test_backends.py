@@ -100,6 +100,17 @@ def test_a_signal_is_a_notice_and_earlier_handlers_still_run(number):
         assert (job.wait(60), job.stdout.read()) == (75, "earlier\n")
 
 
+def test_a_handler_that_is_installed_later_runs_and_does_not_hide_the_notice():
+    code = """
+        start()
+        signal.signal(signal.SIGTERM, later := lambda *_: print("later"))
+        until(lambda: receive_suspend_command() or signal.getsignal(signal.SIGTERM) is not later)
+        signal.raise_signal(signal.SIGTERM)
+        print(receive_suspend_command())
+    """
+    assert run(python(code), **KUBERNETES).stdout == "later\nTrue\n"
+
+
 def test_handlers_wait_for_the_main_thread():
     code = """
         thread = threading.Thread(target=receive_suspend_command); thread.start(); thread.join()
@@ -162,6 +173,21 @@ def test_loader_workers_survive_a_signal_to_every_process_and_hear_nothing():
         os.killpg(job.pid, signal.SIGTERM)
         tell(job)
         assert (job.wait(100), job.stdout.read()) == (75, "False\n[0, 0]\n")
+
+
+def test_spawned_loader_workers_survive_such_a_signal_too():
+    pytest.importorskip("torch")
+    code = """
+        import multiprocessing, torch
+        start()
+        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context="spawn"))
+        (worker,) = multiprocessing.active_children()
+        for _ in range(2):  # while it starts, and while it works
+            os.kill(worker.pid, signal.SIGUSR2); next(batches)
+        os.system(f"kill -TERM {worker.pid}")
+        print(len(list(batches)))
+    """
+    assert run(python(code), **KUBERNETES).stdout == "97\n"
 
 
 @pytest.mark.parametrize(

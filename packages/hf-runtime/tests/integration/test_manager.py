@@ -1,9 +1,11 @@
 import contextlib
+import ctypes
 import json
 import os
 import pickle
 import random
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -20,6 +22,7 @@ from hf_runtime._manager.state_file import Attempt, Record
 from runtime_fuzz import mutated
 from runtime_harness import CLI, is_alive, needs_root, python, run, started, tell, unshare, until
 
+PTRACE_SEIZE, ANY_CHILD = 0x4206, 0x40000000
 COUNTS_ATTEMPTS = """
     attempt = get_whole_life_state()
     start(); print(attempt)
@@ -32,6 +35,7 @@ SHOWS_ITS_CHANNEL = """
     print(*(os.environ["HF_RUNTIME_" + name] for name in ("SOCKET", "SUSPEND_KEY", "WATCHDOG_KEY")))
     input()
     print(receive_suspend_command())
+    finished()
 """
 
 
@@ -93,6 +97,42 @@ def test_a_job_that_does_not_listen_gets_the_signal_itself():
         manager.stdout.readline()
         manager.terminate()
         assert manager.wait(60) == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("code", "exit_status", "outcome"),
+    [
+        ("signal.signal(signal.SIGTERM, lambda *_: sys.exit()); print(); time.sleep(600)", 75, "stopped"),
+        ("start(); print(); until(should_suspend)", 75, "stopped"),
+        ("start(); print(); until(should_suspend); finished()", 0, "finished"),
+        ("start(); print(); until(lambda: hf_runtime._notice.listener._listener.noticed)", 0, "finished"),
+    ],
+)
+def test_exit_0_after_a_stop_signal_is_a_stop_unless_the_work_was_done(tmp_path, code, exit_status, outcome):
+    with started(managed(tmp_path, code)) as manager:
+        manager.stdout.readline()
+        manager.terminate()
+        assert manager.wait(60) == exit_status
+    assert outcomes(tmp_path) == [outcome]
+
+
+def test_a_job_that_is_told_to_suspend_and_exits_0_is_started_again(tmp_path):
+    run(managed(tmp_path, "set_whole_life_state(1) and until(should_suspend)", "--suspend-after", 0.1))
+    assert outcomes(tmp_path) == ["suspended", "finished"]
+
+
+def test_the_default_grace_does_not_cut_short_a_save_that_is_writing(tmp_path):
+    hurried = "import sys; from hf_runtime import _cli; _cli._USUAL_GRACE_S = 3; sys.exit(_cli.main())"
+    job = python(f"""
+        start(); print(); until(should_suspend)
+        for _ in range(50):
+            open("{tmp_path}/shard", "wb").write(bytes(1 << 20)); time.sleep(0.1)
+        print("saved")
+    """)
+    with started([sys.executable, "-c", hurried, "run", "--", *job]) as manager:
+        manager.stdout.readline()
+        manager.terminate()
+        assert manager.stdout.read() == "saved\n"
 
 
 def test_a_job_below_a_shell_that_the_signal_killed_may_finish_its_own_handler():
@@ -202,8 +242,29 @@ def test_a_job_that_keeps_suspending_itself_at_once_is_slowed_down(tmp_path):
     assert "The next attempt is in 1 s" in (tmp_path / "log").read_text()
 
 
-def test_the_manager_warns_that_it_hides_the_hai_platform():
-    assert "HAI platform" in run([*CLI, "run", "--", "true"], MARSV2_NB_NAME="job").stderr
+def test_a_command_that_cannot_be_reaped_is_given_up_and_not_started_again():
+    """Its tracer keeps its exit from the manager, and stands in for a driver."""
+    hurried = """
+        from hf_runtime import _cli
+        hf_runtime._manager.processes.REAP_WAIT_S = 1
+        sys.exit(_cli.main())
+    """
+    job = python("print(os.getpid()); input(); set_watchdog_time(1); time.sleep(600)")
+    with started([*python(hurried), "run", "--max-restarts", 3, "--", *job]) as manager:
+        pid = int(manager.stdout.readline())
+        if ctypes.CDLL(None).ptrace(PTRACE_SEIZE, pid, None, None):
+            pytest.skip("ptrace is not allowed here")
+        try:
+            tell(manager)
+            assert (manager.wait(60), manager.stdout.read()) == (124, "")
+        finally:
+            os.kill(pid, signal.SIGKILL)
+            while os.WIFSTOPPED(os.waitpid(pid, ANY_CHILD)[1]):
+                pass
+
+
+def test_the_manager_refuses_to_hide_the_hai_platform():
+    assert "HAI platform" in run([*CLI, "run", "--", "true"], status=2, MARSV2_NB_NAME="job").stderr
 
 
 def test_two_jobs_never_see_each_other_and_leave_nothing(tmp_path):
@@ -319,6 +380,18 @@ def test_1024_simultaneous_clients_are_all_answered(tmp_path):
                 client.sendall(part)
         assert sum(pickle.loads(client.recv(1024))["success"] for client in clients) == 1024
     assert status(tmp_path)["life_state"] == 5
+
+
+def test_idle_clients_beyond_the_limit_on_open_files_hold_up_no_request(tmp_path):
+    command = ["sh", "-c", 'ulimit -n 200; exec "$@"', "sh", *managed(tmp_path, SHOWS_ITS_CHANNEL)]
+    with started(command) as manager, contextlib.ExitStack() as stack:
+        path = manager.stdout.readline().split()[0]
+        idle = [stack.enter_context(connect(path)) for _ in range(400)]
+        assert ask(path, framed({"source": "set_whole_life_state", "whole_life_state": 5}))["success"]
+        assert not select.select(idle[-1:], [], [], 0)[0]  # so we have not waited for them to time out
+        assert status(tmp_path)["life_state"] == 5
+        tell(manager)
+        assert manager.wait(60) == 0
 
 
 @pytest.mark.parametrize("count", [500, pytest.param(20_000, marks=pytest.mark.stress)])

@@ -99,6 +99,13 @@ def test_the_embedded_manager_requeues_on_the_warning(scontrol):
     assert scontrol.calls == ["requeue 7"]
 
 
+def test_under_the_embedded_manager_a_near_limit_suspends_and_requeues(scontrol):
+    scontrol.show(left_s=25)
+    job = python("print(time_left() <= 25); until(should_suspend); go_suspend()")
+    assert run([*CLI, "run", "--", *job], status=75, **scontrol.env).stdout == "True\n"
+    assert scontrol.calls == ["requeue 7"]
+
+
 def test_a_limit_nearer_than_the_last_save_took_is_a_notice(scontrol):
     scontrol.show(left_s=600)
     code = """

@@ -8,7 +8,7 @@ import pytest
 
 import hf_runtime
 from hf_runtime._notice import watchers
-from runtime_harness import CLI, recording_launcher, run, unshare
+from runtime_harness import CLI, recording_launcher, run, started, unshare
 
 hf_spawn = pytest.importorskip("hf_spawn")
 LAUNCHER = [sys.executable, "-m", "hf_spawn", "--standalone", "--no-preload"]
@@ -65,6 +65,30 @@ time.sleep(1); hf_runtime.go_suspend()
 """)
     run([*LAUNCHER, "--log-dir", tmp_path, tmp_path / "job.py"], status=75, HF_RUNTIME_BACKEND="signals")
     assert hf_spawn.read_report(tmp_path)["time_s"]["saving"] > 0.8
+
+
+HANDLES = "signal.signal(signal.SIGTERM, lambda *_: os._exit(0)); print(); time.sleep(600)"
+POLLS = "hf_runtime.start(); print()\nwhile not hf_runtime.should_suspend(): time.sleep(0.01)\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "outcome"),
+    [
+        (HANDLES, 75, "stopped"),
+        (HANDLES.replace("print()", "hf_spawn.finished(); print()"), 0, "succeeded"),
+        (POLLS, 75, "stopped"),  # only the manager's flag reaches it, and hf-spawn sees no signal
+        (POLLS + "hf_runtime.finished()", 0, "succeeded"),
+    ],
+)
+def test_the_manager_and_hf_spawn_agree_on_whether_a_stopped_job_has_finished(
+    tmp_path, code, status, outcome
+):
+    (tmp_path / "job.py").write_text(f"import os, signal, time, hf_runtime, hf_spawn\n{code}")
+    with started([*CLI, "run", "--state-dir", tmp_path, "--", *LAUNCHER, tmp_path / "job.py"]) as manager:
+        manager.stdout.readline()
+        manager.terminate()
+        assert manager.wait(60) == status
+    assert hf_spawn.read_report(tmp_path)["outcome"] == outcome
 
 
 def test_steps_that_only_hf_spawn_sees_are_life_until_they_stop(tmp_path):

@@ -34,9 +34,16 @@ def should_suspend(group: Any = None) -> bool:
     is_due = noticed if agreement is None else agreement.vote(noticed)
     if is_due:
         process.hear_from_peer()
+        process.has_told = True
         process.backend.show_task(Task.SUSPEND, True)
         watchers.suspending()
     return is_due
+
+
+def finished() -> None:
+    """This rank's work is done, so its exit status 0 is a success even after a request to stop."""
+    listener().is_finished = True
+    watchers.exiting(is_finished=True)
 
 
 def go_suspend(timeout: float = 500, raise_exception: bool = False) -> None:

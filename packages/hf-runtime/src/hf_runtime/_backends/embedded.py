@@ -9,6 +9,7 @@ from hf_runtime import _environment
 from hf_runtime._backends.activity import Activity, Task
 from hf_runtime._backends.base import SUSPENDED_STATUS, Identity, local_identity
 from hf_runtime._backends.hai import Hai
+from hf_runtime._backends.slurm import Slurm
 from hf_runtime._errors import ClusterError
 from hf_runtime._hai import client
 
@@ -29,6 +30,7 @@ class Embedded(Hai):
     def __init__(self) -> None:
         if not self.detected():
             raise ClusterError("The embedded backend needs its manager. Start the job with `hf-runtime run`.")
+        self._slurm = Slurm() if Slurm.detected() else None
 
     def identity(self) -> Identity:
         return local_identity(
@@ -37,6 +39,11 @@ class Embedded(Hai):
 
     def can_suspend(self) -> bool:
         return True
+
+    def time_is_up(self, needed_s: float) -> bool:
+        if is_up := bool(self._slurm and self._slurm.time_is_up(needed_s)):
+            self.report({"source": "time_is_up"})  # or the manager would start another attempt
+        return is_up
 
     def announce_suspend(self, timeout_s: float, signal_number: int | None) -> None:
         self.send({"source": "go_suspend", "signalled": signal_number is not None}, timeout_s)
@@ -59,7 +66,9 @@ class Embedded(Hai):
 
     def time_left_s(self) -> float | None:
         deadline = _environment.seconds("HF_RUNTIME_DEADLINE")
-        return None if deadline is None else max(0.0, deadline - time.monotonic())
+        own_s = None if deadline is None else max(0.0, deadline - time.monotonic())
+        limits_s = (own_s, self._slurm.time_left_s() if self._slurm else None)
+        return min((each for each in limits_s if each is not None), default=None)
 
     def life_state(self) -> int:
         return _environment.integer("HF_RUNTIME_LIFE_STATE")

@@ -3,12 +3,15 @@
 import contextlib
 import fcntl
 import functools
+import math
 import os
 import re
 import resource
+import signal
 import subprocess
 import termios
 import threading
+import time
 import tty
 from collections.abc import Mapping, Sequence
 
@@ -19,6 +22,8 @@ from hf_runtime._manager.output import Outlet
 
 _DEBUGGER_PROMPT = re.compile(rb"\(Pdb\+*\) |ipdb> ")
 _LONGEST_SAVE_S = 3600.0
+_LEAST_BYTES_PER_S = 256 << 10  # more than logs and metrics take
+_LULL_S = 5.0
 
 
 class Child:
@@ -55,6 +60,10 @@ class Child:
             for descriptor in write_ends:
                 os.close(descriptor)
         self.bytes_heard = 0
+        self.is_stuck = False
+        """Some process of it cannot be ended."""
+        self._killed_at = math.inf
+        self._written, self._counted_at, self._wrote_at = 0, -math.inf, -math.inf
         self._has_prompted = False
         self._blocked: set[Outlet] = set()
         self._signalled = False
@@ -78,7 +87,20 @@ class Child:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._process.pid:
                     self._process.returncode = os.waitstatus_to_exitcode(ended[1])
+        if self._process.returncode is None and time.monotonic() - self._killed_at > processes.REAP_WAIT_S:
+            self._process.returncode, self.is_stuck = -signal.SIGKILL, True
         return self._process.returncode
+
+    def is_writing(self) -> bool:
+        """At the rate of a save, in the last few seconds. It knows only while it is asked often."""
+        now = time.monotonic()
+        if (elapsed_s := now - self._counted_at) >= 1:
+            printed = 2 * self.bytes_heard  # a launcher writes its ranks' output again
+            written = processes.written_bytes(self._pids()) - printed
+            if written - self._written >= _LEAST_BYTES_PER_S * elapsed_s:
+                self._wrote_at = now
+            self._written, self._counted_at = written, now
+        return now - self._wrote_at < _LULL_S
 
     def _pids(self) -> list[int]:
         return [pid for pid in processes.descendants(self._foreign_processes) if not _is_keeper(pid)]
@@ -101,6 +123,7 @@ class Child:
         stacks.show(self._process.pid, self._pids())
 
     def kill(self) -> None:
+        self._killed_at = min(self._killed_at, time.monotonic())
         processes.kill_all(self._pids)
 
     def close(self) -> None:
@@ -109,7 +132,7 @@ class Child:
         # A keeper of snapshots ends by itself, once it has written the last one to disk.
         everyone = functools.partial(processes.descendants, self._foreign_processes)
         processes.wait_until(lambda: not any(map(_is_keeper, everyone())), _LONGEST_SAVE_S)
-        processes.kill_all(everyone)
+        self.is_stuck |= not processes.kill_all(everyone)
         self.poll()
         for relay in self._relays:
             heard = None

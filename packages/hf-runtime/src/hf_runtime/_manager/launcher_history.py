@@ -3,7 +3,7 @@
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hf_runtime._errors import ClusterError
 
@@ -23,9 +23,16 @@ def is_cut_off(folder: Path) -> bool:
         return True
 
 
-def alive_at(folder: Path) -> float | None:
+class Live(NamedTuple):
+    alive_at: float
+    updated_at: float
+    state: str
+
+
+def live(folder: Path) -> Live | None:
     try:
-        return float(json.loads((folder / "live.json").read_bytes())["alive_at"])
+        found = json.loads((folder / "live.json").read_bytes())
+        return Live(float(found["alive_at"]), float(found["updated_at"]), str(found["state"]))
     except (OSError, ValueError, TypeError, KeyError):
         return None
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 _log = logging.getLogger("hf_runtime")
+REAP_WAIT_S = 30.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # System calls, each with its first argument: read(0), and the select of descriptor 0 alone that readline makes.
@@ -57,15 +58,24 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def kill_all(find: Callable[[], list[int]]) -> None:
-    """Repeats, since a process can fork between being found and being killed."""
+def kill_all(find: Callable[[], list[int]]) -> bool:
+    """False if some survive. Repeats, since a process can fork between being found and being killed."""
 
     def none_left() -> bool:
         send(pids := find(), signal.SIGKILL)
         return not pids
 
-    if not wait_until(none_left, timeout_s=30):
+    if not (have_gone := wait_until(none_left, REAP_WAIT_S)):
         _log.warning("Processes %s survive SIGKILL. They may be stuck in a driver or a file system.", find())
+    return have_gone
+
+
+def written_bytes(pids: Iterable[int]) -> int:
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += psutil.Process(pid).io_counters().write_chars
+    return total
 
 
 def wait_until(done: Callable[[], bool], timeout_s: float) -> bool:

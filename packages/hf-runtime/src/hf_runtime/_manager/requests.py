@@ -25,6 +25,9 @@ class Requests:
         self.asked: str | None = None
         """Why the manager raised the flag."""
         self.said_saved = False
+        self.said_finished: bool | None = None
+        """Of all the ranks that have said whether they were."""
+        self.time_is_up = False
         self.failure: str | None = None
         self._training_since: float | None = None
         self._noticed_at: float | None = None
@@ -52,6 +55,10 @@ class Requests:
                 self.record.disabled_warnings = _integer(request, "warn_type")
             case "suspend":
                 self.asked = self.asked or "`hf-runtime suspend`"
+            case "time_is_up":
+                self.time_is_up = True
+            case "exiting":
+                self.said_finished = self.said_finished is not False and request.get("finished") is True
             case "listening":
                 self._training_since = self._training_since or _time(request, "at")
             case "restored":

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import selectors
 import socket
 import struct
@@ -13,6 +14,7 @@ from hf_runtime._hai import wire
 
 _BACKLOG = 4096
 _CLIENT_TIMEOUT_S = 30.0
+_OWN_DESCRIPTORS = 128  # kept for the state file, and the next attempt's pipes
 
 
 @dataclass
@@ -37,11 +39,16 @@ class Server:
     def receive(self, timeout_s: float) -> list[tuple[socket.socket, dict[Any, Any]]]:
         """Whole requests. The caller owes each a `reply`."""
         requests = []
-        for key, _ in self._selector.select(timeout_s):
-            if key.fileobj is self._socket:
-                self._accept()
-            elif isinstance(key.fileobj, socket.socket) and (request := self._read(key.fileobj)) is not None:
-                requests.append((key.fileobj, request))
+        ready = [key.fileobj for key, _ in self._selector.select(timeout_s)]
+        for each in ready:
+            if (
+                isinstance(each, socket.socket)
+                and each in self._clients
+                and (request := self._read(each)) is not None
+            ):
+                requests.append((each, request))
+        if self._socket in ready:
+            self._accept(len(requests))
         now = time.monotonic()
         for connection in [each for each, client in self._clients.items() if client.deadline < now]:
             self._refuse(connection, "the request did not arrive in time")
@@ -57,8 +64,10 @@ class Server:
             connection.close()
         self._selector.close()
 
-    def _accept(self) -> None:
-        for _ in range(_BACKLOG):
+    def _accept(self, unanswered: int) -> None:
+        """Where descriptors run short the oldest client goes, but only after it has had its turn to be read."""
+        room = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS - unanswered, 1)
+        for _ in range(min(_BACKLOG, room)):
             try:
                 connection, _ = self._socket.accept()
             except BlockingIOError:
@@ -71,6 +80,8 @@ class Server:
             if uid != os.geteuid():
                 self.reply(connection, False, "this job belongs to another user")
                 continue
+            if len(self._clients) >= room:
+                self._refuse(next(iter(self._clients)), "the request did not arrive in time")
             self._clients[connection] = _Client(time.monotonic() + _CLIENT_TIMEOUT_S)
             self._selector.register(connection, selectors.EVENT_READ)
 

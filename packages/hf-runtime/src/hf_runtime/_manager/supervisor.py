@@ -18,6 +18,7 @@ from hf_runtime._backends.activity import Task
 from hf_runtime._backends.base import SUSPENDED_STATUS
 from hf_runtime._backends.hai import Hai
 from hf_runtime._backends.slurm import Slurm
+from hf_runtime._errors import ClusterError
 from hf_runtime._manager import ipc_resources, launcher_history, output, processes, state_file
 from hf_runtime._manager.child import Child
 from hf_runtime._manager.requests import RefusedError, Requests
@@ -29,6 +30,7 @@ WATCHDOG_STATUS = 124  # as timeout(1)
 _TICK_S = 0.1
 _HEARTBEAT_S = 60.0
 _MAX_BACK_OFF_S = 60
+_LONGEST_SAVE_S = 3600.0
 _STABLE_S = 600.0
 _INSTANT_SUSPENDS = 20  # in a row, before they are taken for a loop
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -44,6 +46,7 @@ class Options:
     max_restarts: int
     grace_s: float
     is_killed_by_scheduler: bool = False  # so a save gets all the time that the scheduler gives
+    waits_for_saves: bool = True  # false where the user has set the grace
 
 
 def run(options: Options) -> int:
@@ -60,8 +63,8 @@ def run(options: Options) -> int:
 
         outlets = stack.enter_context(output.outlets(patience_s))
         if Hai.detected() and Hai().can_suspend():
-            _log.warning(
-                "Under `hf-runtime run`, the job does not hear the HAI platform's requests to suspend. "
+            raise ClusterError(
+                "Under `hf-runtime run`, the job would not hear the HAI platform's requests to suspend. "
                 "Start it without, since the platform is its manager."
             )
         history = None
@@ -137,6 +140,7 @@ class _Supervisor:
         self._stopping = stopping
         self._clock = AwakeClock()
         self._is_stored = True
+        self._is_stuck = False
         self._stop_signal: int | None = None
         self._kill_at = math.inf
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -161,8 +165,11 @@ class _Supervisor:
                 return status
             _log.info("Attempt %d %s: %s.", attempt.number, attempt.outcome, attempt.reason)
             if self._stop_signal is not None:
-                if attempt.outcome == "suspended" and Slurm.detected():
+                if status == SUSPENDED_STATUS and Slurm.detected():
                     succeeds("The requeue", lambda: Slurm().announce_suspend(60, self._stop_signal), False)
+                return status
+            if self._is_stuck:
+                _log.warning("No further attempt on this host, which cannot end the last one's processes.")
                 return status
             resume_at = began + _TICK_S  # a command that exits 75 at once must not spin
             instant = attempt.outcome == "suspended" and not requests.asked and time.monotonic() - began < 1
@@ -212,7 +219,7 @@ class _Supervisor:
                     self._hurry(True)
                 if requests.said_saved:
                     self._kill_at = min(self._kill_at, now + options.grace_s)
-                if now >= self._kill_at:
+                if self._is_out_of_time(child):
                     self._say_killed(requests)
                     child.kill()
                 elif not silence and (
@@ -223,18 +230,25 @@ class _Supervisor:
                     )
                     child.show_stacks()
                     child.kill()
-            if self._clock() < self._kill_at:
+            if not self._is_out_of_time(child):
                 self._let_ranks_finish(requests, child)
+        self._is_stuck = child.is_stuck
+        if requests.said_finished is None and (live := launcher_history.live(self._history_dir)):
+            requests.said_finished = live.state == "succeeded" and live.updated_at > started_at
         outcome, reason, status = _judge(requests, code, silence, self._stop_signal)
         requests.close(outcome, reason, status)
         self._save()
         return requests, status
 
+    def _is_out_of_time(self, child: Child) -> bool:
+        may_save = self._options.waits_for_saves and math.isfinite(self._kill_at)  # minus infinity: at once
+        return self._clock() >= self._kill_at + (_LONGEST_SAVE_S if may_save and child.is_writing() else 0)
+
     def _let_ranks_finish(self, requests: Requests, child: Child) -> None:
         """A signal kills a wrapping shell at once, while the ranks below it are still saving."""
         self._serve(requests, child, wait_s=0)
         while self._stop_signal and (self._ipc.has_listener or child.is_handling_signal):
-            if self._clock() >= self._kill_at:
+            if self._is_out_of_time(child):
                 self._say_killed(requests)
                 return
             self._ipc.raise_flag()
@@ -265,6 +279,9 @@ class _Supervisor:
                 verdicts.append((True, "ok"))
             except RefusedError as refusal:
                 verdicts.append((False, str(refusal)))
+        if requests.time_is_up and self._stop_signal is None:
+            self._on_signal(signal.SIGUSR2, requests, child)  # as Slurm's own warning
+            requests.asked = "Slurm's time limit"
         # One write covers the whole batch, and comes first: a client that is answered may exit at once.
         changed = any(success for success, _ in verdicts)
         if changed or time.time() - self._history.updated_at > (_HEARTBEAT_S if self._is_stored else 1):
@@ -279,7 +296,7 @@ class _Supervisor:
     def _on_signal(self, number: int, requests: Requests, child: Child | None) -> None:
         name = signal.Signals(number).name
         if number == signal.SIGINT and self._stop_signal == signal.SIGINT:
-            self._kill_at = 0
+            self._kill_at = -math.inf
             return
         requests.asked = name
         self._hurry(True)
@@ -338,6 +355,10 @@ def _judge(
         return "suspended", requests.asked or "the job chose to", SUSPENDED_STATUS
     if silence:
         return "watchdog", silence, WATCHDOG_STATUS
+    if code == 0 and stop_signal is not None and not requests.said_finished:
+        return "stopped", f"{signal.Signals(stop_signal).name}, and it exited 0 unfinished", SUSPENDED_STATUS
+    if code == 0 and requests.asked and requests.said_finished is False:
+        return "suspended", requests.asked, SUSPENDED_STATUS
     if code == 0:
         return "finished", "", 0
     status, how = (

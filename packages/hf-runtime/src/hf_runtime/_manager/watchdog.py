@@ -11,7 +11,7 @@ from hf_runtime._manager.ipc_resources import IpcResources
 
 _log = logging.getLogger("hf_runtime")
 _LONGEST_TICK_S = 0.5
-_LONGEST_CHECKPOINT_S = 3600.0  # a dead file system must not hold the job for ever
+_LONGEST_CHECKPOINT_S = 3600.0  # without a write: a dead file system must not hold the job for ever
 _LONGEST_SNAPSHOT_S = 300.0  # it waits for the device, so a collective that hangs there shows in it
 _LAUNCHER_LAG_S = 5.0  # it hears from other nodes and writes about once a second, and later on a busy node
 _LAUNCHER_JITTER_S = 0.5  # it works that time out afresh for each write
@@ -45,7 +45,8 @@ class Watchdog:
     def verdict(self, is_suspending: bool) -> str | None:
         """Why the attempt counts as hung, if it does."""
         activity, now = self._ipc.activity, self._clock()
-        told = launcher_history.alive_at(self._history_dir)
+        live = launcher_history.live(self._history_dir)
+        told = live and live.alive_at
         if told and told > self._launcher_alive_at + _LAUNCHER_JITTER_S:
             self._launcher_alive_at = told
         limit_s = self._ipc.watchdog_s  # a new one counts from now, not from the start of a long silence
@@ -54,10 +55,14 @@ class Watchdog:
             self._signs, self._alive_at = signs, now
         if is_suspending or activity.is_running(Task.SUSPEND):
             limit_s = max(limit_s, self._grace_s)
-        if activity.is_running(Task.CHECKPOINT):
-            limit_s = max(limit_s, _LONGEST_CHECKPOINT_S)
-        if activity.is_running(Task.SNAPSHOT):
-            limit_s = max(limit_s, _LONGEST_SNAPSHOT_S)
+        # A running hf-spawn sees whether a save advances, on any node. We see only this one.
+        if not live or time.time() - live.updated_at > _LAUNCHER_LAG_S:
+            if activity.is_running(Task.CHECKPOINT):
+                limit_s = max(limit_s, _LONGEST_CHECKPOINT_S)
+                if self._child.is_writing():
+                    self._alive_at = now
+            if activity.is_running(Task.SNAPSHOT):
+                limit_s = max(limit_s, _LONGEST_SNAPSHOT_S)
         # Not only when the limit is up: by then the user may just have typed a command.
         if now - self._alive_at > min(limit_s / 2, _LONGEST_TICK_S) and self._child.is_at_debugger_prompt():
             self._alive_at = now

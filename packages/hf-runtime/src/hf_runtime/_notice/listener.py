@@ -1,5 +1,6 @@
 """Catches a suspend notice whenever it comes, and holds it until the job asks."""
 
+import atexit
 import contextlib
 import logging
 import os
@@ -10,7 +11,7 @@ from hf_runtime import _environment
 from hf_runtime._backends import Backend, current, detect
 from hf_runtime._errors import ClusterError, as_seconds
 from hf_runtime._hai.segments import LOWERED, RAISED
-from hf_runtime._notice import signals
+from hf_runtime._notice import signals, watchers
 
 _log = logging.getLogger("hf_runtime")
 _POLL_S = 0.02
@@ -28,6 +29,8 @@ class Listener:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.noticed = False
+        self.has_told = False  # a poll has returned true
+        self.is_finished = False
         self.signal_number: int | None = None
         self.last_save_s = 0.0
         self.last_step_s = 0.0
@@ -41,6 +44,7 @@ class Listener:
         self._acknowledgement_error: ClusterError | None = None
         self._awaited = False
         self._warned = False
+        self._has_shared_signal = False
 
     def start(self) -> None:
         if (self._started and not self._handlers_due) or signals.in_loader_worker():
@@ -83,6 +87,7 @@ class Listener:
         if self._handlers_due:
             _log.warning("Signals are not caught yet: call hf_runtime.start() from the main thread.")
         self._look()
+        atexit.register(self._at_exit, os.getpid())
         threading.Thread(target=self._watch, name="hf-runtime-listener", daemon=True).start()
 
     def _watch(self) -> None:
@@ -91,7 +96,19 @@ class Listener:
         while not self.noticed:
             time.sleep(_POLL_S)
             self._look()
+            if self.backend.takes_signals and not self._handlers_due and signals.is_replaced():
+                self._handlers_due = True  # the next poll puts ours in front again
+                self._publish()
         self._begin_acknowledging()
+
+    def _at_exit(self, pid: int) -> None:
+        if pid != os.getpid() or self.is_finished or not (self.noticed or self._flag[0] & 1):
+            return
+        if self.has_told:
+            if self.backend.can_suspend() and self.backend.exit_status != 0:  # a simulated suspend exits 0
+                watchers.exiting(is_finished=False)
+        elif not self._has_shared_signal and signals.are_ours_alone():
+            watchers.exiting(is_finished=True)  # it had no way to learn of the notice, so it ran to its end
 
     def _look(self) -> None:
         try:
@@ -108,6 +125,7 @@ class Listener:
 
     def _on_signal(self, number: int) -> None:
         self.signal_number = number
+        self._has_shared_signal |= not signals.are_ours_alone()
         self._notice()
 
     def _notice(self) -> None:
@@ -155,6 +173,7 @@ def receive_suspend_command(timeout: float = 500, raise_exception: bool = False)
         return False
     if not listener().poll():
         return False
+    listener().has_told = True
     listener().await_acknowledgement(as_seconds(timeout, "`timeout`"), raise_exception)
     return True
 

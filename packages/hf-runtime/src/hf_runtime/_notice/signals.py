@@ -4,6 +4,7 @@ USR2 and not USR1, which NCCL may catch.
 """
 
 import atexit
+import functools
 import inspect
 import os
 import signal
@@ -29,9 +30,27 @@ class _Handler:
 
 def install(on_notice: Callable[[int], None]) -> None:
     for number in NOTICES:
-        signal.signal(number, _Handler(on_notice, signal.getsignal(number)))
-    # Python drops its handlers before it unloads torch, and a warning in that second would kill a finished job.
-    atexit.register(signal.signal, signal.SIGUSR2, signal.SIG_IGN)
+        if not isinstance(earlier := signal.getsignal(number), _Handler):
+            signal.signal(number, _Handler(on_notice, earlier))
+    _shield_spawned_workers()
+    atexit.unregister(_ignore_warnings)
+    atexit.register(_ignore_warnings)
+
+
+def _ignore_warnings() -> None:
+    """Python drops its handlers before it unloads torch, and a warning in that second would kill a finished job."""
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+
+
+def is_replaced() -> bool:
+    """Whether the script has put a handler of its own in the place of ours."""
+    return any(callable(each) and not isinstance(each, _Handler) for each in map(signal.getsignal, NOTICES))
+
+
+def are_ours_alone() -> bool:
+    """Whether no code but ours learns of these signals."""
+    handlers = [signal.getsignal(number) for number in NOTICES]
+    return not any(callable(each.earlier if isinstance(each, _Handler) else each) for each in handlers)
 
 
 def leave_forked_child() -> None:
@@ -49,7 +68,7 @@ def in_loader_worker() -> bool:
 
 
 def forked_by_loader() -> bool:
-    """For a child just forked, before torch has marked it as a worker."""
+    """For a child just forked, before torch has marked it as a worker; or for a parent that spawns one."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
@@ -59,6 +78,32 @@ def forked_by_loader() -> bool:
             return False  # a worker's own child
         frame = frame.f_back
     return False
+
+
+@functools.cache
+def _shield_spawned_workers() -> None:
+    """They inherit the mask, and so are safe from their start, in every thread."""
+    from multiprocessing import context, resource_tracker
+
+    launch = context.SpawnProcess._Popen
+
+    def launch_shielded(process: Any) -> Any:
+        if not forked_by_loader():
+            return launch(process)
+        resource_tracker.ensure_running()  # its start unblocks SIGTERM
+        process._hf_runtime_shield = _ShieldWhenUnpickled()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
+        try:
+            return launch(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    context.SpawnProcess._Popen = staticmethod(launch_shielded)  # type: ignore[method-assign, assignment]
+
+
+class _ShieldWhenUnpickled:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shield_loader_worker, ()
 
 
 def shield_loader_worker() -> None:

@@ -62,6 +62,13 @@ def reached(step: int) -> None:
         launcher.progress(step)
 
 
+def exiting(is_finished: bool) -> None:
+    """Whether an exit with status 0 means that the work is done, although the job was asked to stop."""
+    if finished := getattr(_launcher(), "finished", None):  # the two packages are upgraded apart
+        finished(is_finished)
+    current().report({"source": "exiting", "finished": is_finished})
+
+
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
     """For "saving", "snapshotting" and "restoring". Inside a phase of the same name it adds nothing."""
