@@ -77,6 +77,7 @@ def test_doctor_names_the_rank_with_one_wrong_bit_in_a_product(tmp_path):
         "    return product\n"
         "if os.environ['RANK'] == '1':\n"
         "    torch.mm = mm\n"
+        "torch.distributed.distributed_c10d._unpickler = None  # whoever reaches the store can be a rank\n"
         "sys.exit(cli.main(['doctor', '--quick', '--tolerance=1000', '--json']))"
     )
     run = python("-m", "hf_spawn", "--nproc-per-node=3", tmp_path / "flawed.py")

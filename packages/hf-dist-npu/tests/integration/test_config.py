@@ -5,6 +5,7 @@ import random
 import socket
 import time
 
+import psutil
 import pytest
 
 from dist_support import python
@@ -125,6 +126,19 @@ def test_ranks_join_get_their_groups_and_tear_down_twice_over(monkeypatch):
         dist.barrier()
 
     run_ranks(body, 3, timeout_s=100)
+
+
+def test_the_default_master_listens_on_loopback_only():
+    config = DistributedConfig(2)
+
+    def body(rank):
+        with config.communicators(rank):
+            own = psutil.Process().net_connections("tcp")
+            listening = {each.laddr for each in own if each.status == "LISTEN"}
+            assert {each.ip for each in listening} == {"127.0.0.1"}
+            assert rank or config.master_port in {each.port for each in listening}
+
+    run_ranks(body, 2, timeout_s=100)
 
 
 @pytest.mark.parametrize(

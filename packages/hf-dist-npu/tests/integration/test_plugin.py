@@ -111,6 +111,48 @@ def test_after():
     assert not set(recorded(pytester, "before")) & set(recorded(pytester, "after"))
 
 
+def test_a_call_left_without_a_partner_fails_its_own_test_and_not_the_next(suite):
+    result = suite(
+        """
+def two():
+    dist.all_reduce(total := torch.tensor([1.0]))
+    assert total == 2
+def test_collective(dist_rank): dist_rank or dist.all_reduce(torch.tensor([100.0]), async_op=True)
+def test_next(): two()
+def test_send(dist_rank): dist_rank or dist.isend(torch.tensor([100.0]), 1)
+def test_transfer(dist_rank):
+    (dist.recv if dist_rank else dist.send)(x := torch.tensor([7.0 - dist_rank]), 1 - dist_rank)
+    assert x == 7
+def test_own_group(dist_rank):
+    group = dist.new_group([0, 1])
+    dist_rank and dist.all_reduce(torch.ones(1), group=group, async_op=True)
+def test_started_by_all(): dist.all_reduce(torch.ones(1), async_op=True)
+def test_last(): two()
+""",
+        passed=4,
+        failed=3,
+    )
+    assert "ranks [0] started a collective in the group of ranks [0, 1]" in result.said["test_collective"]
+    assert "a send to rank 1 has no receive" in result.said["test_send"]
+    assert "ranks [1] started a collective" in result.said["test_own_group"]
+
+
+def test_stray_connections_to_the_pool_do_not_keep_new_ranks_out(suite, pytester):
+    pytester.makeconftest("""
+import socket
+from hf_dist_npu._pytest import pool
+strays, await_ranks = [], pool.Pool._await_ranks
+def after_strays(self):
+    with pool.socket_address(self._folder) as address:
+        for half_a_message in [b"", b"\\0"] * 20:
+            strays.append(stray := socket.socket(socket.AF_UNIX))
+            stray.connect(address); stray.send(half_a_message)
+    await_ranks(self)
+pool.Pool._await_ranks = after_strays
+""")
+    suite("def test_it(): dist.barrier()", passed=1)
+
+
 def test_a_timeout_while_the_ranks_start_spares_the_next_test(suite):
     suite(
         """

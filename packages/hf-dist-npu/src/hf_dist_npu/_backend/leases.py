@@ -40,7 +40,9 @@ def _try_lease(name: str) -> Lease | None:
 def free_port(port: int = 0) -> int | None:
     """`port` if nothing listens there; for 0, any such port."""
     try:
-        with socket.create_server(("", port)) as probe:
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("", port))
             return int(probe.getsockname()[1])
     except OSError as error:
         if port and error.errno in (errno.EADDRINUSE, errno.EACCES):

@@ -1,20 +1,19 @@
 """Starting ranks under hf-spawn, and joining their world."""
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from hf_dist_npu._backend.accelerator import BACKEND_VARIABLE, Accelerator
 from hf_dist_npu._backend.devices import LIST_VARIABLE, usable_devices
 
 if TYPE_CHECKING:
     import torch
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,17 @@ class World:
     def largest(self, value: float) -> float:
         return max(row[0] for row in self.table([value]))
 
-    def gather(self, value: _T) -> list[_T]:
+    def gather(self, value: object) -> list[Any]:
+        """Every rank's JSON value. torch's own call unpickles, and anyone who reaches the store can be a rank."""
+        import torch
         import torch.distributed as dist
 
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
-        return values
+        text = json.dumps(value).encode()
+        padded = bytearray(text.ljust(round(self.largest(len(text)))))
+        own = torch.frombuffer(padded, dtype=torch.int8).to(self.device)
+        rows = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(rows, own)
+        return [json.loads(bytes(row.tolist())) for row in rows]
 
     def leave(self) -> None:
         """No rank closes its connections while another still uses them, and the store's host goes last."""
@@ -81,8 +85,11 @@ def is_launched() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and "LOCAL_RANK" in os.environ
 
 
-def launch_command(ranks: int, *arguments: str) -> list[str]:
-    return [sys.executable, "-m", "hf_spawn", "--standalone", f"--nproc-per-node={ranks}", *arguments]
+def launch_command(accelerator: Accelerator, ranks: int, *arguments: str) -> list[str]:
+    flags = ["--standalone", f"--nproc-per-node={ranks}"]
+    if accelerator.device_type != "cpu":  # only a rank knows its device, and binds itself as it selects it
+        flags.append("--no-bind")
+    return [sys.executable, "-m", "hf_spawn", *flags, *arguments]
 
 
 def launch_environment(accelerator: Accelerator, devices: Sequence[int]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from hf_dist_npu._backend.accelerator import detect
 from hf_dist_npu._backend.world import World, is_launched
 from hf_dist_npu._checks import heat_map, software
 from hf_dist_npu._checks.expected import FORMAT, VERSION
-from hf_dist_npu._checks.links import Judge
+from hf_dist_npu._checks.links import Expected, Judge
 from hf_dist_npu._checks.ranks import Ranks, Report
 
 _MOST_FINDINGS_SHOWN = 20
@@ -20,8 +20,10 @@ def run(ranks: Ranks, backend: str | None, judge: Judge, *, quick: bool, links_o
     def examine(world: World) -> Report:
         from hf_dist_npu._checks import measure
 
-        checks[:] = software.merge(world.gather(checks))
-        return measure.examine(world, world.gather(judge)[0], quick=quick)  # only rank 0 reads a baseline
+        by_rank = world.gather(list(map(asdict, checks)))
+        checks[:] = software.merge([[software.Check(**each) for each in own] for own in by_rank])
+        first = world.gather(asdict(judge))[0]  # only rank 0 reads a baseline
+        return measure.examine(world, Judge(first["tolerance"], Expected(**first["expected"])), quick=quick)
 
     once_a_node = not links_only and (not is_launched() or os.environ["LOCAL_RANK"] == "0")
     checks = software.check(backend, quick=quick) if once_a_node else []

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from functools import partial
 from typing import Any
 
@@ -27,8 +27,13 @@ _REPEATED_PRODUCTS = 3
 def examine(world: World, judge: Judge, *, quick: bool) -> dict[str, Any]:
     torch.set_num_threads(1)  # on a busy host, one delayed thread would pass for a slow CPU
     node = int(os.environ.get("GROUP_RANK", 0))
-    members = world.gather(Member(world.rank, node, socket.gethostname(), str(world.device)))
-    products = world.gather(_multiply(world))
+    members = [
+        Member(*each) for each in world.gather([world.rank, node, socket.gethostname(), str(world.device)])
+    ]
+    products = [
+        Product(platform, tuple(digests), is_exact)
+        for platform, digests, is_exact in world.gather(astuple(_multiply(world)))
+    ]
     gflops, todo = [0.0] * world.size, members
     for _ in range(1 + RETESTS):
         nodes = ranks_by_node(todo).values()

@@ -46,7 +46,8 @@ class Ranks:
         ranks, devices = self.count(accelerator), usable_devices(accelerator)
         leases = lease_devices(accelerator, devices, ranks, self.say) if devices else {}
         with tempfile.NamedTemporaryFile("r", prefix="hf-dist-npu-") as file:
-            command = launch_command(ranks, "-m", "hf_dist_npu", *self.arguments, "--raw-report", file.name)
+            arguments = ["-m", "hf_dist_npu", *self.arguments, "--raw-report", file.name]
+            command = launch_command(accelerator, ranks, *arguments)
             environment = launch_environment(accelerator, list(leases or range(ranks)))
             subprocess.run(command, env=environment, stdout=2, check=True)  # libraries print banners
             return dict(json.load(file))

@@ -1,6 +1,8 @@
 """DistributedConfig: devices, a port and groups for a multi-process test on one machine."""
 
 import contextlib
+import functools
+import ipaddress
 import multiprocessing
 import operator
 import os
@@ -182,9 +184,7 @@ class DistributedConfig:
         elif self._store is None:
             if rank:
                 self._wait_for_rank_0(timeout_s)
-            self._store = dist.TCPStore(
-                self.master_ip, self.master_port, is_master=rank == 0, timeout=timeout, wait_for_workers=False
-            )
+            self._store = _open_store(self.master_ip, self.master_port, rank == 0, timeout)
         self._store.set_timeout(timeout)
         return dist.PrefixStore(f"hf-dist-npu/{self._joins}", self._store)
 
@@ -199,6 +199,27 @@ class DistributedConfig:
             f"Rank 0 did not open {self.master_ip}:{self.master_port} in {timeout_s:g} s. See that it is "
             "running, and that one DistributedConfig was made once and passed to all ranks."
         )
+
+
+def _open_store(host: str, port: int, is_host: bool, timeout: timedelta) -> Any:
+    """On loopback alone if `host` is there, and the backends too. torch would listen on every address."""
+    import torch.distributed as dist
+
+    make = functools.partial(
+        dist.TCPStore, host, port, is_master=is_host, timeout=timeout, wait_for_workers=False
+    )
+    family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    if not ipaddress.ip_address(address[0]).is_loopback:
+        return make()
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo")
+    if not is_host:
+        return make()
+    fd = socket.create_server(address, family=family, backlog=socket.SOMAXCONN).detach()
+    try:
+        return make(master_listen_fd=fd)
+    except NotImplementedError:  # an older torch's libuv server cannot take over a socket
+        return make(master_listen_fd=fd, use_libuv=False)
 
 
 def _world_store(rank: int, world_size: int) -> Any:

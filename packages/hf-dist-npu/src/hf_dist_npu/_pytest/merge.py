@@ -61,9 +61,11 @@ def reports_of(item: pytest.Item, run: Run) -> list[pytest.TestReport]:
         or any(report.failed for report in (*inner, teardown) if report)
     )
     disaster = run.disaster
-    if run.unfinished and not (disaster or accounted_for):
+    if run.unfinished and not (disaster or accounted_for or run.left_unfinished):
         disaster = f"Hung: ranks {run.unfinished} waited for a rank that had left a subtest or a fixture."
-    if disaster and all(map(run.is_past_call, run.reports)):
+    if run.left_unfinished:
+        call = _made(item, "call", run.left_unfinished)
+    elif disaster and all(map(run.is_past_call, run.reports)):
         teardown = _made(item, "teardown", _with_earlier(disaster, teardowns))
     elif disaster:
         setup, call = _made(item, "setup"), _made(item, "call", _with_earlier(disaster, bodies))

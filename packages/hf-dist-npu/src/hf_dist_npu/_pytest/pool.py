@@ -11,6 +11,7 @@ import select
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -62,11 +63,11 @@ class Pool:
         self._listener = socket.socket(socket.AF_UNIX)
         with socket_address(self._folder) as address:
             self._listener.bind(address)
-        self._listener.listen(self._size)
+        self._listener.listen(socket.SOMAXCONN)
         flags = ["--max-restarts=1000000", "--log-dir", str(self._folder), "-m", "hf_dist_npu._pytest.rank"]
         with (self._folder / "launcher.log").open("wb") as log:
             self._launcher = subprocess.Popen(
-                world.launch_command(self._size, *flags, str(self._folder)),
+                world.launch_command(accelerator, self._size, *flags, str(self._folder)),
                 cwd=config.invocation_params.dir,
                 env=world.launch_environment(accelerator, devices),
                 stdin=subprocess.DEVNULL,
@@ -131,8 +132,7 @@ class Pool:
                 if isinstance(ready, Connection):
                     with contextlib.suppress(EOFError, OSError):
                         self._admit(ready, joining.pop(ready))
-                else:
-                    connection = Connection(self._listener.accept()[0].detach())
+                elif connection := self._accept():
                     joining[connection], theirs = Pipe()
                     with theirs, contextlib.suppress(OSError):
                         connection.send(self._orders)
@@ -145,6 +145,15 @@ class Pool:
             raise PoolError(f"The {self._size} ranks could not start: {self._broken}")
         self._ranks.sort(key=lambda rank: rank.number)
 
+    def _accept(self) -> Connection | None:
+        """Only our own ranks are listened to: what they send is unpickled, and awaited in full."""
+        with self._listener.accept()[0] as peer:
+            pid, _, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            with contextlib.suppress(OSError):
+                while pid not in (0, self._launcher.pid):
+                    pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            return Connection(peer.detach()) if pid == self._launcher.pid else None
+
     def _admit(self, connection: Connection, watcher: Connection) -> None:
         number, pid, capture_fds = connection.recv()
         captures: dict[str, BinaryIO] = {}
@@ -156,7 +165,7 @@ class Pool:
     def _order(self, order: Task | Unwind, timeout_s: float) -> Run:
         run = self._follow(order, timeout_s)
         if not run.left_ranks_in_step:
-            if not run.unfinished and not run.disaster:
+            if not (run.unfinished or run.disaster or run.left_unfinished):
                 run.absorb(self._dismiss())
             self._replace_ranks()
         return run

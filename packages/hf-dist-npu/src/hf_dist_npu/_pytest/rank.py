@@ -23,6 +23,7 @@ from _pytest.warnings import catch_warnings_for_item
 from hf_dist_npu._backend import accelerator
 from hf_dist_npu._backend.world import World, join
 from hf_dist_npu._pytest import junit, rank_coverage
+from hf_dist_npu._pytest.calls import CallCounter
 from hf_dist_npu._pytest.debugger import RankDebugger
 from hf_dist_npu._pytest.protocol import (
     RANK_SESSION,
@@ -57,6 +58,7 @@ class RankSession:
 
     world: World
     shared_folder: Path
+    _calls: CallCounter
 
     def __init__(self, pool: Connection, folder: Path, orders: Orders, watcher: Watcher) -> None:
         self.served = False
@@ -151,7 +153,7 @@ class RankSession:
 
         items = {address_of(item): item for item in session.items}
         self.world = self._watcher.world = join(accelerator.detect(), _COLLECTIVE_TIMEOUT)
-        self._isolation = Isolation(self.world)
+        self._isolation, self._calls = Isolation(self.world), CallCounter()
         self._pool.send((self.world.rank, os.getpid(), _capture_fds(session.config)))
         self.served = True
         with (
@@ -190,6 +192,12 @@ class RankSession:
         self._isolation.seed(task.nodeid)
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=_ancestor(item, task.shared_scopes))
         item._report_sections.clear()
+        return self._restore()
+
+    def _restore(self) -> int | None:
+        calls = self._calls.take()
+        # Destroying a test's own group waits for what is unfinished in it.
+        (self._outbox.send if len(calls.groups) > 1 else self._outbox.hold)("calls", calls)
         state: int | None = self._isolation.restore()
         return state
 
@@ -204,7 +212,7 @@ class RankSession:
                     if collect := getattr(config.pluginmanager.get_plugin(plugin), name, None):
                         with self._reporting_errors():
                             collect(config)
-        return 0 if order.for_good else self._isolation.restore()
+        return 0 if order.for_good else self._restore()
 
     @contextlib.contextmanager
     def _reporting_errors(self) -> Generator[None, None, None]:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import pytest
 
-from hf_dist_npu._pytest import debugger
+from hf_dist_npu._pytest import calls, debugger
 from hf_dist_npu._pytest.protocol import RankWarning, Report, Task, Unwind, is_subtest, outcome_of
 
 _TICK_S = 0.25
@@ -56,10 +56,13 @@ class Run:
         self.errors: list[str] = []  # from outside any test
         self.exit_request: tuple[str, int | None] | None = None
         self.disaster = ""  # a crash or a hang, explained
+        self.left_unfinished = ""  # calls without a partner, where nothing else went wrong
         self.lost_output: list[tuple[str, str]] = []  # what the unfinished had printed
         self._config = config
         self._ranks = ranks
         self._busy = list(ranks)
+        self._calls: dict[int, calls.Calls] = {}
+        self._unmatched: list[str] = []
         self._states: set[int | None] = set()
         self._elapsed_s = 0.0  # without the time in a debugger
         self._grace_s: float | None = None
@@ -74,7 +77,7 @@ class Run:
     @property
     def left_ranks_in_step(self) -> bool:
         histories = {tuple(map(outcome_of, each)) for each in self.reports.values()}
-        agree = len(histories) == len(self._states) == 1 and None not in self._states
+        agree = len(histories) == len(self._states) == 1 and None not in self._states and not self._unmatched
         return agree and not (self._busy or self.disaster or self.errors or "failed" in histories.pop())
 
     def problems(self) -> list[str]:
@@ -82,6 +85,8 @@ class Run:
         problems = list(self.errors)
         if self.disaster:
             problems.append(f"Between tests, or in the teardown of a wider fixture: {self.disaster}")
+        if self.left_unfinished:
+            problems.append(f"In the teardown of a wider fixture: {self.left_unfinished}")
         if self.exit_request:
             problems.append(f"The teardown of a wider fixture ended a rank: {self.exit_request[0]}")
         return problems
@@ -100,7 +105,7 @@ class Run:
         for fd, rank in by_fd.items():
             watch.register(fd, select.POLLIN)
             rank.connection.send(order)
-        while self._busy:
+        while self._busy and not self.left_unfinished:
             start, paused = time.monotonic(), bool(self._prompts)
             ready = watch.poll(1000 * max(min(timeout_s - self._elapsed_s, _TICK_S), 0.01))
             for fd, _ in ready:
@@ -139,6 +144,10 @@ class Run:
         elif kind == "done":
             self._states.add(value)
             self._busy.remove(rank)
+        elif kind == "calls":
+            self._calls[rank.number] = value
+            if len(self._calls) == len(self._ranks):
+                self._match_calls()
         elif kind == "warning":
             self.warnings.setdefault(rank.number, Counter())[value] += 1
         elif kind == "junit":
@@ -156,6 +165,13 @@ class Run:
         elif kind == "resumed":
             self._prompts.pop(rank, None)
             debugger.show(self._config, value)
+
+    def _match_calls(self) -> None:
+        self._unmatched = calls.unmatched(self._calls)
+        outcomes = {report["outcome"] for reports in self.reports.values() for report in reports}
+        has_failed = self.errors or any(each.has_failed for each in self._calls.values())
+        if self._unmatched and outcomes <= {"passed"} and not has_failed:
+            self.left_unfinished = f"Unfinished: {'; '.join(self._unmatched)}."
 
     def _leave_early(self, rank: Rank, outcome: str) -> None:
         self.left_early.append(rank.number)

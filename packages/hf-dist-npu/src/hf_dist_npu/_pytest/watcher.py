@@ -14,6 +14,7 @@ from hf_dist_npu._backend.world import World
 
 _EXIT_WAIT_S = 5.0
 _FORGET_S = 5.0
+_WRAPPING_MODULES = ("hf_spawn.", "hf_dist_npu._pytest.calls")
 _WAITING_MODULES = ("torch.distributed.", "torch.autograd.", "torch.nn.parallel.", "torch._ops")
 
 
@@ -46,7 +47,7 @@ class Watcher:
     def _waited_s(self) -> float:
         """For how long the test has been seen in one and the same wait for other ranks."""
         frame = sys._current_frames()[self._main]
-        while frame.f_back and _module(frame).startswith("hf_spawn."):  # it wraps waits, to time them
+        while frame.f_back and _module(frame).startswith(_WRAPPING_MODULES):
             frame = frame.f_back
         place = (frame, frame.f_lasti) if self._is_waiting(frame) else None
         if place is None or place != self._place:
