@@ -7,6 +7,7 @@ import pytest
 from runtime_hai_platform import Platform
 from runtime_harness import CLUSTER_VARIABLES
 from runtime_snapshot_jobs import write_job
+from runtime_trainer_harness import attempt, keeping  # noqa: F401 - fixtures
 
 
 @pytest.fixture(autouse=True)

@@ -14,9 +14,24 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
+
 from runtime_harness import PATIENCE_S, environment
 
-JOB_MODULES = ("runtime_trainer_jobs", "runtime_trainer_loops")
+PRELOADED = (
+    "transformers.trainer",
+    "accelerate",
+    "lightning",
+    "torchdata.stateful_dataloader",
+    "peft",
+    "datasets",
+)
+JOB_MODULES = (
+    "runtime_trainer_jobs",
+    "runtime_trainer_loops",
+    "runtime_trainer_data",
+    "runtime_trainer_models",
+)
 
 
 @dataclass
@@ -24,6 +39,10 @@ class Attempt:
     statuses: list
     results: list
     output: str
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.stress)
 
 
 @contextlib.contextmanager
@@ -41,6 +60,32 @@ def server(*modules):
             return Attempt(*pickle.load(process.stdout))
 
         yield attempt
+
+
+@pytest.fixture(scope="module")
+def attempt():
+    """`attempt(status, job, folder, ranks=1, **options)` runs one, and checks its exit status."""
+    for name in PRELOADED:
+        if not importlib.util.find_spec(name.partition(".")[0]):
+            pytest.skip(f"needs {name}")
+    with server(*PRELOADED) as start:
+
+        def checked(status, job, folder, ranks=1, **options):
+            done = start(job, folder, ranks, **options)
+            assert done.statuses[-1] == status, done.output
+            assert status < 0 or done.statuses == [status] * ranks, done.output
+            return done
+
+        yield checked
+
+
+@pytest.fixture
+def keeping():
+    """The environment of a launcher that lets snapshots outlive an attempt. Their keeper ends with the test."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as launcher:
+        launcher.bind(f"\0{(name := os.urandom(8).hex())}")
+        launcher.listen()
+        yield {"HF_SPAWN_KEEPER_SOCKET": name}
 
 
 def _rank_main(job, folder, options, scratch, rank, ranks, port):

@@ -105,7 +105,7 @@ def weights_of(model):
 
 def with_transformers(
     folder, notice_at=None, crash_at=None, *, scores=None, patience=None, stream=False, dies_saving=False,
-    attached=True, snapshot_every=None, resumes=True, **settings,
+    attached=True, snapshot_every=None, resumes=True, exact=True, **settings,
 ):  # fmt: skip
     import transformers
 
@@ -146,7 +146,7 @@ def with_transformers(
         compute_metrics=score,
         callbacks=[Epochs(), *([transformers.EarlyStoppingCallback(patience)] if patience else [])],
     )
-    checkpoint = hf_runtime.attach(trainer, snapshot_every=snapshot_every) if attached else None
+    checkpoint = hf_runtime.attach(trainer, snapshot_every=snapshot_every, exact=exact) if attached else None
     trainer.train(resume_from_checkpoint=checkpoint if resumes else None)
     timed = ("_runtime", "_per_second")
     history = [
@@ -271,7 +271,7 @@ class Counter:
 
 def with_accelerate(
     folder, notice_at=None, crash_at=None, *, accumulation=1, save_every=None, stream=False, loading=None,
-    project=None, prepares_loader=True, prepares_first=True, peeks=False,
+    project=None, prepares_loader=True, prepares_first=True, peeks=False, registers=True,
 ):  # fmt: skip
     import accelerate
     from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
@@ -292,7 +292,8 @@ def with_accelerate(
     if prepares_loader:
         loader = DataLoader(training_data(3 * accumulation, stream=stream), 2, shuffle=not stream)
         loader, held_out = accelerator.prepare(loader, DataLoader(Samples(4), 2))
-    accelerator.register_for_checkpointing(counter)
+    if registers:
+        accelerator.register_for_checkpointing(counter)
     if checkpoint := hf_runtime.attach(accelerator):
         accelerator.load_state(checkpoint)
     if peeks:

@@ -37,6 +37,7 @@ def language_model(folder, notice_at=None, *, family, stateful_arguments=False, 
         def state(self):
             return {"args": {"count": self.count}, "attributes": {}}
 
+    count = Count()
     defaults = {"num_train_epochs": 2, "per_device_train_batch_size": 2, "learning_rate": 0.01}
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
     trainer = Trainer(
@@ -45,11 +46,15 @@ def language_model(folder, notice_at=None, *, family, stateful_arguments=False, 
         train_dataset=data,
         eval_dataset=data,
         compute_metrics=lambda _: {"step": trainer.state.global_step},
-        callbacks=[Count()] if stateful_arguments else [],
+        callbacks=[count] if stateful_arguments else [],
     )
     trainer.train(resume_from_checkpoint=hf_runtime.attach(trainer))
     best = trainer.state.best_model_checkpoint
-    return {"weights": weights_of(model), "best": best and weights_of(type(model).from_pretrained(best))}
+    return {
+        "weights": weights_of(model),
+        "best": best and weights_of(type(model).from_pretrained(best)),
+        "count": count.count,
+    }
 
 
 def data_module(
@@ -69,7 +74,7 @@ def data_module(
             return StatefulDataLoader(data, 2, shuffle=True)
 
         def val_dataloader(self):
-            return DataLoader(Samples(2), 2)
+            return DataLoader(Samples(2 + 2 * self.trainer.current_epoch), 2)
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -122,7 +127,10 @@ def two_of_each(folder, notice_at=None, *, shape):
     accelerator = accelerate.Accelerator(cpu=True, project_dir=folder)
     models = accelerator.prepare(network(), torch.nn.Linear(4, 2))
     optimizers = accelerator.prepare(*(torch.optim.AdamW(model.parameters(), 0.05) for model in models))
-    long, short = accelerator.prepare(*(DataLoader(Samples(count), 2, shuffle=True) for count in (9, 6)))
+    noisy = shape != "cycle"  # whose batches are made again, with other draws
+    long, short = accelerator.prepare(
+        *(DataLoader(Samples(count, noisy), 2, shuffle=True) for count in (9, 6))
+    )
     accelerator.register_for_checkpointing(counter)
     if checkpoint := hf_runtime.attach(accelerator):
         accelerator.load_state(checkpoint)

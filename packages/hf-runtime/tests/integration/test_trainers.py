@@ -1,25 +1,20 @@
 """A job that is suspended or killed, and then resumed, against the same job left alone."""
 
-import importlib.util
 import itertools
-import os
 import shutil
 import signal
-import socket
 from pathlib import Path
 
 import pytest
 
 import hf_runtime
-from runtime_trainer_harness import server
 
 TRANSFORMERS, LIGHTNING, ACCELERATE = "with_transformers", "with_lightning", "with_accelerate"
-MODULES = ("transformers.trainer", "accelerate", "lightning", "torchdata.stateful_dataloader")
 BEST = {"metric_for_best_model": "score", "load_best_model_at_end": True}
 EVERY_TWO = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
 PLATEAU = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0, "factor": 0.5}}
 LAST = {"every_n_train_steps": 2, "save_last": True}
-SAMPLES = Path(__file__).parents[4] / "tests/samples/checkpoint-trainers-1"  # each suspended after step 4
+SAMPLES = Path(__file__).parents[4] / "tests/samples"  # each was saved after step 4
 UNKNOWN = {"from_a_later_release": 1}
 
 # An epoch has three steps.
@@ -70,22 +65,6 @@ SETUPS = {
     "accelerate, no loader": (ACCELERATE, {"prepares_loader": False}),
 }
 ON_TWO_RANKS = ("transformers, best model", "lightning, plateau by epoch", "accelerate")
-
-
-@pytest.fixture(scope="module")
-def attempt():
-    for name in MODULES:
-        if not importlib.util.find_spec(name.partition(".")[0]):
-            pytest.skip(f"needs {name}")
-    with server(*MODULES) as start:
-
-        def checked(status, job, folder, ranks=1, **options):
-            done = start(job, folder, ranks, **options)
-            assert done.statuses[-1] == status, done.output
-            assert status < 0 or done.statuses == [status] * ranks, done.output
-            return done
-
-        yield checked
 
 
 def journals(folder):
@@ -156,10 +135,8 @@ def test_lightning_resumes_a_loader_with_workers(attempt, tmp_path):
     check_suspends(attempt, tmp_path, LIGHTNING, {"workers": 1}, 1, (3, 5))
 
 
-def test_lightning_resumes_a_plain_loader_between_epochs_and_warns_within_one(attempt, tmp_path):
-    check_suspends(attempt, tmp_path, LIGHTNING, {"stateful": False}, 1, (3,))
-    attempt(75, LIGHTNING, tmp_path / "within", notice_at=4, stateful=False)
-    assert "StatefulDataLoader" in attempt(0, LIGHTNING, tmp_path / "within", stateful=False).output
+def test_lightning_resumes_a_plain_loader(attempt, tmp_path):
+    check_suspends(attempt, tmp_path, LIGHTNING, {"stateful": False}, 1, (3, 4, 5))
 
 
 def test_the_best_model_is_the_one_evaluated_on_the_suspending_step(attempt, tmp_path):
@@ -171,7 +148,7 @@ def test_the_best_model_is_the_one_evaluated_on_the_suspending_step(attempt, tmp
 @pytest.mark.parametrize(
     ("job", "options", "ranks", "crash_at", "saved"),
     [
-        (TRANSFORMERS, SETUPS["transformers, by epoch"][1] | {"logging_strategy": "steps"}, 1, 8, 6),
+        (TRANSFORMERS, SETUPS["transformers, by epoch"][1], 1, 8, 6),
         (LIGHTNING, {"saver": LAST}, 2, 6, 4),
         (LIGHTNING, {"saver": LAST, "scheduler": ("plateau", "epoch"), "logger": True}, 1, 8, 6),
         (*SETUPS["lightning, plateau by epoch"], 1, 8, 3),
@@ -193,15 +170,6 @@ def test_a_crash_resumes_exactly_from_a_periodic_checkpoint(
     assert trained_steps(cut)[before] == saved + 1
 
 
-@pytest.fixture
-def keeping():
-    """The environment of a launcher that lets snapshots outlive an attempt. Their keeper ends with the test."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as launcher:
-        launcher.bind(f"\0{(name := os.urandom(8).hex())}")
-        launcher.listen()
-        yield {"HF_SPAWN_KEEPER_SOCKET": name}
-
-
 def check_crashes(attempt, folder, keeping, job, options, ranks, crashes):
     whole, cut = attempt(0, job, folder / "whole", ranks, **options), folder / "cut"
     options = options | {"snapshot_every": 1, "env": keeping}
@@ -209,7 +177,7 @@ def check_crashes(attempt, folder, keeping, job, options, ranks, crashes):
     for step in crashes:
         attempt(-signal.SIGKILL, job, cut, ranks, crash_at=step, **options)
     assert attempt(0, job, cut, ranks, **options).results == whole.results
-    assert not list(cut.glob("_snapshots/*"))
+    assert not list(cut.glob("_snapshots/[!.]*"))
     if ranks == 1:  # an epoch starts again if its first step was cut short
         done, expected = (
             [a for a, _ in itertools.groupby(journals(each)[0])] for each in (cut, folder / "whole")
@@ -252,15 +220,28 @@ def test_a_newer_checkpoint_and_a_deliberate_start_both_beat_a_snapshot(
     assert trained_steps(tmp_path) == [1, 2, 3, 4, 5, 6, 7, 1, 5]
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("job", [TRANSFORMERS, LIGHTNING])
-def test_the_stored_snapshot_of_a_failed_job_resumes(attempt, tmp_path, job):
+def test_the_stored_snapshot_of_a_failed_job_resumes(attempt, tmp_path, job, version):
     if not SAMPLES.exists():
         pytest.skip("needs the repository's samples")
     attempt(0, job, tmp_path / "whole")
     batches = [line for line in journals(tmp_path / "whole")[0] if line.startswith("train")]
-    shutil.copytree(SAMPLES.with_name("checkpoint-trainer-snapshots-1") / job[5:], tmp_path / "cut")
+    shutil.copytree(SAMPLES / f"checkpoint-trainer-snapshots-{version}" / job[5:], tmp_path / "cut")
     attempt(0, job, tmp_path / "cut", snapshot_every=1)
     assert [line for line in journals(tmp_path / "cut")[0] if line.startswith("train")] == batches[4:]
+
+
+@pytest.mark.parametrize("job", [TRANSFORMERS, LIGHTNING])
+def test_a_damaged_snapshot_on_disk_gives_way_to_the_trainers_checkpoint(attempt, tmp_path, job):
+    if not SAMPLES.exists():
+        pytest.skip("needs the repository's samples")
+    attempt(75, job, tmp_path, notice_at=2)
+    shutil.copytree(SAMPLES / "checkpoint-trainer-snapshots-1" / job[5:], tmp_path, dirs_exist_ok=True)
+    tear(tmp_path / "_snapshots/step-00000004/__0_0.distcp")
+    assert attempt(0, job, tmp_path, snapshot_every=1).output.count("Skipping the damaged") == 1
+    assert trained_steps(tmp_path)[:4] == [1, 2, 3, 4]
+    assert list(tmp_path.glob("_snapshots/passed-over-*/step-00000004"))
 
 
 def test_a_finished_trainer_takes_no_further_step(attempt, tmp_path):
@@ -289,7 +270,7 @@ def test_a_torn_checkpoint_is_skipped_and_losing_several_is_an_error(attempt, tm
     assert "starts from step 0" in attempt(75, job, tmp_path, notice_at=1).output
     attempt(75, job, tmp_path, notice_at=2)
     tear(tmp_path / file.format(2))
-    assert "torn" in attempt(75, job, tmp_path, notice_at=2).output
+    assert "it is torn" in attempt(75, job, tmp_path, notice_at=2).output
     assert trained_steps(tmp_path) == [1, 1, 2, 2]
     for step in (1, 2):
         tear(tmp_path / file.format(step))
@@ -304,7 +285,7 @@ def test_a_checkpoint_that_one_rank_never_finished_is_torn(attempt, tmp_path):
 
 
 def test_save_only_model_is_named_and_a_suspend_saves_everything(attempt, tmp_path):
-    options = {"save_only_model": True, "save_steps": 2, "warmup_steps": 4}
+    options = {"exact": False, "save_only_model": True, "save_steps": 2, "warmup_steps": 4}
     check_suspends(attempt, tmp_path, TRANSFORMERS, options, 1, (4, 5))
     crashed = attempt(-signal.SIGKILL, TRANSFORMERS, tmp_path / "crash", crash_at=3, **options)
     assert "save_only_model" in crashed.output
@@ -344,16 +325,6 @@ def test_lightning_chooses_by_the_step_inside_and_says_whose_file_it_took(attemp
     shutil.copy(tmp_path / "elsewhere" / "epoch=0-step=2.ckpt", tmp_path / "elsewhere" / "step=99.ckpt")
     assert "under another root" in attempt(0, LIGHTNING, tmp_path / "second", saver=saver).output
     assert trained_steps(tmp_path / "second")[0] == 5
-
-
-@pytest.mark.parametrize(
-    ("job", "words"),
-    [(TRANSFORMERS, "skipped or repeated"), (LIGHTNING, "samples repeat"), (ACCELERATE, "samples repeat")],
-)
-def test_another_number_of_ranks_is_said_to_repeat_samples(attempt, tmp_path, job, words):
-    attempt(75, job, tmp_path, 2, notice_at=3)
-    assert words in attempt(0, job, tmp_path).output
-    assert trained_steps(tmp_path)[:6] == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize(
@@ -415,7 +386,13 @@ def test_renamed_weights_that_leave_part_of_the_model_out_are_refused(attempt, t
         ("data_module", {"callback": ("StochasticWeightAveraging", 0.01, 1, 2)}, (2, 3, 4, 5)),
         ("data_module", {"callback": ("StochasticWeightAveraging", 0.01, 1), "norm": True}, (5, 9)),
         ("data_module", {"fits_again": True, "manual": (1, 1)}, (4,)),
-        ("two_of_each", {"shape": "in turn"}, (1, 3, 6)),
+        ("two_of_each", {"shape": "in turn"}, (1, 5, 8)),
+        ("two_of_each", {"shape": "uneven"}, (1, 7)),
+        ("two_of_each", {"shape": "cycle"}, (2, 5, 7)),
+        ("two_of_each", {"shape": "breaks early"}, (2,)),
+        ("two_of_each", {"shape": "one after the other"}, (2, 5, 8, 14)),
+        ("language_model", {"family": "gpt_neox", "stateful_arguments": True}, (2, 4)),
+        ("data_module", {"manual": (1, 3)}, (2, 4)),
         ("two_of_each", {"shape": "one idle"}, (1,)),
         ("two_of_each", {"shape": "zip"}, (1, 6, 8)),
         ("two_of_each", {"shape": "beside"}, (1, 5, 9)),
@@ -430,32 +407,24 @@ def test_other_shapes_of_training_resume_exactly(attempt, tmp_path, job, options
     assert journals(tmp_path / "cut") == journals(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(
-    ("job", "options", "notice_at", "words"),
-    [
-        ("language_model", {"family": "gpt_neox", "stateful_arguments": True}, 2, "other values of count"),
-        ("data_module", {"manual": (1, 3)}, 2, "held gradients"),
-        ("data_module", {"reload_dataloaders_every_n_epochs": 2}, 4, "validation loaders are made anew"),
-        ("two_of_each", {"shape": "breaks early"}, 2, "left the resumed epoch"),
-        ("two_of_each", {"shape": "uneven"}, 1, "do not step equally often"),
-        ("two_of_each", {"shape": "cycle"}, 2, "itertools.cycle"),
-        ("two_of_each", {"shape": "uneven"}, 4, "do not step equally often"),
-        ("two_of_each", {"shape": "one after the other"}, 6, "resumed at another"),
-    ],
-    ids=str,
-)
-def test_a_shape_that_cannot_resume_exactly_says_so(attempt, tmp_path, job, options, notice_at, words):
-    suspended = attempt(75, job, tmp_path, notice_at=notice_at, **options)
-    assert words in suspended.output + attempt(0, job, tmp_path, **options).output
-
-
 def with_unknown_keys(value):
     """Mappings from a name to a metric, a generator or a callback's attribute have no unknown keys."""
     if isinstance(value, list):
         return list(map(with_unknown_keys, value))
     if not isinstance(value, dict):
         return value
-    named = ("metrics", "generators", "savers", "states", "shuffles")
+    named = (
+        "metrics",
+        "generators",
+        "savers",
+        "states",
+        "shuffles",
+        "epochs",
+        "seeds",
+        "gradients",
+        "callbacks",
+    )
+    named += ("outside_model", "outside_models", "outside_module")
     known = {key: item if key in named else with_unknown_keys(item) for key, item in value.items()}
     if "metrics" in known:
         metrics = known["metrics"]
@@ -474,14 +443,18 @@ def rewrite_additions(folder, change):
         torch.save(checkpoint | {"hf_runtime": change(checkpoint["hf_runtime"])}, path)
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("job", [TRANSFORMERS, LIGHTNING, ACCELERATE])
-def test_a_stored_sample_resumes_also_with_unknown_keys_but_not_from_the_future(attempt, tmp_path, job):
+def test_a_stored_sample_resumes_also_with_unknown_keys_but_not_from_the_future(
+    attempt, tmp_path, job, version
+):
     if not SAMPLES.exists():
         pytest.skip("needs the repository's samples")
     attempt(0, job, tmp_path / "whole")
     batches = [line for line in journals(tmp_path / "whole")[0] if line.startswith("train")]
     plain, added, future = (
-        shutil.copytree(SAMPLES / job.removeprefix("with_"), tmp_path / name) for name in "abc"
+        shutil.copytree(SAMPLES / f"checkpoint-trainers-{version}" / job[5:], tmp_path / name)
+        for name in "abc"
     )
     rewrite_additions(added, with_unknown_keys)
     rewrite_additions(future, lambda note: note | {"version": 99})

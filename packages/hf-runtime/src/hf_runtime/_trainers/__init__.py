@@ -5,7 +5,7 @@ from typing import Any
 from hf_runtime._errors import as_integer
 
 
-def attach(trainer: Any, *, snapshot_every: int | None = None) -> str | None:
+def attach(trainer: Any, *, snapshot_every: int | None = None, exact: bool = True) -> str | None:
     """Makes `trainer` save and suspend on a notice. Returns the checkpoint to resume from, if any.
 
     `trainer.train(resume_from_checkpoint=hf_runtime.attach(trainer))` for `transformers`, and
@@ -14,6 +14,9 @@ def attach(trainer: Any, *, snapshot_every: int | None = None) -> str | None:
 
     With `snapshot_every`, a Trainer also takes a snapshot in memory after that many steps. Given what this
     returns, it then resumes from its last snapshot, unless the checkpoint is newer.
+
+    A new job whose resume would skip or repeat samples, or lose state, gets a `ValueError`. `exact=False`
+    accepts that loss, with a warning.
     """
     if snapshot_every is not None and as_integer(snapshot_every, "`snapshot_every`") < 1:
         raise ValueError(f"`snapshot_every` must be a number of steps from 1 up, not {snapshot_every}.")
@@ -21,7 +24,7 @@ def attach(trainer: Any, *, snapshot_every: int | None = None) -> str | None:
     if ("transformers", "Trainer") in kinds:
         from hf_runtime._trainers import for_transformers
 
-        return for_transformers.attach(trainer, snapshot_every)
+        return for_transformers.attach(trainer, snapshot_every, exact)
     if ("accelerate", "Accelerator") in kinds:
         from hf_runtime._trainers import for_accelerate
 
@@ -30,12 +33,12 @@ def attach(trainer: Any, *, snapshot_every: int | None = None) -> str | None:
                 "`snapshot_every` is for the Trainers of transformers and Lightning. In a loop of your own, "
                 "call `Checkpointer.snapshot`."
             )
-        return for_accelerate.attach(trainer)
+        return for_accelerate.attach(trainer, exact)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if (package.partition(".")[0], "Trainer") in kinds:
             from hf_runtime._trainers import for_lightning
 
-            return for_lightning.attach(trainer, package, snapshot_every)
+            return for_lightning.attach(trainer, package, snapshot_every, exact)
     raise TypeError(
         f"Pass a Trainer of transformers or Lightning, or an Accelerator, not a {type(trainer).__name__}."
     )

@@ -1,11 +1,10 @@
-"""Finding the checkpoint that an `Accelerator` should load."""
+"""Finding the checkpoints of an `Accelerator`."""
 
-import logging
+import functools
 from pathlib import Path
 
-from hf_runtime._trainers import notes, resume
+from hf_runtime._trainers import files, notes, resume
 
-_log = logging.getLogger("hf_runtime")
 SUSPENDED = r"suspended-([0-9]+)"
 AUTOMATIC = r"checkpoint_([0-9]+)"
 _DEPTHS = ("", "*/", "*/*/")
@@ -16,29 +15,28 @@ def is_searched(root: Path, folder: Path) -> bool:
     return folder.is_relative_to(root) and len(folder.relative_to(root).parts) < len(_DEPTHS)
 
 
-def newest_whole(root: Path) -> str | None:
-    signs = ("hf_runtime_*.pt", "random_states_*.pkl", "optimizer.bin")
+def search(root: Path) -> resume.Search:
+    signs = ("hf_runtime_*_of_*.pt", "random_states_*.pkl", "optimizer.bin")
     folders = {path.parent for depth in _DEPTHS for sign in signs for path in root.glob(depth + sign)}
-    folders |= {*resume.numbered(root, SUSPENDED), *resume.numbered(root / "checkpoints", AUTOMATIC)}
-    finished = {}
+    folders |= {*files.numbered(root, SUSPENDED), *files.numbered(root / "checkpoints", AUTOMATIC)}
+    unfinished, finished = [], {}
     for folder in sorted(folders):
         ranks = notes.ranks_of(folder)
         if ranks is None or not notes.are_complete(folder, ranks):
-            _log.warning(
-                "Skipping %s: it is torn, or was saved without `attach`, or not every rank called `save_state`.",
-                folder,
-            )
+            why = f"{resume.TORN}, or was saved without `attach`, or not every rank called `save_state`"
+            unfinished.append(resume.Saved(folder, None, functools.partial(str, why)))
         else:
-            finished[folder] = ranks
+            note = notes.first(folder)
+            saved = resume.Saved(
+                folder, note.get("step"), functools.partial(_flaw, folder), note.get("saved_at")
+            )
+            finished[saved] = (
+                note.get("step", float("inf")),
+                notes.path_of(folder, 0, ranks).stat().st_mtime_ns,
+            )
+    found = unfinished + sorted(finished, key=finished.__getitem__, reverse=True)
+    return resume.Search(found, had_whole=len(finished) > 1)
 
-    def age(folder: Path) -> tuple[int, int]:
-        note = notes.path_of(folder, 0, finished[folder])
-        step = notes.read(folder, 0, finished[folder])["step"] if resume.is_whole_archive(note) else -1
-        return step, note.stat().st_mtime_ns
 
-    for folder in sorted(finished, key=age, reverse=True):
-        if resume.has_whole_files(folder):
-            return str(folder)
-        resume.warn_torn(folder)
-    resume.start_afresh(folders, had_whole=len(finished) > 1)
-    return None
+def _flaw(folder: Path) -> str | None:
+    return resume.not_finite(notes.not_finite(folder)) if files.has_whole_files(folder) else resume.TORN

@@ -1,7 +1,7 @@
 """Suspending and resuming a loop that the user wrote around an `Accelerator`."""
 
+import copy
 import functools
-import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -12,29 +12,33 @@ from hf_runtime._api.suspend import go_suspend, should_suspend
 from hf_runtime._checkpoint import progress
 from hf_runtime._notice import watchers
 from hf_runtime._notice.listener import start
-from hf_runtime._trainers import draws, notes, resume
-from hf_runtime._trainers.accelerate_checkpoints import AUTOMATIC, SUSPENDED, is_searched, newest_whole
+from hf_runtime._trainers import draws, files, notes, order, weights
+from hf_runtime._trainers.accelerate_checkpoints import AUTOMATIC, SUSPENDED, is_searched, search
 from hf_runtime._trainers.accelerate_loaders import FollowedLoader
+from hf_runtime._trainers.accelerate_rounds import Rounds
+from hf_runtime._trainers.accelerate_schedules import PacedScheduler
 from hf_runtime._trainers.hooks import around
+from hf_runtime._trainers.resume import Resume
+from hf_runtime._trainers.script_loops import ScriptLoops
 
-_log = logging.getLogger("hf_runtime")
-_LONGEST_ROUND = 8  # steps, after which an optimiser that has taken none is no longer waited for
 
-
-def attach(accelerator: Any) -> str | None:
+def attach(accelerator: Any, exact: bool) -> str | None:
     _check_settings(accelerator)
     root, project = Path(accelerator.project_dir), accelerator.project_configuration
+    resume = Resume(root, search(root), exact=exact, is_first_rank=accelerator.is_main_process)
+    resume.without_snapshot(takes_snapshots=False)
+    order.check(accelerator._dataloaders, resume.refuse)
     if not hasattr(accelerator, "_hf_runtime_loop"):
-        accelerator._hf_runtime_loop = _Loop(accelerator)
+        accelerator._hf_runtime_loop = _Loop(accelerator, resume)
+    accelerator._hf_runtime_loop.resume = resume
     if project.automatic_checkpoint_naming:
         # Accelerate counts from 0 in each attempt, and refuses a name that exists.
-        used = resume.numbered(root / "checkpoints", AUTOMATIC).values()
+        used = files.numbered(root / "checkpoints", AUTOMATIC).values()
         project.iteration = max([project.iteration, *(number + 1 for number in used)])
-    checkpoint = accelerator._hf_runtime_loop.unloaded = newest_whole(root)
     start()
-    if checkpoint is None:
+    if resume.offered is None:
         progress.restored(None, first_rank=accelerator.is_main_process)
-    return checkpoint
+    return resume.offered
 
 
 def _check_settings(accelerator: Any) -> None:
@@ -53,40 +57,38 @@ def _check_settings(accelerator: Any) -> None:
             "Accelerate deletes old checkpoints before it saves, so a kill could leave none. "
             "Set `total_limit` to 2 or more."
         )
-    if not accelerator._dataloaders:
-        _log.warning(
-            "No data loader was prepared, so the loop must keep its own place in the data. Prepare the "
-            "loader before `attach`, or give a step counter to `accelerator.register_for_checkpointing`."
-        )
 
 
 class _Loop:
     """Suspends when the loop turns to its next batch after a whole optimiser step."""
 
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-        self._loaders = [
-            FollowedLoader(loader, self._poll, self._rest_ended) for loader in accelerator._dataloaders
+    def __init__(self, accelerator: Any, resume: Resume) -> None:
+        self._accelerator, self.resume, self.script = accelerator, resume, ScriptLoops()
+        self._loaders = [FollowedLoader(loader, self) for loader in accelerator._dataloaders]
+        self._schedulers = [
+            PacedScheduler(each, accelerator.num_processes) for each in accelerator._schedulers
         ]
+        self._optimizers = list(accelerator._optimizers)
+        self._rounds = Rounds(len(self._optimizers))
         self._step = 0
         self._is_accumulating = False
-        self._round: list[int] = []  # the optimisers' steps since the last poll
-        self._first_round: list[int] = []
-        self._has_warned_of_rounds = False
-        self._awaited = {id(optimizer) for optimizer in accelerator._optimizers}
+        self._pending: set[int] = set()  # the optimisers that have not stepped since the last backward pass
         self._asking: int | None = None  # the loader whose batch the loop had asked for when it suspended
         self._draws_after_step: Any = None  # set only while no followed loader feeds the steps
-        self._loading = Path()
-        self.unloaded: str | None = None
+        self._loaded: Path | None = None
+        self._is_first_step = True
+        self._diverged: Path | None = None
+        self._before_done_passes: dict[str, Any] | None = None
+        self._done_loops: list[Any] = []
         around(accelerator, "backward", self._backward)
         around(accelerator, "accumulate", self._accumulate)
         around(accelerator, "save_state", self._save)
         around(accelerator, "load_state", self._load)
         around(accelerator, "save_state", functools.partial(watchers.during, "saving"))
         around(accelerator, "load_state", functools.partial(watchers.during, "restoring"))
-        accelerator.register_load_state_pre_hook(lambda _, folder: setattr(self, "_loading", Path(folder)))
-        for optimizer in accelerator._optimizers:
-            around(optimizer, "step", functools.partial(self._optimizer_step, id(optimizer)))
+        accelerator.register_load_state_pre_hook(lambda _, folder: setattr(self, "_loaded", Path(folder)))
+        for index, optimizer in enumerate(self._optimizers):
+            around(optimizer, "step", functools.partial(self._optimizer_step, index))
         for model in accelerator._models:
             model.register_forward_pre_hook(_Unsaved(self._before_forward), prepend=True)
             model.register_forward_hook(_Unsaved(self._after_forward))
@@ -95,8 +97,13 @@ class _Loop:
     def _plain_loaders(self) -> list[Any]:
         return [followed.loader for followed in self._loaders]
 
+    @property
+    def _is_sharded(self) -> bool:
+        return self._accelerator.distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM")
+
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self._is_accumulating = True
+        self._is_accumulating, self._pending = True, set(range(len(self._optimizers)))
+        self._before_done_passes = None  # steps that no loader feeds are steps all the same
         return original(*args, **kwargs)
 
     def _optimizer_step(self, optimizer: int, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,44 +111,80 @@ class _Loop:
         self._is_accumulating = not self._accelerator.sync_gradients
         if self._is_accumulating:
             return result
-        if self.unloaded:
-            _log.warning("Training began without `accelerator.load_state(%r)`.", self.unloaded)
-            self.unloaded = None
+        self._pending.discard(optimizer)
+        for followed in self._loaders:
+            followed.stepped()
+        feeding = [followed for followed in self._loaders if followed.trains]
+        if self._is_first_step:
+            self._is_first_step = False
+            self._check_loop(feeding)
+            root = Path(self._accelerator.project_dir)
+            self.resume.trains_on(self._loaded, self._step, functools.partial(search, root))
         self._step += 1
         watchers.reached(self._step)
-        self._round.append(optimizer)
-        for followed in self._loaders:
-            followed.trains = followed.position.taken > 0 and not followed.is_returning
-        feeding = [followed for followed in self._loaders if followed.trains]
-        self._check_resumed_loop(feeding)
+        was_irregular = self._rounds.is_irregular
+        self._rounds.stepped(optimizer)
+        if self._rounds.is_irregular and not was_irregular:
+            self.resume.warn(
+                "The optimisers do not step in a fixed order, so the job may suspend within the loop's body. "
+                "Decide whose turn it is by an object given to `accelerator.register_for_checkpointing`."
+            )
         for followed in self._loaders:
             if followed.is_returning and not feeding:
                 followed.abandon_position()  # the loop skips batches itself
         self._draws_after_step = None if feeding else draws.capture()
         return result
 
-    def _check_resumed_loop(self, feeding: list[FollowedLoader]) -> None:
+    def _check_loop(self, feeding: list[FollowedLoader]) -> None:
+        if not feeding and not self._accelerator._custom_objects:
+            self.resume.refuse(
+                "This step's batch came from no loader that was prepared before `attach`, and nothing is "
+                "registered that could hold the loop's place, so a resume repeats samples",
+                "Prepare the loader first, or give a step counter to `accelerator.register_for_checkpointing`",
+            )
         asking, self._asking = self._asking, None
         first = min(feeding, key=lambda followed: followed.began_at, default=None)
         if asking is not None and first is not None and self._loaders.index(first) != asking:
-            _log.warning(
-                "The job suspended at one data loader and has resumed at another, so steps are repeated. "
+            self.resume.warn(
+                "The job suspended at one data loader and has resumed at another, whose pass it repeats. "
                 "Keep the loop's place in an object given to `accelerator.register_for_checkpointing`."
             )
 
-    def _check_round(self, steps: list[int]) -> None:
-        """Only where the optimisers step once each, in one order, does a round end with the loop's body."""
-        self._first_round = self._first_round or steps
-        optimizers = len(self._accelerator._optimizers)
-        is_even = steps == self._first_round and len(steps) == len(set(steps)) == optimizers
-        if optimizers > 1 and not is_even and not self._has_warned_of_rounds:
-            self._has_warned_of_rounds = True
-            _log.warning(
-                "The optimisers do not step equally often, so the job may suspend within the loop's body. "
-                "Decide whose turn it is by an object given to `accelerator.register_for_checkpointing`."
-            )
+    def pass_begins(self, done_in: list[Any] | None) -> None:
+        """`done_in` are the script's loops, if they ask for a pass that is done, which yields nothing.
 
-    def _rest_ended(self) -> None:
+        What the script then does at the epoch's end it has done before, so that is undone.
+        """
+        is_done, self._done_loops = done_in is not None, done_in or []
+        accelerator, before = self._accelerator, self._before_done_passes
+        objects = [*accelerator._schedulers, *accelerator._custom_objects]
+        scheduled = [getattr(getattr(each, "scheduler", each), "optimizer", None) for each in objects]
+        groups = [group for each in scheduled for group in getattr(each, "param_groups", ())]
+        if is_done and before is None:
+            self.resume.warn(
+                "The script's loop asks for passes over the data that were trained on before the checkpoint. They "
+                "yield no batches, and the rest of its body runs again for them. To avoid that, write it as "
+                "`for epoch in range(loader.iteration, epochs)`."
+            )
+            self._before_done_passes = {
+                "objects": copy.deepcopy([each.state_dict() for each in objects]),
+                "groups": [
+                    {key: copy.deepcopy(each[key]) for key in each if key != "params"} for each in groups
+                ],
+                "epochs": [vars(loader)["iteration"] for loader in self._plain_loaders],
+                "draws": draws.capture(self._plain_loaders),
+            }
+        elif before is not None and not is_done:
+            self._before_done_passes = None
+            for each, state in zip(objects, before["objects"], strict=False):
+                each.load_state_dict(state)
+            for group, values in zip(groups, before["groups"], strict=False):
+                group.update(values)
+            for loader, epoch in zip(self._plain_loaders, before["epochs"], strict=True):
+                loader.set_epoch(epoch)
+            draws.restore(before["draws"], self._plain_loaders)
+
+    def rest_ended(self) -> None:
         for followed in self._loaders:
             followed.may_be_a_look = False  # `zip` drops the other passes when one ends
 
@@ -159,26 +202,22 @@ class _Loop:
 
     def _poll_without_loader(self) -> None:
         if self._draws_after_step is not None:
-            self._poll()
+            self.between_batches(None)
 
-    def _poll(self, asking: FollowedLoader | None = None) -> None:
-        if self._is_accumulating or not self._round:
+    def between_batches(self, asking: FollowedLoader | None) -> None:
+        if self._is_accumulating or not self._rounds.has_just_ended():
             return
-        if not self._awaited <= set(self._round) and len(self._round) < _LONGEST_ROUND:
-            return  # the loop's body has yet to reach another optimiser
         earlier, self._draws_after_step = self._draws_after_step, None
-        steps, self._round, self._awaited = self._round, [], set(self._round)
-        self._check_round(steps)
         if not should_suspend():
             return
         self._asking = None if asking is None else self._loaders.index(asking)
         if earlier is not None and self._accelerator._dataloaders:
-            _log.warning(
+            self.resume.warn(
                 "These steps' batches did not come from a loader that was prepared before `attach`, so the "
                 "loop must keep its own place in the data."
             )
         if earlier is not None and not draws.are_same(earlier, draws.capture()):
-            _log.warning(
+            self.resume.warn(
                 "Random numbers were drawn since the last step. They are taken to be for the next batch, and "
                 "will be drawn again after the resume. With a prepared data loader, this needs no guess."
             )
@@ -189,67 +228,130 @@ class _Loop:
                 accelerator.save_state(str(Path(accelerator.project_dir, f"suspended-{self._step}")))
             )
             accelerator.wait_for_everyone()
-            if (
-                accelerator.is_main_process
-                and not accelerator.project_configuration.automatic_checkpoint_naming
-            ):
-                resume.prune(folder, SUSPENDED)
+            is_named_by_us = not accelerator.project_configuration.automatic_checkpoint_naming
+            if accelerator.is_main_process and is_named_by_us and not notes.not_finite(folder):
+                files.prune(folder, SUSPENDED)
         go_suspend()
 
     def _save(self, original: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-        began_at, accelerator = time.time(), self._accelerator
+        began_at, accelerator, project = (
+            time.time(),
+            self._accelerator,
+            self._accelerator.project_configuration,
+        )
+        if self._before_done_passes is not None:
+            if self.script.is_within(self._done_loops):
+                return self._loaded  # or it would put today's weights in the place of that epoch's
+            self.pass_begins(None)
+        self.resume.keeps_a_step()
         rank, ranks = accelerator.process_index, accelerator.num_processes
         if output_dir is not None:
             notes.path_of(Path(output_dir), rank, ranks).unlink(missing_ok=True)  # a rewrite may be torn
-        folder = original(output_dir, *args, **kwargs)
-        note = {
+        not_finite, limit = weights.not_finite(accelerator._models, self._optimizers), project.total_limit
+        if not_finite:  # it takes the place of the last such save, and of no good one
+            project.total_limit = None
+            if (
+                self._diverged
+                and limit
+                and project.automatic_checkpoint_naming
+                and accelerator.is_main_process
+            ):
+                files.remove(self._diverged)
+        try:
+            folder = original(output_dir, *args, **kwargs)
+        finally:
+            project.total_limit = limit
+        notes.write(Path(folder), rank, ranks, draws.storable(self._note()), not_finite)
+        if not_finite:
+            self._diverged = Path(folder)
+            self.resume.diverged(folder, not_finite)
+        elif is_searched(Path(accelerator.project_dir), Path(folder)):
+            progress.saved(self._step, folder, began_at, first_rank=accelerator.is_main_process)
+        else:
+            self.resume.warn(
+                "`attach` will not find %s. Save at most two levels below `project_dir`.", folder
+            )
+        return folder
+
+    @property
+    def _samples_per_step(self) -> list[int]:
+        """With each loader, and last with a batch size of 1."""
+        ranks, accumulation = self._accelerator.num_processes, self._accelerator.gradient_accumulation_steps
+        cuts = [order.cut_of(loader, ranks) for loader in self._plain_loaders]
+        return [each * accumulation for each in (*(cut["ranks"] * cut["batch"] for cut in cuts), ranks)]
+
+    def _note(self) -> dict[str, Any]:
+        note: dict[str, Any] = {
             "step": self._step,
             "asking": self._asking,
             "accumulating": self._is_accumulating,
+            "rounds": self._rounds.state(),
             "loaders": [followed.state() for followed in self._loaders],
+            "samples_per_step": self._samples_per_step,
+            "schedulers": [each.state() for each in self._schedulers],
             "draws": draws.capture(self._plain_loaders),
         }
-        notes.write(Path(folder), rank, ranks, draws.storable(note))
-        if is_searched(Path(accelerator.project_dir), Path(folder)):
-            progress.saved(self._step, folder, began_at, first_rank=accelerator.is_main_process)
-        else:
-            _log.warning("`attach` will not find %s. Save at most two levels below `project_dir`.", folder)
-        return folder
+        if not self._is_sharded:
+            pending = [self._optimizers[index] for index in self._pending]
+            note["gradients"] = weights.gradients(self._optimizers, pending)
+            note["outside_models"] = weights.outside_models(self._accelerator._models, self._optimizers)
+        return note
 
     def _load(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self.unloaded, accelerator, folder = None, self._accelerator, self._loading
-        ranks = notes.ranks_of(folder)
+        accelerator, folder, warn = self._accelerator, self._loaded, self.resume.warn
+        assert folder is not None
+        self._is_first_step, self._before_done_passes, ranks = True, None, notes.ranks_of(folder)
         if ranks is None or not notes.are_complete(folder, ranks):
-            _log.warning("%s has no record of the data position, so the loop must find it itself.", folder)
+            warn("%s has no record of the data position, so the loop must find it itself.", folder)
             return result
-        note = notes.read(folder, accelerator.process_index % ranks, ranks)
-        self._step, self._round, self._asking = note["step"], [], note.get("asking")
-        if note["accumulating"]:
-            _log.warning("%s was saved during gradient accumulation, and lacks those gradients.", folder)
-        same_ranks = ranks == accelerator.num_processes
-        if not same_ranks:
-            _log.warning(
+        now = accelerator.num_processes
+        share = notes.share(folder, ranks, accelerator.process_index, now)
+        note = share[0] if ranks == now else notes.read(folder, 0, ranks)
+        self._step, self._asking = note["step"], note.get("asking")
+        self._rounds.load(note.get("rounds"))
+        self.resume.loaded(folder, self._step)
+        if ranks != now:
+            warn(
                 "%s was saved by %d rank(s), and this run has %d. Random draws will differ.",
                 folder,
                 ranks,
-                accelerator.num_processes,
+                now,
             )
+        weights.load_outside_models(self._optimizers, note.get("outside_models", {}))
+        self._load_gradients(note, share, now / ranks)
+        self._load_schedulers(note, ranks)
         if len(note["loaders"]) != len(self._loaders):
-            _log.warning("%s was saved with other data loaders, so their positions are not restored.", folder)
+            warn("%s was saved with other data loaders, so each starts again from its first sample.", folder)
         else:
             for followed, state in zip(self._loaders, note["loaders"], strict=True):
-                fits = same_ranks and state["length"] == followed.length
-                followed.load(state, keep_position=fits)
-                if state["position"]["taken"] and not fits:
-                    _log.warning(
-                        "The batches are not cut as before. The epoch starts again, and samples repeat."
-                    )
+                followed.load(state, ranks)
                 draws.warn_of_workers([followed.loader], mid_epoch=followed.is_returning)
-        if same_ranks:
-            draws.restore(note["draws"], self._plain_loaders)
+        (draws.restore if ranks == now else draws.restore_loaders)(note["draws"], self._plain_loaders)
         progress.restored(self._step, first_rank=accelerator.is_main_process)
         return result
+
+    def _load_gradients(self, note: dict[str, Any], share: list[dict[str, Any]], scale: float) -> None:
+        self._is_accumulating = note["accumulating"]
+        self._pending = set(range(len(self._optimizers) if note.get("gradients") else 0))
+        if note["accumulating"] and "gradients" not in note:
+            self.resume.warn(
+                "%s was saved during gradient accumulation, and lacks those gradients.", self._loaded
+            )
+        elif note["accumulating"] and self._accelerator.gradient_accumulation_steps > 1:
+            self._accelerator.sync_gradients = False  # or an early `zero_grad` would drop them
+        weights.load_gradients(self._optimizers, (each.get("gradients", {}) for each in share), scale)
+
+    def _load_schedulers(self, note: dict[str, Any], ranks: int) -> None:
+        now, growth = self._samples_per_step, self._accelerator.num_processes / ranks
+        then = note.get("samples_per_step", [])
+        if len(then) == len(now):
+            trained = [index for index, each in enumerate(note["loaders"]) if each["trained"]]
+            growth = now[min(trained, default=-1)] / then[min(trained, default=-1)]
+        is_same = growth == 1 and ranks == self._accelerator.num_processes
+        states = note.get("schedulers", [{}] * len(self._schedulers))
+        for scheduler, state in zip(self._schedulers, states, strict=False):
+            scheduler.load(state, ranks, None if is_same else growth, self.resume.warn)
 
 
 class _Unsaved:

@@ -2,109 +2,152 @@
 
 import functools
 import json
-import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
-from transformers.trainer_utils import has_length
 
 from hf_runtime._api.suspend import go_suspend, should_suspend
 from hf_runtime._checkpoint import progress
 from hf_runtime._notice import watchers
 from hf_runtime._notice.listener import start
-from hf_runtime._trainers import draws, notes
+from hf_runtime._trainers import draws, files, notes, transformers_callbacks, transformers_weights, weights
 from hf_runtime._trainers.hooks import around
-from hf_runtime._trainers.position import Position
-from hf_runtime._trainers.transformers_checkpoints import STATE_FILE, newest_whole
+from hf_runtime._trainers.resume import Resume
+from hf_runtime._trainers.schedules import Schedule
+from hf_runtime._trainers.transformers_checkpoints import (
+    STATE_FILE,
+    has_optimizer,
+    keeping_the_last_good,
+    search,
+)
+from hf_runtime._trainers.transformers_place import Place
 from hf_runtime._trainers.transformers_snapshots import TrainerSnapshots
-from hf_runtime._trainers.transformers_weights import load_renamed
 
-_log = logging.getLogger("hf_runtime")
 _PHASES = {
     "_save_checkpoint": "saving",
     "save_model": "saving",
     "_load_from_checkpoint": "restoring",
     "_load_optimizer_and_scheduler": "restoring",
 }
-_INEXACT_SETTINGS = {
-    "save_only_model": "the Trainer's periodic checkpoints lack the optimiser and the schedule, and a resume "
-    "from one of them starts both again",
-    "ignore_data_skip": "a resume starts the epoch's data again",
-    "dataloader_persistent_workers": "a resume starts the workers again, which shifts later random draws",
-}
 
 
-def attach(trainer: Any, snapshot_every: int | None) -> str | None:
-    for name, effect in _INEXACT_SETTINGS.items():
-        if getattr(trainer.args, name):
-            _log.warning("With `%s`, %s. Turn it off to resume exactly.", name, effect)
-    if not getattr(trainer.args, "dataloader_in_order", True):
-        _log.warning("Without `dataloader_in_order`, a resume may skip or repeat samples. Turn it on.")
+def attach(trainer: Any, snapshot_every: int | None, exact: bool) -> str | None:
+    args = trainer.args
+    resume = Resume(args.output_dir, search(args), exact=exact, is_first_rank=args.process_index == 0)
+    _check_settings(trainer, resume)
+    snapshots = TrainerSnapshots(trainer, snapshot_every, resume) if snapshot_every else None
+    if not (snapshots and snapshots.replaces(resume.offered)):
+        resume.without_snapshot(takes_snapshots=bool(snapshots))
     callbacks = trainer.callback_handler.callbacks
     if not any(isinstance(callback, SuspendCallback) for callback in callbacks):
         # First, so that a job suspends before other callbacks begin an epoch.
         callbacks.insert(0, SuspendCallback(trainer))
-    path = newest_whole(trainer.args)
     ours = next(callback for callback in callbacks if isinstance(callback, SuspendCallback))
-    ours.snapshots = TrainerSnapshots(trainer, snapshot_every, path) if snapshot_every else None
-    return path
+    ours.resume, ours.snapshots = resume, snapshots
+    return resume.offered
+
+
+def _check_settings(trainer: Any, resume: Resume) -> None:
+    args = trainer.args
+    if args.save_only_model and args.save_strategy != "no":
+        resume.refuse(
+            "With `save_only_model`, periodic checkpoints lack the optimiser and the schedule, which start again "
+            "after a crash",
+            "Turn it off, and limit the disk's use with `save_total_limit`",
+        )
+    if args.ignore_data_skip:
+        resume.refuse("With `ignore_data_skip`, a resume repeats the samples of its epoch", "Turn it off")
+    if not getattr(args, "dataloader_in_order", True) and args.dataloader_num_workers > 1:
+        resume.refuse("Without `dataloader_in_order`, a resume skips and repeats samples", "Turn it on")
+    if not hasattr(trainer, "_init_training_state"):
+        resume.warn("This release of transformers cannot resume exactly. Upgrade it.")
+    transformers_weights.check(trainer, resume)
 
 
 class SuspendCallback(TrainerCallback):
     """Suspends just before the next step or epoch begins, when nothing is due on the last one any more."""
 
+    resume: Resume
+    snapshots: TrainerSnapshots | None
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self.snapshots: TrainerSnapshots | None = None
-        self._forget()
-        if hasattr(trainer, "_prepare_for_training"):
-            around(trainer, "_inner_training_loop", self._choose_source)
-            around(trainer, "_prepare_for_training", self._prepare)
+        self._weights = transformers_weights.Weights(trainer)
+        self._schedule: Schedule | None = None
+        self._forget(None)
+        around(trainer, "_inner_training_loop", self._choose_source)
+        around(trainer, "set_initial_training_values", self._plan)
+        around(trainer, "create_scheduler", self._follow_schedule)
         around(trainer, "get_batch_samples", self._fetch)
+        around(trainer, "_maybe_log_save_evaluate", self._log)
         around(trainer, "_save_checkpoint", self._save)
-        self._loading: str | None = None
         around(trainer, "_load_from_checkpoint", self._load_weights)
-        around(trainer, "_issue_warnings_after_load", self._check_weights)
         for name, phase in _PHASES.items():
             if hasattr(trainer, name):
                 around(trainer, name, functools.partial(watchers.during, phase))
         if hasattr(trainer, "_init_training_state"):
             around(trainer, "_init_training_state", self._find_place)
+            around(trainer, "_prepare_for_training", self._prepare)
             around(trainer, "_load_rng_state", self._load_draws)
-        else:
-            _log.warning("This release of transformers cannot resume exactly. Upgrade it.")
 
-    def _forget(self) -> None:
-        self._epoch, self._position = 0, Position()
+    def _forget(self, checkpoint: str | None) -> None:
+        self._checkpoint = checkpoint
+        self._notes: list[dict[str, Any]] = []  # those whose sums this rank takes over
         self._note: dict[str, Any] | None = None
-        self._resumed_from: str | None = None
         self._saved_at = (0, 0, 0)
-        self._owes_eval_on_start = self._has_whole_loss = False
+        self._diverged: Path | None = None
+        self._logged: dict[str, Any] = {}
+        self._owes_draws = checkpoint is not None
+        self._owes_eval_on_start = False
 
     @property
-    def _loaders(self) -> list[Any]:
-        return [self._trainer.callback_handler.train_dataloader]
+    def _chosen_snapshot(self) -> dict[str, Any] | None:
+        return self.snapshots.chosen if self.snapshots else None
 
     @property
     def _moment(self) -> tuple[int, int, int]:
-        return self._trainer.state.global_step, self._epoch, len(self._trainer.state.log_history)
+        return self._trainer.state.global_step, self._place.epoch, len(self._trainer.state.log_history)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         start()
+        trainer, note = self._trainer, self._note
         self._polled_step = state.global_step
         progress.restored(state.global_step or None, first_rank=state.is_world_process_zero)
+        if not self._chosen_snapshot:
+            self._announce()
         if state.global_step and args.eval_on_start:
             args.eval_on_start, self._owes_eval_on_start = False, True  # the first attempt did it
-        if self._resumed_from and not args.restore_callback_states_from_checkpoint:
-            _restore_callbacks(self._trainer)
-        if self._note is not None:
-            self._has_whole_loss = True
-            self._trainer._tr_loss += self._note["loss_since_log"].to(args.device)
-            self._trainer._total_loss_scalar = self._note["loss_logged"]
-            self._trainer._globalstep_last_logged = self._note["step_logged"]
+        self._given = transformers_callbacks.arguments(trainer)
+        if self._checkpoint and not args.restore_callback_states_from_checkpoint:
+            transformers_callbacks.restore(trainer, note and note.get("callbacks"), self.resume.warn)
+        if note is not None:
+            self._place.continue_schedule(self._schedule)
+            weights.load_outside_models([trainer.optimizer], note.get("outside_model", {}))
+            weights.load_gradients([trainer.optimizer], [note.get("gradients", {})], 1)
+            # The Trainer logs the mean over the ranks.
+            for each in self._notes:
+                trainer._tr_loss += each["loss_since_log"].to(args.device) * (
+                    args.world_size / note["layout"][0]
+                )
+            trainer._total_loss_scalar = note["loss_logged"]
+            trainer._globalstep_last_logged = note["step_logged"]
+            self._logged = note.get("logged", {})
+
+    def _announce(self) -> None:
+        trainer, step = self._trainer, self._trainer.state.global_step
+        if self._checkpoint:
+            self.resume.loaded(self._checkpoint, step)
+            if not has_optimizer(Path(self._checkpoint)):
+                self.resume.warn(
+                    "%s holds only weights, as `save_only_model` writes. The optimiser and the learning-rate "
+                    "schedule start again, so this run will differ from an uninterrupted one.",
+                    self._checkpoint,
+                )
+        if step < trainer.state.max_steps:
+            self.resume.trains_on(self._checkpoint, step, functools.partial(search, trainer.args))
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         args.eval_on_start |= self._owes_eval_on_start
@@ -117,10 +160,12 @@ class SuspendCallback(TrainerCallback):
         watchers.reached(state.global_step)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._epoch, self._position = self._epoch + 1, Position()
+        if self._note is not None:
+            self._trainer._load_rng_state(self._checkpoint)  # the resumed epoch may have had no step left
+        self._place.end_epoch()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if self._has_whole_loss and "train_loss" in logs:
+        if self._note is not None and "train_loss" in logs:
             # The Trainer has divided the whole run's loss by this attempt's steps.
             mean = self._trainer._total_loss_scalar / state.global_step
             logs["train_loss"] = state.log_history[-1]["train_loss"] = mean
@@ -130,8 +175,18 @@ class SuspendCallback(TrainerCallback):
 
     def _fetch(self, original: Any, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         self._poll()
-        counted = iter(lambda: self._position.take(self._loaders[0], batches), _NEVER)
-        return original(counted, *args, **kwargs)
+        batches = self._place.batches(batches)
+        if self._note is not None:
+            self._trainer._load_rng_state(self._checkpoint)  # the Trainer would only after this fetch
+        return original(batches, *args, **kwargs)
+
+    def _log(self, original: Any, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
+        """An epoch's entry tells of its last step, which an earlier attempt may have taken."""
+        if kwargs.get("learning_rate") is not None:
+            self._logged = {"grad_norm": grad_norm, "learning_rate": kwargs["learning_rate"]}
+        elif "learning_rate" in kwargs and self._logged:
+            grad_norm, kwargs["learning_rate"] = self._logged["grad_norm"], self._logged["learning_rate"]
+        return original(loss, grad_norm, *args, **kwargs)
 
     def _poll(self) -> None:
         step, self._polled_step = self._polled_step, self._trainer.state.global_step
@@ -139,6 +194,7 @@ class SuspendCallback(TrainerCallback):
             return
         if self.snapshots and self.snapshots.store.is_due(self._polled_step):
             with watchers.phase("snapshotting"):
+                self.resume.keeps_a_step()
                 self.snapshots.take(self._make_note())
         if should_suspend():
             with watchers.phase("saving"):
@@ -174,40 +230,103 @@ class SuspendCallback(TrainerCallback):
         return Path(root, f"checkpoint-{trainer.state.global_step}")
 
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        began_at, state = time.time(), self._trainer.state
-        if self._trainer.args.should_save:
-            (self._folder() / STATE_FILE).unlink(missing_ok=True)  # or a torn rewrite would look whole
-        self._write_note()
-        result = original(*args, **kwargs)
+        began_at, trainer, folder = time.time(), self._trainer, self._folder()
+        state = trainer.state
+        self.resume.keeps_a_step()
+        if trainer.args.should_save:
+            (folder / STATE_FILE).unlink(missing_ok=True)  # or a torn rewrite would look whole
+        not_finite = self._write_note()
+        self._weights.saves_into = folder
+        try:
+            with keeping_the_last_good(trainer.args, folder, state.global_step, is_finite=not not_finite):
+                result = original(*args, **kwargs)
+        finally:
+            self._weights.saves_into = None
         self._saved_at = self._moment
-        progress.saved(state.global_step, self._folder(), began_at, first_rank=state.is_world_process_zero)
+        if not not_finite:
+            progress.saved(state.global_step, folder, began_at, first_rank=state.is_world_process_zero)
+            return result
+        self.resume.diverged(folder, not_finite)
+        earlier, self._diverged = self._diverged, folder
+        is_spare = earlier and earlier != folder and str(earlier) != state.best_model_checkpoint
+        if earlier and is_spare and trainer.args.save_total_limit and trainer.args.should_save:
+            files.remove(earlier)
         return result
 
-    def _write_note(self) -> None:
-        trainer = self._trainer
+    def _write_note(self) -> str | None:
+        """Returns the name of a parameter that is not finite."""
+        trainer, args = self._trainer, self._trainer.args
+        not_finite = weights.not_finite([trainer.model], filter(None, [trainer.optimizer]))
         if hasattr(trainer, "_tr_loss"):
-            notes.write(
-                self._folder(), trainer.args.process_index, trainer.args.world_size, self._make_note()
-            )
+            notes.write(self._folder(), args.process_index, args.world_size, self._make_note(), not_finite)
+        return not_finite
 
     def _make_note(self) -> Any:
         trainer = self._trainer
+        optimizers = [] if transformers_weights.is_sharded(trainer) else [trainer.optimizer]
+        outside = weights.outside_models([trainer.model], optimizers)
+        gradients = weights.gradients(optimizers, optimizers) if outside else {}
         note = {
-            "layout": _layout(trainer),
-            "samples": _samples(trainer),
-            "epoch": self._epoch,
-            "position": vars(self._position),
-            "draws": draws.capture(self._loaders),
+            **self._place.note(self._schedule),
             "loss_since_log": trainer._tr_loss,
             "loss_logged": trainer._total_loss_scalar,
             "step_logged": trainer._globalstep_last_logged,
+            "logged": self._logged,
+            "callbacks": self._given,
+            "outside_model": outside,
+            # The Trainer clears only the model's.
+            "gradients": {index: gradients[index].cpu() for index in outside.keys() & gradients.keys()},
         }
         return draws.storable(note)
 
     def _choose_source(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self.snapshots:
             kwargs["resume_from_checkpoint"] = self.snapshots.choose(kwargs.get("resume_from_checkpoint"))
+            if self.snapshots.chosen and self._trainer.args.auto_find_batch_size:
+                args = (min(args[0], self.snapshots.chosen["note"]["layout"][1]), *args[1:])
+        self._forget(kwargs.get("resume_from_checkpoint"))
         return original(*args, **kwargs)
+
+    def _plan(self, original: Any, args: Any, loader: Any, *rest: Any, **kwargs: Any) -> Any:
+        epochs, *others = original(args, loader, *rest, **kwargs)
+        self._place = Place(self._trainer, loader, self.resume)
+        if self._checkpoint is None or not hasattr(self._trainer, "_init_training_state"):
+            return epochs, *others
+        if snapshot := self._chosen_snapshot:
+            self._note, state = snapshot["note"], snapshot["state"]
+            # This rank has only one rank's note, which stands for all.
+            self._notes = [snapshot["note"]] * len(
+                range(args.process_index, snapshot["note"]["layout"][0], args.world_size)
+            )
+        else:
+            folder = Path(self._checkpoint)
+            state = (folder / STATE_FILE).read_text(encoding="utf-8")
+            if ranks := notes.ranks_of(folder):
+                self._notes = notes.share(folder, ranks, args.process_index, args.world_size)
+                is_own = self._notes and self._place.fits(self._notes[0])
+                self._note = self._notes[0] if is_own else notes.read(folder, 0, ranks)
+        step = json.loads(state)["global_step"]
+        self._place.load(self._note, step)
+        return self._place.epochs_needed(step, epochs), *others
+
+    def _find_place(
+        self, original: Any, max_steps: int, per_epoch: int, epochs: int, checkpoint: Any, *rest: Any
+    ) -> tuple[int, int]:
+        if self.snapshots and self.snapshots.chosen:
+            with self.snapshots.state_folder() as folder:
+                inferred = original(max_steps, per_epoch, epochs, folder, *rest)
+        else:
+            inferred = original(max_steps, per_epoch, epochs, checkpoint, *rest)
+        place, state = self._place.begin(inferred), self._trainer.state
+        if checkpoint is not None and state.global_step >= state.max_steps:
+            return epochs, 0  # the Trainer would take one step too many
+        return place
+
+    def _follow_schedule(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        result, scheduler = original(*args, **kwargs), self._trainer.lr_scheduler
+        if self._schedule is None or self._schedule.scheduler is not scheduler:
+            self._schedule = Schedule.of(scheduler)
+        return result
 
     def _prepare(self, original: Any, max_steps: int, loader: Any, checkpoint: Any) -> Any:
         if not (self.snapshots and self.snapshots.chosen):
@@ -216,150 +335,15 @@ class SuspendCallback(TrainerCallback):
         self.snapshots.load()
         return prepared
 
-    def _load_weights(self, original: Any, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> Any:
-        if self.snapshots and self.snapshots.replaces(resume_from_checkpoint):
-            return None
-        self._loading = resume_from_checkpoint
-        try:
-            return original(resume_from_checkpoint, *args, **kwargs)
-        finally:
-            self._loading = None
-
-    def _check_weights(self, original: Any, load_result: Any) -> None:
-        folder = self._loading or self._trainer.state.best_model_checkpoint
-        model = self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
-        if not (
-            folder and load_result.unexpected_keys and load_renamed(model, folder, load_result.missing_keys)
-        ):
-            original(load_result)
-
-    def _find_place(
-        self, original: Any, max_steps: int, per_epoch: int, epochs: int, checkpoint: Any, *rest: Any
-    ) -> tuple[int, int]:
-        """The epoch to begin with, and the batches to skip. The Trainer only infers them from the step."""
-        self._forget()
-        self._resumed_from = checkpoint
-        if self.snapshots and self.snapshots.chosen:
-            with self.snapshots.state_folder() as folder:
-                self._epoch, skipped = original(max_steps, per_epoch, epochs, folder, *rest)
-            note = self.snapshots.chosen["note"]
-        else:
-            self._epoch, skipped = original(max_steps, per_epoch, epochs, checkpoint, *rest)
-            if checkpoint is None:
-                return self._epoch, skipped
-            note = _read_note(self._trainer, Path(checkpoint))
-        self._note = note and _if_it_fits(note, self._trainer, checkpoint)
-        if self._trainer.state.global_step >= max_steps:
-            return epochs, 0  # the Trainer would take one step too many
-        if self._note is not None and not self._trainer.args.ignore_data_skip:
-            self._epoch, skipped = self._note["epoch"], self._note["position"]["taken"]
-            self._position = Position.from_stored(self._note["position"])
-        else:
-            self._position = Position(skipped)
-        if skipped and self._position.draws_at_first is not None:
-            around(self._trainer, "get_resumed_dataloader", self._resumed_loader)
-        return self._epoch, skipped
-
-    def _resumed_loader(self, original: Any, loader: Any, count: int) -> Any:
-        del self._trainer.get_resumed_dataloader
-
-        def rest() -> Iterator[Any]:
-            for part in (loader, getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)):
-                if part is not None and hasattr(part, "set_epoch"):
-                    part.set_epoch(self._epoch)
-            with watchers.phase("restoring"):
-                batches = self._position.return_to(loader, lambda skipped: iter(original(loader, skipped)))
-            self._trainer._load_rng_state(self._resumed_from)
-            return batches
-
-        return _Pass(rest)
+    def _load_weights(self, original: Any, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        if not (self.snapshots and self.snapshots.replaces(resume_from_checkpoint)):
+            original(resume_from_checkpoint, *args, **kwargs)
 
     def _load_draws(self, original: Any, checkpoint: Any) -> None:
-        if self._resumed_from is None:
-            return  # done already; the Trainer asks only after it has fetched a step's batches
-        self._resumed_from = None
+        if not self._owes_draws:
+            return
+        self._owes_draws, loaders = False, [self._trainer.callback_handler.train_dataloader]
         original(checkpoint)
-        draws.warn_of_workers(self._loaders, mid_epoch=self._position.taken > 0)
-        if self._note is not None:
-            draws.restore(self._note["draws"], self._loaders)
-
-
-_NEVER = object()
-
-
-class _Pass:
-    def __init__(self, begin: Callable[[], Iterator[Any]]) -> None:
-        self._begin = begin
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._begin()
-
-
-def _layout(trainer: Any) -> list[int]:
-    return [trainer.args.world_size, trainer._train_batch_size, trainer.args.gradient_accumulation_steps]
-
-
-def _samples(trainer: Any) -> int | None:
-    return len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
-
-
-def _read_note(trainer: Any, folder: Path) -> dict[str, Any] | None:
-    rank, ranks = trainer.args.process_index, notes.ranks_of(folder)
-    if ranks is None:
-        _log.warning(
-            "%s has no record of the data position or the number of ranks. The Trainer infers the position "
-            "from the step, which is right if the ranks and the batch size are as they were.",
-            folder,
-        )
-        return None
-    return notes.read(folder, rank % ranks, ranks)
-
-
-def _if_it_fits(note: dict[str, Any], trainer: Any, folder: str) -> dict[str, Any] | None:
-    if note["samples"] != _samples(trainer):
-        _log.warning(
-            "%s was saved with a data set of another size. Samples may be skipped or repeated.", folder
-        )
-        return None
-    if note["layout"] == _layout(trainer):
-        return note
-    then, now = (a * b * c for a, b, c in (note["layout"], _layout(trainer)))
-    _log.warning(
-        "%s was saved with %d rank(s), a batch size of %d and %d accumulation step(s), and this run has "
-        "%d, %d and %d. %s",
-        folder,
-        *note["layout"],
-        *_layout(trainer),
-        "A step has as many samples as before, so the data position holds, but random draws will differ."
-        if then == now
-        else f"Samples will be skipped or repeated, unless a step has {then} samples again.",
-    )
-    return None
-
-
-def _differs(stored: Any, value: Any) -> bool:
-    return json.dumps(stored, sort_keys=True) != json.dumps(value, sort_keys=True, default=str)
-
-
-def _restore_callbacks(trainer: Any) -> None:
-    """Early stopping's count, for one. The Trainer saves such state, but by default does not read it."""
-    stored = trainer.state.stateful_callbacks
-    for name in stored:
-        callbacks = [each for each in trainer.callback_handler.callbacks if type(each).__name__ == name]
-        states = stored[name] if isinstance(stored[name], list) else [stored[name]]
-        # Where a class has several callbacks, each save appends their states.
-        for callback, state in zip(callbacks, states[-len(callbacks) :], strict=False):
-            now = callback.state().get("args", {}) if hasattr(callback, "state") else {}
-            changed = [key for key, value in state.get("args", {}).items() if _differs(value, now.get(key))]
-            if changed:
-                _log.warning(
-                    "`%s` was saved with other values of %s, and keeps those that it was given now. To get the "
-                    "saved ones, list them under `attributes`, or set `restore_callback_states_from_checkpoint`.",
-                    name,
-                    ", ".join(changed),
-                )
-            for attribute, value in state.get("attributes", {}).items():
-                setattr(callback, attribute, value)
-    for callback in trainer.callback_handler.callbacks:
-        if hasattr(callback, "from_state"):
-            stored.setdefault(type(callback).__name__, callback.state())  # a save fails without the key
+        draws.warn_of_workers(loaders, mid_epoch=self._place.position.has_begun)
+        if self._note is not None and self._place.is_exact:
+            draws.restore(self._note["draws"], loaders)

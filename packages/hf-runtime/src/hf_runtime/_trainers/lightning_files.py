@@ -5,7 +5,9 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from hf_runtime._trainers import resume
+import torch
+
+from hf_runtime._trainers import files, weights
 
 
 class _Anything:
@@ -28,6 +30,14 @@ class _Reader(pickle.Unpickler):
         return None
 
 
+def nan_in(path: Path) -> str | None:
+    """The name of such a weight. None too where the file is sharded, or does not load without running code."""
+    try:
+        return weights.holds_nan(torch.load(path, "cpu", weights_only=True, mmap=True).get("state_dict", {}))
+    except (pickle.UnpicklingError, IsADirectoryError, RuntimeError):
+        return None
+
+
 def outline(path: Path) -> dict[str, Any] | None:
     """None if the checkpoint is torn, and empty if it is whole but in a layout that we cannot read."""
     if path.is_dir():
@@ -38,7 +48,7 @@ def outline(path: Path) -> dict[str, Any] | None:
             main = min(path.glob("*/*model_states.pt"), default=path / "latest")
         else:
             return None
-        return outline(main) if resume.has_whole_files(path) else None
+        return outline(main) if files.has_whole_files(path) else None
     try:
         with zipfile.ZipFile(path) as archive:
             names = [name for name in archive.namelist() if name.endswith("/data.pkl")]

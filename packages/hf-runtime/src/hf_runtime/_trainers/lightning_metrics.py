@@ -1,10 +1,13 @@
 """The running values that schedulers, early stopping and `ModelCheckpoint` decide by. Lightning saves none."""
 
+import functools
 import logging
 from typing import Any
 
 import torch
 from torchmetrics import Metric
+
+from hf_runtime._trainers.hooks import around
 
 _log = logging.getLogger("hf_runtime")
 _ARGUMENTS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
@@ -21,12 +24,14 @@ def capture(trainer: Any) -> dict[str, Any]:
     }
 
 
-def restore(trainer: Any, state: dict[str, Any], *, within_epoch: bool) -> None:
+def restore(trainer: Any, state: dict[str, Any], ranks: list[dict[str, Any]], *, within_epoch: bool) -> None:
+    """This rank takes over the sums of its share of the saved `ranks`. On more ranks, that may be none."""
+    share = ranks[trainer.global_rank :: trainer.world_size]
     device, metrics = trainer.strategy.root_device, _metrics(trainer)
     trainer._logger_connector._callback_metrics.update(_moved(state["latest"], device))
     if within_epoch:
         trainer._logger_connector._first_loop_iter = False  # or the next `self.log` clears the sums
-    results = trainer.fit_loop.epoch_loop._results
+    results, restored = trainer.fit_loop.epoch_loop._results, {}
     for logged in state["logged"] if within_epoch else ():
         call, sums = logged["call"], logged["sums"]
         value = sums["value"].to(device) if sums else metrics.get(call["metric_attribute"])
@@ -34,10 +39,30 @@ def restore(trainer: Any, state: dict[str, Any], *, within_epoch: bool) -> None:
             _log.warning("This epoch's value of `%s` covers only the batches after the resume.", call["name"])
             continue
         known = {name: call[name] for name in (*_ARGUMENTS, *_OTHER_ARGUMENTS)}
+        # In a single process, Lightning does not record whether the call asked for that.
+        known["sync_dist"] = trainer._accelerator_connector.is_distributed and (
+            call["sync_dist"] or len(ranks) < min(trainer.world_size, 2)
+        )
         results.log(**known, value=value, sync_dist_fn=trainer.strategy.reduce, batch_size=1)
-        _set_state(results[f"{call['fx']}.{call['name']}"], sums, device)
+        result = restored[call["fx"], call["name"]] = results[f"{call['fx']}.{call['name']}"]
+        if sums:
+            parts = [each["sums"] for own in share for each in own["logged"] if each["call"] == call]
+            extreme = {"max": torch.amax, "min": torch.amin}.get(call["reduce_fx"])
+            # A rank without a share starts from nothing, and a maximum does not mind being counted twice.
+            _take_over(result, parts or [sums] * bool(extreme), device, extreme)
+    if restored and len(ranks) != trainer.world_size:
+        around(results, "log", torch.compiler.disable(functools.partial(_sync_as_asked, restored)))
     for key, metric in metrics.items():
-        _set_state(metric, state["objects"].get(key, {}), metric.device)
+        if key in state["objects"]:
+            _take_over(metric, [own["objects"][key] for own in share], metric.device)
+
+
+def _sync_as_asked(
+    restored: dict[Any, Any], original: Any, fx: str, name: str, *args: Any, **call: Any
+) -> Any:
+    if (result := restored.pop((fx, name), None)) is not None:
+        result.meta.sync.should = call.get("sync_dist", False)
+    return original(fx, name, *args, **call)
 
 
 def _describe(result: Any) -> dict[str, Any]:
@@ -61,9 +86,21 @@ def _state_of(metric: Any) -> Any:
     return _moved({name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}, "cpu")
 
 
-def _set_state(metric: Any, state: dict[str, Any], device: Any) -> None:
-    for name, value in state.items():
-        setattr(metric, name, _moved(value, device))
+def _take_over(metric: Any, states: list[dict[str, Any]], device: Any, extreme: Any = None) -> None:
+    for name in (*metric._defaults, "_update_count"):
+        values = [_moved(state[name], device) for state in states if name in state]
+        reduce = metric._reductions.get(name)
+        if not values:
+            value = _moved(metric._defaults.get(name, 0), device)
+        elif not values[1:] or name == "_update_count":
+            value = values[0]
+        elif isinstance(values[0], list):
+            value = [item for own in values for item in own]
+        elif extreme and name == "value":
+            value = extreme(torch.stack(values), 0)
+        else:
+            value = reduce(torch.stack(values)) if reduce else values[0]
+        setattr(metric, name, value)
 
 
 def _moved(value: Any, device: Any) -> Any:

@@ -1,84 +1,191 @@
-"""Choosing among checkpoints that a trainer wrote in its own format."""
+"""Where a job resumes from, and what it says about that. The same for every trainer."""
 
-import json
 import logging
-import re
-import shutil
-import zipfile
-from collections.abc import Collection
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from hf_runtime._checkpoint import progress
 from hf_runtime._errors import CheckpointError
+from hf_runtime._files import NewerFormatError, read_document, write_document
+from hf_runtime._trainers import files
+from hf_runtime._trainers.snapshots import FOLDER
 
 _log = logging.getLogger("hf_runtime")
-_KEPT = 2
+_ROLLBACKS, _VERSION = "_rolled_back.json", 1
+TORN = "it is torn"
 
 
-def numbered(folder: Path, pattern: str) -> dict[Path, int]:
-    """Entries whose name matches `pattern`, highest number first. The pattern's one group is the number."""
-    matches = filter(None, (re.fullmatch(pattern, path.name) for path in folder.glob("*")))
-    return {folder / match[0]: int(match[1]) for match in sorted(matches, key=lambda match: -int(match[1]))}
+@dataclass(frozen=True)
+class Saved:
+    """One of a trainer's own checkpoints."""
+
+    path: Path
+    step: int | None
+    flaw: Callable[[], str | None]
+    """Why no run should resume from it. It may have to read the files."""
+    saved_at: float | None = None
+    """Tells it from a later save under the same name."""
+    run: float = 0
 
 
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)
+class Search(NamedTuple):
+    found: list[Saved]
+    """The preferred one first."""
+    had_whole: bool
+    """Whether more than a first save was finished."""
 
 
-def prune(newest: Path, pattern: str) -> None:
-    """Keeps `newest` and the one before it. Higher numbers are not this run's to delete."""
-    paths = list(numbered(newest.parent, pattern))
-    for old in paths[paths.index(newest) + _KEPT :]:
-        remove(old)
+def not_finite(name: str | None) -> str | None:
+    return name and f"its parameter {name} is not finite"
 
 
-def warn_torn(path: Path) -> None:
-    _log.warning("Skipping the torn checkpoint %s.", path)
+def is_same(first: Any, second: Any) -> bool:
+    """For two paths, of which either may be missing."""
+    return os.path.realpath(first) == os.path.realpath(second) if first and second else not (first or second)
 
 
-def start_afresh(torn: Collection[Path], *, had_whole: bool) -> None:
-    """For when no checkpoint is whole. `had_whole` says that more was lost than a first save."""
-    if not torn:
-        return
-    folder = min(torn).parent
-    if had_whole:
-        raise CheckpointError(f"No checkpoint in {folder} is whole. To start afresh, move them away.")
-    _log.warning("No save in %s was finished, so training starts from step 0.", folder)
+class Resume:
+    """What one call of `attach` offers, and what the trainer then makes of it."""
 
+    def __init__(self, root: Any, search: Search, *, exact: bool, is_first_rank: bool) -> None:
+        self.exact, self.is_first_rank = exact, is_first_rank
+        self.offered: str | None = None
+        self.offered_step = 0
+        self._root = Path(root).absolute()
+        self._dead_end: str | None = None
+        self._earlier_run: Callable[[], Search] | None = None
+        self._choose(search)
+        self._stored_snapshots = files.numbered(self._root / FOLDER, r"step-([0-9]+)(?:\.[0-9]+)?")
+        self._is_new_job = not (self.offered or self._stored_snapshots)
 
-def has_whole_files(folder: Path) -> bool:
-    """Whether every file that shows where it should end does end there."""
-    checks = dict.fromkeys((".pt", ".pth", ".bin", ".pkl"), is_whole_archive)
-    checks[".safetensors"] = _is_whole_safetensors
-    files = (path for path in folder.rglob("*") if path.suffix in checks and path.is_file())
-    sharded = {path.parent for path in folder.rglob("*.distcp")}
-    return all(checks[path.suffix](path) for path in files) and all(
-        (shards / ".metadata").exists() for shards in sharded
-    )
+    def warn(self, message: str, *args: Any) -> None:
+        if self.is_first_rank:
+            _log.warning(message, *args)
 
+    def refuse(self, problem: str, fix: str) -> None:
+        """Only a job that has nothing to resume is stopped: any other would lose more by that."""
+        if self.exact and self._is_new_job:
+            raise ValueError(f"{problem}. {fix}. To accept the loss, pass `exact=False` to `attach`.")
+        self.warn("%s. %s.", problem, fix)
 
-def is_whole_json(path: Path) -> bool:
-    try:
-        json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return False
-    return True
+    def without_snapshot(self, *, takes_snapshots: bool) -> None:
+        """Call once it is known that no snapshot stands in for the checkpoint."""
+        if self._dead_end:
+            raise CheckpointError(self._dead_end)
+        for path, step in self._stored_snapshots.items():
+            if step > self.offered_step and not takes_snapshots:
+                self.warn("Passing over %s (step %d): only `snapshot_every` resumes from it.", path, step)
 
+    def loaded(self, path: Any, step: int) -> None:
+        """The trainer has loaded one of its own files. `Checkpointer` speaks for a snapshot."""
+        if self.is_first_rank:
+            progress.announce(f"Restored step {step} from disk, {path}.")
 
-def is_whole_archive(path: Path) -> bool:
-    """`torch.save` writes a zip file, whose index comes last. A user's file of another kind passes."""
-    with path.open("rb") as file:
-        return not b"PK\3\4".startswith(file.read(4)) or zipfile.is_zipfile(file)
+    def drops_snapshot(self, step: int) -> None:
+        self.warn(
+            "Passing over the snapshot of step %d: the trainer was not given what `attach` returned.", step
+        )
 
+    def diverged(self, path: Any, name: str) -> None:
+        _log.warning(
+            "%s is saved, but %s is not finite. A restart will pass over it, and the last finite step is kept.",
+            path,
+            name,
+        )
 
-def _is_whole_safetensors(path: Path) -> bool:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
+    def trains_on(self, path: Any, step: int, search: Callable[[], Search]) -> None:
+        """The job goes on from `path`, which is None at step 0. Checkpoints that lie ahead of it are left."""
+        self._earlier_run = None
+        if self.is_first_rank and path:
+            self._leave_ahead(path, step, search().found)
+        elif self.is_first_rank and self.offered:
+            self._earlier_run = search
+            self.warn(
+                "Passing over %s (step %d): training starts from step 0, and was not given what `attach` "
+                "returned. Once this run has saved, a restart continues it, and not the earlier one.",
+                self.offered,
+                self.offered_step,
+            )
+
+    def keeps_a_step(self) -> None:
+        """Call before a save or a snapshot. Until the first, a start from step 0 may be a slip."""
+        search, self._earlier_run = self._earlier_run, None
+        if search:
+            self._leave_ahead(None, 0, search().found)
+
+    def _leave_ahead(self, path: Any, step: int, found: list[Saved]) -> None:
+        place = next((index for index, each in enumerate(found) if is_same(each.path, path)), None)
+        if place is None:
+            ahead = [each for each in found if (each.step or 0) > step]
+        else:
+            ahead = [each for each in found[:place] if (each.step, each.run) != (step, found[place].run)]
+        record = self._read()
+        known = record["rolled_back"]
+        names = {self._name(each.path): each.saved_at for each in found if self._is_left(each, record)}
+        left = [each for each in ahead if self._name(each.path) not in names and not each.flaw()]
+        names |= {self._name(each.path): each.saved_at for each in left}
+        base = {"path": self._name(path), "step": step} if path else None
+        if path:
+            names.pop(self._name(path), None)
+        for each in left:
+            self.warn(
+                "%s (step %s) counts as rolled back, since the job went on from %s.",
+                each.path,
+                each.step,
+                path or "step 0",
+            )
+        if names != known:
+            write_document(self._root / _ROLLBACKS, {"rolled_back": names, "base": base}, _VERSION)
+
+    def _choose(self, search: Search) -> None:
+        record, flaws, run = self._read(), [], None
+        for each in search.found:
+            if self._is_left(each, record):
+                flaw: str | None = "it was rolled back"
+                if record["base"]:
+                    self._offer_base(record["base"], search)
+            elif run not in (None, each.run):
+                break
+            elif flaw := each.flaw():
+                flaws.append(flaw)
+                run = run if flaw.startswith(TORN) else each.run
+            else:
+                if (each.step or 0) >= self.offered_step:
+                    self.offered, self.offered_step = str(each.path), each.step or 0
+                break
+            step = "" if each.step is None else f" (step {each.step})"
+            self.warn("Passing over %s%s: %s.", each.path, step, flaw)
+        if self.offered or not flaws:
+            return
+        if search.had_whole or not all(flaw.startswith(TORN) for flaw in flaws):
+            self._dead_end = (
+                f"No checkpoint in {self._root} is whole and finite. To start afresh, move them away."
+            )
+        else:
+            self.warn("No save in %s was finished, so training starts from step 0.", self._root)
+
+    def _offer_base(self, base: dict[str, Any], search: Search) -> None:
+        """A job may have gone back to a copy, in a folder that is not searched."""
+        path = (self._root / base["path"]).resolve()
+        if path.exists() and not any(is_same(path, each.path) for each in search.found):
+            self.offered, self.offered_step = str(path), base["step"]
+
+    def _name(self, path: Any) -> str:
+        return os.path.relpath(path, self._root)  # the folder may be moved
+
+    def _is_left(self, saved: Saved, record: dict[str, Any]) -> bool:
+        return bool(record["rolled_back"].get(self._name(saved.path), -1) == saved.saved_at)
+
+    def _read(self) -> dict[str, Any]:
+        path = self._root / _ROLLBACKS
         try:
-            header = json.loads(file.read(min(length, size)))
-        except ValueError:
-            return False
-    ends = (entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
-    return bool(size == 8 + length + max(ends, default=0))
+            return read_document(path, _VERSION) if path.exists() else {"rolled_back": {}}
+        except NewerFormatError as error:
+            raise CheckpointError(str(error)) from error
+        except ValueError as error:
+            raise CheckpointError(
+                f"{path} is damaged ({error}). Delete it, and move away any checkpoint that was rolled back."
+            ) from error

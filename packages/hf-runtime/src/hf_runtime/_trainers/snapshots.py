@@ -25,6 +25,7 @@ class Snapshots(Checkpointer):
     def __init__(self, root: str, every: int) -> None:
         super().__init__(Path(root, FOLDER), keep=1)
         self._every, self._last_step = every, 0
+        self._said: set[str] = set()
 
     def is_due(self, step: int) -> bool:
         """A Lightning module with two optimisers counts two steps a batch, and so may skip a multiple."""
@@ -34,15 +35,31 @@ class Snapshots(Checkpointer):
         self.snapshot(step, {**live, "note": note, "version": notes.VERSION})
         self._last_step = step
 
-    def newest(self) -> tuple[int, bytes] | None:
-        """Its step and its note."""
+    def newest(self, *, has_checkpoint: bool) -> tuple[int, bytes] | None:
+        """Its step and its note. With a checkpoint of the trainer's to go back to, none need be sound."""
         found: dict[str, Any] = {"note": None, "version": None}
-        with watchers.phase("restoring"):
-            step = self._restore(self._join(), found, None, partial=True).step
+        try:
+            step = self.load_part(found)
+        except CheckpointError:
+            if (
+                has_checkpoint
+                and self._unsound
+                and self._unsound >= {each.path for each in self._storage.entries()}
+            ):
+                return None
+            raise
         if step is None:
             return None
         notes.check_version(found, self.directory)
         return step, found["note"]
+
+    def load_part(self, part: dict[str, Any]) -> int | None:
+        """Only `load` tells of the resume."""
+        try:
+            with watchers.phase("restoring"):
+                return self._restore(self._join(), part, None, partial=True).step
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot resume from {self.directory}: {error}.") from error
 
     def load(self, step: int, live: dict[str, Any]) -> None:
         if self.restore(live) != step:
@@ -57,14 +74,13 @@ class Snapshots(Checkpointer):
         def clear_folder() -> None:
             meeting.wait_for_all(self.directory)
             for entry in self._storage.entries():
-                if is_outdated:
+                if is_outdated and entry.path not in self._unsound:
                     shutil.rmtree(entry.path)
                 else:
                     aside = entry.path.with_name(f"passed-over-{entry.path.stat().st_mtime_ns}")
                     aside.mkdir()
                     _log.warning(
-                        "The trainer was not given what `attach` returned, so an earlier run's last snapshot is "
-                        "moved to %s.",
+                        "The trainer does not resume from an earlier run's last snapshot, so that is moved to %s.",
                         entry.path.rename(aside / entry.path.name),
                     )
 
@@ -72,6 +88,11 @@ class Snapshots(Checkpointer):
         with memory.survey(ranks):
             ranks.first(clear_folder)
             memory.resume(ranks, None)
+
+    def _warn(self, rank: int, warnings: list[str]) -> None:
+        """Each part of a restore passes over the same steps."""
+        super()._warn(rank, [each for each in warnings if each not in self._said])
+        self._said.update(warnings)
 
     def trainer_saved(self, step: int) -> None:
         """So that a suspend does not write the same state twice."""

@@ -9,23 +9,34 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
+from hf_runtime._trainers import transformers_weights
+from hf_runtime._trainers.resume import Resume, is_same
 from hf_runtime._trainers.snapshots import Snapshots
 from hf_runtime._trainers.transformers_checkpoints import STATE_FILE
 
+_READERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state")
+
 
 class TrainerSnapshots:
-    def __init__(self, trainer: Any, every: int, offered: str | None) -> None:
-        """`offered` is the checkpoint that `attach` returns."""
+    def __init__(self, trainer: Any, every: int, resume: Resume) -> None:
         if trainer.is_deepspeed_enabled:
             raise ValueError("`snapshot_every` does not work with DeepSpeed under the Trainer. Leave it out.")
         if not hasattr(trainer, "_prepare_for_training"):
             raise ValueError("`snapshot_every` does not work with this release of transformers. Upgrade it.")
-        self._trainer, self._offered = trainer, offered
+        for name in _READERS:
+            if getattr(type(trainer), name) is not getattr(Trainer, name):
+                resume.refuse(
+                    f"`{type(trainer).__name__}.{name}` reads a checkpoint's files, and a snapshot has none, so "
+                    "a resume from one loses whatever that method adds",
+                    "Leave `snapshot_every` out",
+                )
+        self._trainer, self._resume = trainer, resume
         self.store = Snapshots(trainer.args.output_dir, every)
-        self._newest = self.store.newest()
-        if self._newest and offered and self._newest[0] < int(offered.rpartition("-")[2]):
+        self._newest = self.store.newest(has_checkpoint=bool(resume.offered))
+        if self._newest and self._newest[0] < resume.offered_step:
             self._newest = None
         self._is_first_run = True
         self.chosen: dict[str, Any] | None = None
@@ -35,13 +46,18 @@ class TrainerSnapshots:
         return self._newest is not None and self._is_offered(checkpoint)
 
     def _is_offered(self, checkpoint: str | None) -> bool:
-        return self._is_first_run and checkpoint == self._offered
+        return self._is_first_run and is_same(checkpoint, self._resume.offered)
 
     def choose(self, checkpoint: str | None) -> str | None:
         """What the training loop is to take for its checkpoint."""
         self.chosen = pickle.loads(self._newest[1]) if self._newest and self.replaces(checkpoint) else None
         if self.chosen is None:
+            if self._newest and self._is_first_run:
+                self._resume.drops_snapshot(self._newest[0])
             self.store.pass_over(is_outdated=self._is_offered(checkpoint))
+        elif not transformers_weights.is_sharded(self._trainer):
+            # From a file too, the weights are there before the loader and the optimiser are made.
+            self.store.load_part({"model": self._trainer.model})
         self._is_first_run = False
         return str(self.store.directory) if self.chosen else checkpoint
 
@@ -56,7 +72,9 @@ class TrainerSnapshots:
     def load(self) -> None:
         assert self.chosen is not None
         self.store.load(self._trainer.state.global_step, self._live())
-        self._trainer.current_flos = self.chosen["current_flos"]
+        ranks = self.chosen["note"]["layout"][0]
+        self._trainer.current_flos = self.chosen["current_flos"] * ranks / self._trainer.args.world_size
+        self._trainer.store_flos()
 
     def take(self, note: dict[str, Any]) -> None:
         trainer, state = self._trainer, self._trainer.state
