@@ -211,9 +211,7 @@ def torch(session: nox.Session, requirement: str) -> None:
     install(session, "--upgrade", requirement, *by_path(PACKAGES, "test"), pin_torch=False)
     session.run("python", "-c", "import torch; print('torch', torch.__version__)")
     # The trainers and the documents are checked on the pinned torch.
-    pytest(
-        session, *IN_PARALLEL, "packages", "--ignore=packages/hf-runtime/tests/integration/test_trainers.py"
-    )
+    pytest(session, *IN_PARALLEL, "packages", "--ignore-glob=*/test_trainers*.py")
 
 
 @nox.session(python=False)
