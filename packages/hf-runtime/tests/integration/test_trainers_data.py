@@ -141,7 +141,7 @@ THERE_AND_BACK = [(1, 2, 1, 2), (2, 2, 1, 3), (1, 3, 2, 5), (1, 3, 2, 8), (1, 2,
         slow(TRANSFORMERS, {"loading": WORKERS}),
         slow(TRANSFORMERS, {"kind": "in order"}),
         slow(LIGHTNING, {"kind": "in order"}),
-        slow(LIGHTNING, {"loading": STATEFUL}),
+        (LIGHTNING, {"loading": STATEFUL}),
         slow(LIGHTNING, {"loading": STATEFUL | PERSISTENT}),
         slow(LIGHTNING, {"loading": PERSISTENT}),
         slow(LIGHTNING, {"loading": WORKERS | {"generator": True}}),
@@ -157,6 +157,11 @@ THERE_AND_BACK = [(1, 2, 1, 2), (2, 2, 1, 3), (1, 3, 2, 5), (1, 3, 2, 8), (1, 2,
 )
 def test_other_ranks_and_batches_train_on_the_rest_of_the_epoch(attempt, tmp_path, job, options):
     check_each_sample_once(attempt, tmp_path, job, options, THERE_AND_BACK)
+
+
+@pytest.mark.parametrize("job", ALL)
+def test_another_accumulation_may_leave_a_short_last_step(attempt, tmp_path, job):
+    check_each_sample_once(attempt, tmp_path, job, {}, [(1, 2, 1, 1), (1, 2, 2, None)])
 
 
 @pytest.mark.stress

@@ -177,6 +177,8 @@ class Loaders:
             draws.restore(self._shuffles[index], [loader])
         else:
             self._shuffles[index] = draws.capture([loader]) | {"running": []}
+        if inner := order.wrapped_by_lightning(sampler := _sampler_of(loader)):
+            sampler.dataset.listed_from = inner.generator.get_state()
         original()
 
 

@@ -55,12 +55,18 @@ def is_known(loader: Any) -> bool:
     batching = _batching(loader)
     if is_stream(loader) or _kind(batching) not in _BATCHING:
         return False
-    sampler = batching.sampler
+    sampler = wrapped_by_lightning(batching.sampler) or batching.sampler
     if _kind(sampler) in (_RANDOM, _SEEDABLE, _STATEFUL):
         return not sampler.replacement and len(sampler) == len(loader.dataset)
     if _kind(sampler) in _DISTRIBUTED:  # under Accelerate it would be split twice
         return draws.inner(loader) is loader and len(sampler.dataset) == len(loader.dataset)
     return _kind(sampler) == _SEQUENTIAL and len(sampler) == len(loader.dataset)
+
+
+def wrapped_by_lightning(sampler: Any) -> Any:
+    """torchdata's random sampler, whose order Lightning lists, and then shuffles again to deal it out."""
+    inner = sampler.dataset._sampler if type(sampler).__name__ == "DistributedSamplerWrapper" else None
+    return inner if _kind(inner) == _STATEFUL else None
 
 
 def describe(loader: Any, before: dict[str, Any], *, starts_pass: bool) -> dict[str, Any] | None:
@@ -73,6 +79,13 @@ def describe(loader: Any, before: dict[str, Any], *, starts_pass: bool) -> dict[
         return None
     sampler, base = _batching(loader).sampler, draws.inner(loader)
     kind, generator = _kind(sampler), torch.Generator()
+    if wrapped_by_lightning(sampler):
+        generator.manual_seed(sampler.seed + sampler.epoch)
+        return {
+            "samples": len(loader.dataset),
+            "shuffle": sampler.dataset.listed_from,
+            "second_shuffle": generator.get_state() if sampler.shuffle else None,
+        }
     if kind == _SEQUENTIAL or not getattr(sampler, "shuffle", True):
         return {"samples": len(loader.dataset), "shuffle": None}
     if kind in _DISTRIBUTED:
@@ -108,6 +121,8 @@ class Rest:
     def _own(self) -> torch.Tensor:
         count, state = self._order["samples"], self._order["shuffle"]
         whole = torch.arange(count) if state is None else torch.randperm(count, generator=_generator(state))
+        if (second := self._order.get("second_shuffle")) is not None:
+            whole = whole[torch.randperm(count, generator=_generator(second))]
         rest = torch.cat([whole[self._done :], torch.arange(count, max(count, self._samples))])
         rest = rest[rest < self._samples]
         if self._drops_last:

@@ -128,6 +128,12 @@ class Place:
                 schedule.carry_over([step - self._extra_steps, count], self._resume.warn)
 
     def end_epoch(self) -> None:
+        if (
+            self._rest is not None
+            and has_length(self._loader)
+            and not self.position.batches_left(self._loader)
+        ):
+            self._trainer.state.epoch = self.epoch + 1.0  # `begin` has rounded the batches that were done
         self.epoch, self.position, self._rest, self._is_returning = self.epoch + 1, Position(), None, False
 
     def batches(self, usual: Iterator[Any]) -> Iterator[Any]:
