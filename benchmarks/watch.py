@@ -96,16 +96,16 @@ if attempt < 2: time.sleep(999)
 OVERHEAD = """\
 import statistics, time
 import torch, torch.distributed as dist, hf_spawn
-from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+from torch.optim.optimizer import _global_optimizer_post_hooks as after, _global_optimizer_pre_hooks as before
 torch.set_num_threads(1)
 dist.init_process_group("gloo")
 model = torch.nn.Linear(8, 1)
-optimizer = torch.optim.SGD(model.parameters(), 0.0)
+optimizer, stateless = (torch.optim.SGD(model.parameters(), 1e-9, momentum) for momentum in (0.9, 0.0))
 x, work = torch.ones(8), dist.all_reduce(torch.ones(1), async_op=True)
 ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1, bias=False))
 gradient_hooks = ddp.module.weight._post_accumulate_grad_hooks
 model(x).sum().backward(); optimizer.step()
-ours, wait = [(hooks, dict(hooks)), (gradient_hooks, dict(gradient_hooks))], type(work).wait
+ours, wait = [(hooks, dict(hooks)) for hooks in (before, after, gradient_hooks)], type(work).wait
 
 def added_us(watched, unwatched, enter=lambda is_watched: None):
     def once(function):
@@ -120,6 +120,7 @@ def switch(is_watched):
         place.clear(); place.update(found if is_watched else {})
 
 print(f"optimizer.step()     {added_us(lambda: optimizer.step(), lambda: optimizer.step(), switch):5.1f} us")
+print(f"one with no state    {added_us(lambda: stateless.step(), lambda: stateless.step(), switch):5.1f} us")
 print(f"DDP's backward pass  {added_us(lambda: ddp(x).sum().backward(), lambda: ddp(x).sum().backward(), switch):5.1f} us")
 print(f"each collective      {added_us(lambda: wait(work), lambda: wait.__wrapped__(work)):5.1f} us")
 print(f"progress()           {added_us(lambda: hf_spawn.progress(), lambda: None):5.1f} us")
