@@ -307,6 +307,13 @@ def on_accelerate(
     elif loop == "what is left":
         for _ in range(epochs - counts.epochs):
             train_an_epoch(counts.epochs)
+    elif loop in ("steps from zero", "steps"):
+        endless = (rows for _ in iter(int, 1) for rows in loader)
+        for step in range(counts.steps if loop == "steps" else 0, 20):
+            accelerator.backward(run.loss(next(endless)["ids"], step + 1, 0, optimizer))
+            optimizer.step()
+            optimizer.zero_grad()
+            counts.steps += 1
     elif loop == "list":
         for epoch in list(range(epochs)):
             train_an_epoch(epoch)

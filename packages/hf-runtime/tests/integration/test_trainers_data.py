@@ -264,6 +264,7 @@ def test_no_loop_over_a_range_trains_an_epoch_twice(attempt, tmp_path, loop):
     options = {"loop": loop, "count": 8, "epochs": 4, "schedule": "by epoch"}
     resumed = check_exact(attempt, tmp_path, ACCELERATE, options, 1, (2, 4, 6, 13))
     assert ("yield no batches" in resumed.output) == (loop == "from zero")
+    assert "has started again" not in resumed.output
     # A range that has shrunk may as well be one from 0, whose number of epochs was lowered.
     assert ("trains that many too much" in resumed.output) == (loop == "what is left")
 
@@ -284,6 +285,14 @@ def test_an_epoch_that_is_done_saves_nothing_again(attempt, tmp_path):
 def test_a_loop_that_cannot_be_followed_is_told_of_the_finished_epochs(attempt, tmp_path):
     attempt(75, ACCELERATE, tmp_path, notice_at=14, loop="list")
     assert "has finished 1 epoch(s)" in attempt(0, ACCELERATE, tmp_path, loop="list").output
+
+
+@pytest.mark.parametrize("notice_at", [3, 15])
+def test_a_loop_over_steps_resumes_or_is_told_that_it_has_started_again(attempt, tmp_path, notice_at):
+    resumed = check_exact(attempt, tmp_path, ACCELERATE, {"loop": "steps"}, 1, [notice_at])
+    assert "script's loop" not in resumed.output
+    attempt(75, ACCELERATE, tmp_path / "zero", notice_at=notice_at, loop="steps from zero")
+    assert "has started again" in attempt(0, ACCELERATE, tmp_path / "zero", loop="steps from zero").output
 
 
 @pytest.mark.parametrize("ranks", [1, slow(2)])

@@ -133,12 +133,6 @@ class FollowedLoader:
                 )
             return False
         if now == self._emptied_at:  # it asks again in the same turn, so its counter is not the epoch
-            if lead < 0:
-                self._loop.resume.warn(
-                    "The script's loop (%s) has started again, so it takes more steps than it would have. Keep its "
-                    "counter in an object given to `accelerator.register_for_checkpointing`.",
-                    now[-1][0],
-                )
             return False
         return lead < 0 or (lead == 0 and not self.is_returning)
 

@@ -19,7 +19,7 @@ from hf_runtime._trainers.accelerate_rounds import Rounds
 from hf_runtime._trainers.accelerate_schedules import PacedScheduler
 from hf_runtime._trainers.hooks import around
 from hf_runtime._trainers.resume import Resume
-from hf_runtime._trainers.script_loops import ScriptLoops
+from hf_runtime._trainers.script_loops import ScriptLoops, compare
 
 
 def attach(accelerator: Any, exact: bool) -> str | None:
@@ -80,6 +80,7 @@ class _Loop:
         self._diverged: Path | None = None
         self._before_done_passes: dict[str, Any] | None = None
         self._done_loops: list[Any] = []
+        self._saved_in: list[Any] | None = None  # the script's outermost loop, as it stood at the save
         around(accelerator, "backward", self._backward)
         around(accelerator, "accumulate", self._accumulate)
         around(accelerator, "save_state", self._save)
@@ -141,6 +142,12 @@ class _Loop:
                 "This step's batch came from no loader that was prepared before `attach`, and nothing is "
                 "registered that could hold the loop's place, so a resume repeats samples",
                 "Prepare the loader first, or give a step counter to `accelerator.register_for_checkpointing`",
+            )
+        if (compare(now := self.script.now()[:1], self._saved_in) or 0) < 0:
+            self.resume.warn(
+                "The script's loop (%s) has started again, so it takes more steps than it would have. Keep its "
+                "counter in an object given to `accelerator.register_for_checkpointing`.",
+                now[0][0],
             )
         asking, self._asking = self._asking, None
         first = min(feeding, key=lambda followed: followed.began_at, default=None)
@@ -284,6 +291,7 @@ class _Loop:
         note: dict[str, Any] = {
             "step": self._step,
             "asking": self._asking,
+            "loop": self.script.now()[:1],
             "accumulating": self._is_accumulating,
             "rounds": self._rounds.state(),
             "loaders": [followed.state() for followed in self._loaders],
@@ -309,6 +317,7 @@ class _Loop:
         share = notes.share(folder, ranks, accelerator.process_index, now)
         note = share[0] if ranks == now else notes.read(folder, 0, ranks)
         self._step, self._asking = note["step"], note.get("asking")
+        self._saved_in = note.get("loop")
         self._rounds.load(note.get("rounds"))
         self.resume.loaded(folder, self._step)
         if ranks != now:
