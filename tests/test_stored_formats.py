@@ -93,6 +93,11 @@ def test_a_runs_table_with_optional_dimensions_is_predicted(samples):
     assert (row["predicted_fits"], row["predicted_note"]) == (1, "")
 
 
+def test_a_runs_table_states_its_loss_or_means_the_one_that_works_in_place(samples):
+    stated, blank = ask("hf-autosettings", "predict", "runs-3.csv")["runs"]
+    assert stated["predicted_peak_allocated_gib"] > blank["predicted_peak_allocated_gib"] + 1
+
+
 @pytest.mark.parametrize("file", ["profile-1.json", "profile-2.json"])
 def test_a_profile_changes_the_prediction(samples, file):
     assert best_step_time_s("--device", "cpu", "--profile", file) != best_step_time_s("--device", "cpu")

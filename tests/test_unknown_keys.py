@@ -84,7 +84,12 @@ READERS = {
 
 def test_every_sample_is_covered():
     files = {str(path) for path in Path().rglob("*") if path.is_file()}
-    assert {name for name in files if not name.startswith("checkpoint-")} == {*READERS, TABLE, "runs-2.csv"}
+    assert {name for name in files if not name.startswith("checkpoint-")} == {
+        *READERS,
+        TABLE,
+        "runs-2.csv",
+        "runs-3.csv",
+    }
 
 
 @pytest.mark.parametrize("name", READERS)

@@ -78,6 +78,7 @@ def judge(launch):
         chunks = [get_num_layers_to_build(config, chunk, stage) for chunk in rounds for stage in range(pp)]
     return {
         "args": vars(args),
+        "config": {**vars(config), "activation_func": config.activation_func.__name__},
         "data_parallel": vars(training.get_megatron_ddp_config(args)),
         "chunks": chunks,
         "flops": logged_flops(args),

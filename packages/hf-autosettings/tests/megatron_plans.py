@@ -3,9 +3,8 @@
 import shlex
 from dataclasses import replace
 
-from hf_autosettings import Job, Layout, load_model
+from hf_autosettings import Job, Layout
 from hf_autosettings._frameworks.chunks import planned_chunks
-from hf_autosettings._frameworks.megatron.flags import inexpressible
 from hf_autosettings._frameworks.megatron.setting_flags import kernel_switches
 from hf_autosettings._frameworks.words import words_in
 from hf_autosettings._model.blocks.experts import Experts
@@ -16,7 +15,7 @@ from hf_autosettings._search.rules import rules_of
 from hf_autosettings._search.space import legal_layouts
 from hf_autosettings._spec.layout import DIMENSIONS, GRAPHED, LAYOUT_COLUMNS, OFFLOADED, RECOMPUTED, UNFUSED
 from hf_autosettings._spec.pipeline_layout import write_chunks
-from plan_kit import H100, TEXT_MODELS
+from plan_kit import H100, TEXT_MODELS, is_stated
 
 B200 = "b200-sxm-180gb"
 
@@ -115,6 +114,10 @@ def random_plan(source, rng, framework="megatron", never=lambda layout: False):
         tried = [replace(layout, **{name: value}) for value in rng.sample(values, min(len(values), 5))]
         if name == "pipeline_layout" and layout.pp > 1:
             tried = [replace(each, first_stage_layers=None, last_stage_layers=None) for each in tried]
+        if name == "lora_rank" and framework in ("megatron", "torchtitan"):  # They have no command for it.
+            continue
+        if name == "mtp_layers" and job.model.is_clamped:  # Nor has Megatron for MTP with gpt-oss's YaRN.
+            continue
         if legal := [
             each for each in legal_among(problem, rules, tried) if each != layout and not never(each)
         ]:
@@ -134,6 +137,7 @@ def as_flags_state_it(job, layout: Layout):
     if ascend and layout.cp > 1 and layout.cp_mode == "ring":
         switched |= {"ring_update", "ring_overlap"}
     off = switched.intersection(words_in(layout.kernels_off))
+    off |= {"glu", "rope"} if model.is_clamped else set()
     if layout.layers_impl == "legacy":  # They refuse its flag, as a note says.
         off |= switched & {"param_gather_overlap"}
     chunks = planned_chunks(model, layout)
@@ -155,13 +159,13 @@ def as_flags_state_it(job, layout: Layout):
         kernels_off=" ".join(off),
         fp8_recipe="tensorwise" if layout.fp8_recipe == "current" else layout.fp8_recipe,
         optimizer="adam" if layout.optimizer == "adamw" else layout.optimizer,
-        lora_rank=layout.lora_rank if ascend else None,
+        fused_loss=layout.fused_loss or ("none" if ascend or layout.dtype == "fp16" else "ce"),
         mean_document_len=None,
     )
 
 
 # The models that have only older blocks, which every release states and the reader reads.
-PLAIN_MODELS = [name for name in TEXT_MODELS if not inexpressible(load_model(name), "mindspeed")]
+PLAIN_MODELS = [name for name in TEXT_MODELS if is_stated(name, "mindspeed") and is_stated(name)]
 
 
 def blocks_of(model):

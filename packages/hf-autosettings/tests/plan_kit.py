@@ -11,9 +11,9 @@ import pytest
 from hypothesis import HealthCheck, assume, settings
 from hypothesis import strategies as st
 
-from hf_autosettings import Job, load_model
+from hf_autosettings import InputError, Job
 from hf_autosettings._cli.main import main
-from hf_autosettings._frameworks.megatron.flags import inexpressible
+from hf_autosettings._frameworks.emit import emit_legal, statement_of
 from hf_autosettings._model.blocks.embedding import Embedding
 from hf_autosettings._model.load import built_in_configs
 from hf_autosettings._search.builder import NoLegalLayout
@@ -37,7 +37,24 @@ TINY = {
     "vocab_size": 256,
 }
 TEXT_MODELS = [name for name, config in built_in_configs().items() if "vision_config" not in config]
-EXPRESSIBLE = [name for name in TEXT_MODELS if not inexpressible(load_model(name))]
+
+
+def is_stated(source, framework="megatron"):
+    try:
+        statement_of(
+            Job(source, device=H100, devices=8, global_batch=8, seq_len=4096, framework=framework), False
+        )
+    except InputError:
+        return False
+    return True
+
+
+def layout_command(job, layout):
+    """For tests of a layout's flags alone: `emit`, without the flags and refusals of what the model computes."""
+    return emit_legal(Problem.of(job), layout, {})
+
+
+EXPRESSIBLE = [name for name in TEXT_MODELS if is_stated(name)]
 
 
 def seeded(examples):
@@ -96,6 +113,11 @@ class Result:
     @property
     def json(self):
         return json.loads(self.out)
+
+    @property
+    def prose(self):
+        """All that was printed, on one line."""
+        return " ".join((self.out + self.err).split())
 
 
 def cli(*words):

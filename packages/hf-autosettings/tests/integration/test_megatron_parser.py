@@ -1,5 +1,6 @@
 """What `--emit megatron` prints, as a shell runs it and as Megatron-LM's own parser takes it."""
 
+import copy
 import json
 import math
 import os
@@ -12,9 +13,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from hf_autosettings import InputError, Job, Layout, Trials, emit, explain, load_model, read_script, search
+from hf_autosettings import InputError, Job, Layout, Trials, emit, load_model, read_script, search
 from hf_autosettings._frameworks.advice import limits_of
-from hf_autosettings._frameworks.megatron.flags import inexpressible
 from hf_autosettings._frameworks.megatron.script_edits import script_changes
 from hf_autosettings._frameworks.megatron.setting_flags import mlp_of
 from hf_autosettings._model.blocks.attention import Attention
@@ -29,7 +29,7 @@ from hf_autosettings._spec.layout import LAYOUT_COLUMNS, kept_choices
 from hf_autosettings._spec.pipeline_layout import read_chunks, write_chunks
 from hf_autosettings._trials.command import launch_of
 from megatron_plans import applied, as_flags_state_it, blocks_of, flags_in, random_plan
-from plan_kit import H100, as_a_script_states_it, cli, llama_job, stage_layers
+from plan_kit import EXPRESSIBLE, H100, as_a_script_states_it, cli, layout_command, llama_job, stage_layers
 
 WHEEL = os.environ.get("HF_TEST_MEGATRON")
 needs_parser = pytest.mark.skipif(
@@ -39,12 +39,12 @@ QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 VARIABLES = (QUEUES, "NCCL_GRAPH_REGISTER", "NVTE_CPU_OFFLOAD_V1", "PYTORCH_CUDA_ALLOC_CONF")
 README_JOB = ["--device", H100, "--devices", 64, "--global-batch", 512, "--seq-len", 8192]
 CONFIGS = built_in_configs()
-BIASED_EXPERTS = {**CONFIGS["mixtral-8x7b"], "attention_bias": True, "mlp_bias": True}
+BIASED_EXPERTS = {**CONFIGS["mixtral-8x7b"], "attention_bias": True, "mlp_bias": True, "router_bias": True}
 MODELS = [
-    *CONFIGS,
+    *EXPRESSIBLE,
     BIASED_EXPERTS,
-    {**CONFIGS["mixtral-8x7b"], "num_experts_per_tok": 1, "attention_bias": True},
-    {**CONFIGS["deepseek-v2"], "q_lora_rank": None},
+    {**CONFIGS["mixtral-8x7b"], "num_experts_per_tok": 1, "norm_topk_prob": False, "qkv_bias": True},
+    {**CONFIGS["deepseek-v2"], "q_lora_rank": None, "topk_method": "greedy"},
     {**CONFIGS["qwen3-30b-a3b"], "model_type": "qwen2_moe", "shared_expert_intermediate_size": 4096},
 ]
 
@@ -125,6 +125,7 @@ def understood_options(job, verdict):
         "fp8_weights": sharding["fp8_param_gather"],
         "optimizer": "adam-bf16-moments" if small_moments else args["optimizer"],
         "mtp_layers": args["mtp_num_layers"] or 0,
+        "fused_loss": "ce" if args["cross_entropy_loss_fusion"] else "none",
     }
     if args["num_experts"]:
         options |= {
@@ -243,10 +244,14 @@ def check(job, layout, verdict):
 
 @pytest.fixture(scope="module")
 def plans():
-    """Without the zero-bubble schedules, which are a fork's."""
+    """Without the zero-bubble schedules, which are a fork's, and the loss that this release refuses."""
     rng = random.Random(int(os.environ.get("HF_TEST_SEED", 0)))
     return [
-        random_plan(source, rng, never=lambda layout: "zb" in str(layout.schedule))
+        random_plan(
+            source,
+            rng,
+            never=lambda layout: "zb" in str(layout.schedule) or layout.fused_loss == "ce-in-place",
+        )
         for source in MODELS
         for _ in range(9 if load_model(source).experts else 3)
     ]
@@ -265,6 +270,7 @@ def test_the_sweep_varies_every_dimension(plans, commands):
         "reuse_fp32_param",
         "compile",
         "layers_impl",
+        "lora_rank",
     ]  # Megatron has none of these.
     words = {word for emitted in commands for word in emitted.arguments}
     assert words >= {
@@ -291,19 +297,24 @@ def test_every_command_reads_back_as_its_plan(plans, commands, tmp_path):
         setup = read_script(tmp_path / "launch.sh")
         assert as_flags_state_it(job, setup.layout) == as_flags_state_it(job, layout)
         assert (setup.devices, setup.notes) == (job.devices, ())
-        if not inexpressible(job.model):
+        if not (
+            job.model.experts and job.model.experts.router_bias
+        ):  # The reader leaves its few weights out.
             assert blocks_of(setup.model) == blocks_of(as_a_script_states_it(job))
+        # A command for the script's model computes what the script does.
+        again = emit(replace(job, model=setup.model), layout)
+        assert flags_in(again.arguments) == flags_in(emitted.arguments)
 
 
 @needs_parser
 def test_megatron_takes_the_top_picks_for_every_built_in_model(judged):
     picks = []
-    for name in CONFIGS:
+    for name in EXPRESSIBLE:
         devices = max(8, 2 ** math.ceil(math.log2(load_model(name).parameters / 1e9)))
         job = Job(name, device=H100, devices=devices, global_batch=2 * devices, seq_len=4096)
         for dtype in ("bf16", "fp8"):
             picks += [(job, each.layout) for each in search(job, top=1, dtype=dtype).layouts]
-    assert len(picks) == 2 * len(CONFIGS)
+    assert len(picks) == 2 * len(EXPRESSIBLE)
     for pick, verdict in zip(picks, judged([launched(emit(*pick).command) for pick in picks]), strict=True):
         check(*pick, verdict)
 
@@ -400,29 +411,69 @@ def test_what_megatron_cannot_run_is_neither_offered_nor_emitted(model, layout, 
 
 def test_mindspeed_gets_none_of_current_megatrons_flags():
     job = llama_job(BIASED_EXPERTS, framework="mindspeed", device="ascend-910b3")
-    command = emit(job, Layout(dp=64, zero=1)).command
+    command = layout_command(job, Layout(dp=64, zero=1)).command
     assert not [word for word in ("fsdp", "cross-entropy", "no-bias-dropout") if word in command]
 
 
-def test_the_memory_of_the_emitted_loss_is_stated():
-    job, layout = llama_job("gemma-2-9b"), Layout(dp=64, zero=1, recompute="full")
-    logits_gib = job.seq_len * load_model("gemma-2-9b").needs(Embedding).vocab / 2**30
-    (note,) = [note for note in emit(job, layout).notes if "fp32" in note]
-    # Four more bytes for each logit, and the allocator's share of them.
-    assert 4 * logits_gib <= float(note.split("takes ")[1].split()[0]) <= 5 * logits_gib
+def names(text):
+    """From each key of a config to Megatron's name for it, which follows a colon where it is another."""
+    return {word.partition(":")[0]: word.rpartition(":")[2] for word in text.split()}
 
 
-def test_a_layout_that_fits_only_with_the_refused_loss_is_named_and_not_emitted():
-    job = llama_job("gemma-2-9b")
-    plan = search(job, tp=1, pp=1, cp=1)
-    first = plan.layouts[0].layout
-    assert any(note.startswith("#1") and "fused loss" in note for note in plan.notes)
-    assert any("not to fit" in note for note in emit(job, first).notes)
-    pins = ["--tp", 1, "--pp", 1, "--cp", 1]
-    result = cli("search", *README_JOB, "--model", "gemma-2-9b", *pins, "--emit", "megatron", "--json").json
-    picked = Layout(**{name: result["layouts"][0][name] for name in LAYOUT_COLUMNS})
-    assert picked != first
-    assert result["emit"]["command"] == emit(job, picked).command
-    assert any("stays free" in note for note in emit(job, picked).notes)
-    assert explain(job, picked).candidate.headroom_gib > result["layouts"][0]["headroom_gib"] >= 0
-    assert any(str(first) in note for note in result["notes"])
+KEYS = names("""
+    num_hidden_layers:num_layers hidden_size vocab_size num_attention_heads num_key_value_heads:num_query_groups
+    rms_norm_eps:layernorm_epsilon layer_norm_epsilon:layernorm_epsilon initializer_range:init_method_std
+    attention_dropout rope_theta:rotary_base partial_rotary_factor:rotary_percent factor:rotary_scaling_factor
+    mscale mscale_all_dim beta_fast beta_slow q_lora_rank kv_lora_rank v_head_dim qk_nope_head_dim:qk_head_dim
+    qk_rope_head_dim:qk_pos_emb_head_dim index_n_heads:dsa_indexer_n_heads index_head_dim:dsa_indexer_head_dim
+    index_topk:dsa_indexer_topk linear_num_key_heads linear_num_value_heads linear_conv_kernel_dim
+    linear_key_head_dim linear_value_head_dim mamba_num_heads mamba_head_dim n_groups:mamba_num_groups
+    ssm_state_size:mamba_state_dim state_size:mamba_state_dim
+""")
+ROUTER_KEYS = names("""
+    num_experts:num_moe_experts n_routed_experts:num_moe_experts num_experts_per_tok:moe_router_topk
+    moe_intermediate_size:moe_ffn_hidden_size n_group:moe_router_num_groups topk_group:moe_router_group_topk
+    routed_scaling_factor:moe_router_topk_scaling_factor router_aux_loss_coef:moe_aux_loss_coeff
+""")
+# These need Transformer Engine or Mamba's kernels to be built, so their logits cannot be compared on a CPU.
+OTHER_FAMILIES = [
+    *(CONFIGS[name] for name in ("deepseek-v3.2", "qwen3-next-80b-a3b", "qwen3.5-9b", "qwen3.5-35b-a3b")),
+    *(CONFIGS[name] for name in ("nemotron-h-8b", "nemotron-3-super-120b-a12b")),
+    {**CONFIGS["kimi-k2"], "rope_scaling": CONFIGS["deepseek-v3"]["rope_scaling"]},
+    {"model_type": "mamba2", "num_hidden_layers": 4, "hidden_size": 512, "num_heads": 16, "vocab_size": 1024}
+    | {"head_dim": 64, "state_size": 64, "n_groups": 4},
+]
+
+
+@needs_parser
+@pytest.mark.parametrize("source", OTHER_FAMILIES, ids=lambda source: source["model_type"])
+def test_megatrons_parsed_config_is_the_source_config_key_by_key(judged, source):
+    family = source["model_type"].replace("kimi_k2", "deepseek_v3")  # It brings DeepSeek's code.
+    values = copy.deepcopy({**source, "model_type": family})
+    whole = pytest.importorskip("transformers").AutoConfig.for_model(**values).to_dict()
+    whole |= whole.get("rope_parameters") or {}
+    job = llama_job(source)
+    (verdict,) = judged([launched(emit(job, Layout(dp=64)).command)])
+    parsed = verdict["args"] | verdict["config"]
+    keys = {
+        key: name for key, name in (KEYS | (ROUTER_KEYS if job.model.experts else {})).items() if key in whole
+    }
+    assert len(keys) >= 7
+    # Megatron leaves groups and factors of 1 unset.
+    assert {key: 1 if parsed[name] is None else parsed[name] for key, name in keys.items()} == {
+        key: whole[key] for key in keys
+    }
+    assert parsed["untie_embeddings_and_output_weights"] != whole["tie_word_embeddings"]
+    assert parsed["layernorm_zero_centered_gamma"] == family.startswith("qwen3")
+    assert parsed["normalization"] == "RMSNorm"
+    if family != "mamba2":
+        is_squared = whole.get("mlp_hidden_act") == "relu2"
+        assert (parsed["activation_func"], parsed["gated_linear_unit"]) == (
+            ("squared_relu", False) if is_squared else (whole["hidden_act"], True)
+        )
+    if job.model.experts:
+        is_biased = not family.startswith("qwen3")
+        router = [
+            parsed[f"moe_router_{name}"] for name in ("score_function", "enable_expert_bias", "pre_softmax")
+        ]
+        assert router == ["sigmoid" if is_biased else "softmax", is_biased, False]

@@ -1,5 +1,6 @@
 """What `--emit torchtitan` and `--emit deepspeed` print, as those frameworks' own parsers take it."""
 
+import ast
 import json
 import os
 import random
@@ -13,7 +14,11 @@ import pytest
 from hf_autosettings import emit
 from hf_autosettings._frameworks.chunks import planned_chunks
 from hf_autosettings._frameworks.torchtitan import FLAGS_RELEASE, RECIPE_RELEASE
+from hf_autosettings._frameworks.torchtitan_flavors import FLAVORS, flavor_model
+from hf_autosettings._model.arithmetic import arithmetic_of
+from hf_autosettings._model.blocks.embedding import Embedding
 from megatron_plans import random_plan
+from plan_kit import is_stated, layout_command
 
 WHEELS = os.environ.get("HF_TEST_TORCHTITAN")
 needs_torchtitan = pytest.mark.skipif(
@@ -31,7 +36,7 @@ def plans(framework):
 
 
 def launch_of(job, layout):
-    emitted = emit(job, layout)
+    emitted = emit(job, layout) if is_stated(job.model, job.framework) else layout_command(job, layout)
     return {
         "words": emitted.arguments,
         "config": emitted.config,
@@ -111,3 +116,48 @@ def test_the_trainer_and_deepspeed_take_every_layout_as_planned(tmp_path):
         assert verdict.pop("global_batch") == job.global_batch
         assert verdict.pop("grad_dtype") == ("fp32" if layout.grad_dtype == "fp32" else layout.dtype)
         assert verdict == {name: getattr(layout, name) for name in verdict}
+
+
+def flavor_arguments(family, flavor):
+    """Read from the source, since importing a model needs its kernels."""
+    folder = Path(WHEELS, FLAGS_RELEASE, "torchtitan/models", family)
+    found = {}
+    for node in ast.walk(ast.parse((folder / "model/args.py").read_text())):
+        if isinstance(node, ast.AnnAssign) and isinstance(node.value, ast.Constant):
+            found[node.target.id] = node.value.value
+    for node in ast.walk(ast.parse((folder / "__init__.py").read_text())):
+        for key, call in zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ():
+            keywords = [
+                each for each in ast.walk(call) if isinstance(each, ast.keyword) and key.value == flavor
+            ]
+            found |= {each.arg: each.value.value for each in keywords if isinstance(each.value, ast.Constant)}
+    return found
+
+
+@needs_torchtitan
+@pytest.mark.parametrize("flavor", FLAVORS)
+def test_each_flavor_is_the_model_in_torchtitans_code(flavor):
+    theirs, model = flavor_arguments(*flavor.split()), flavor_model(flavor, 8192)
+    found, embedding, experts = arithmetic_of(model), model.needs(Embedding), model.experts
+    ours = {
+        "dim": model.hidden,
+        "n_layers": model.layers,
+        "hidden_dim": model.mlp.ffn,
+        "inter_dim": model.mlp.ffn,
+    }
+    ours |= {"n_heads": model.attention.heads, "n_kv_heads": model.attention.kv_heads}
+    ours |= {
+        "vocab_size": embedding.vocab,
+        "enable_weight_tying": embedding.tied,
+        "norm_eps": found.norm_epsilon,
+    }
+    ours |= {"rope_theta": found.rotary.base} | dict.fromkeys(
+        ("rope_factor", "scaling_factor"), found.rotary.factor
+    )
+    if experts:
+        ours |= {"num_experts": experts.count, "top_k": experts.active, "moe_inter_dim": experts.ffn}
+        ours |= {"score_func": found.router.scores, "route_norm": found.router.renormalizes}
+        ours |= {"route_scale": found.router.scale, "num_limited_groups": found.router.chosen_groups}
+    shared = ours.keys() & theirs.keys()
+    assert len(shared) >= 8
+    assert {key: ours[key] for key in shared} == {key: theirs[key] for key in shared}

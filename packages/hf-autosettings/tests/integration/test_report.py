@@ -132,13 +132,13 @@ def test_it_opens_on_the_terminals_answer_with_its_cost(page, llama):
         assert days == pytest.approx(best["failures"][way]["days"], rel=0.005)
 
 
-def test_tight_layouts_are_marked_and_a_note_points_at_their_number(page, llama):
-    rows = {row["#"]: row for row in table(page)}
-    (note,) = (note for note in llama[1]["notes"] if "#" in note)
+def test_tight_layouts_are_marked_and_a_note_says_what_avoiding_them_costs(page, llama):
+    rows = table(page)
+    (note,) = (note for note in llama[1]["notes"] if "fits at all" in note)
     assert note in page.inner_text("#notes")
-    for named in re.findall(r"#(\d+)", note):
-        assert re.search("tight|may not fit", rows[named]["free GiB"])
-    assert not any("tight" in row["free GiB"] for row in rows.values() if number(row["free GiB"]) > 3.3)
+    assert "tight" not in rows[0]["free GiB"]
+    assert {"tight" in row["free GiB"] for row in rows if number(row["free GiB"]) < 3.1} == {True}
+    assert not any("tight" in row["free GiB"] for row in rows if number(row["free GiB"]) > 3.3)
 
 
 @on_each_screen

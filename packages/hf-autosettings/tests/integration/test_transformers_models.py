@@ -8,9 +8,11 @@ from functools import cache
 import pytest
 
 from hf_autosettings import InputError, load_model
+from hf_autosettings._model.arithmetic import arithmetic_of, checked_families
 from hf_autosettings._model.blocks.attention import Attention
 from hf_autosettings._model.config import LAYER_COUNT
 from hf_autosettings._model.families import family_of
+from hf_autosettings._model.unread import mentions
 
 transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -201,3 +203,16 @@ def test_a_vision_encoder_is_counted_with_its_language_model(model_type):
     saved, count = built(model_type, {}, transformers.AutoModelForImageTextToText)
     model = load_model(saved | {"architectures": ["ForConditionalGeneration"]})
     assert model.vision and model.parameters == pytest.approx(count, rel=1e-3)
+
+
+@pytest.mark.parametrize("model_type", sorted(set(checked_families()) - {"kimi_k2"}))
+def test_what_a_config_leaves_out_is_computed_as_transformers_does(model_type):
+    config = transformers.AutoConfig.for_model(model_type, **COMPLETED.get(model_type, {}))
+    whole = json.loads(config.to_json_string())
+    telling = "act activation eps epsilon rope theta rotary dropout pdrop initializer aux group topk scaling multiplier"
+    sizes = {
+        key: value for key, value in whole.items() if key == "qk_rope_head_dim" or not mentions(key, telling)
+    }
+    found = arithmetic_of(load_model(whole))
+    assert arithmetic_of(load_model(sizes)) == found
+    assert not found.unread or model_type in ("gemma2", "gpt_neox", "granite", "granitemoe")

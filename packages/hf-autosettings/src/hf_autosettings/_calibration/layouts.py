@@ -165,6 +165,9 @@ def layouts_of(
     values |= {
         name: np.where(values[name] == BLANK, default, values[name]) for name, default in usual.items()
     }
+    values["fused_loss"] = np.where(
+        values["fused_loss"], values["fused_loss"], encode("fused_loss", framework.tabled_loss)
+    )
     cluster = cluster_of(
         device, values["devices_per_node"], values["node_network_gbps"], values["nvlink_domain"]
     )

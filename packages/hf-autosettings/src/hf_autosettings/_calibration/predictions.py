@@ -28,7 +28,8 @@ class Predictions(Estimates):
 
 def estimate_table(table: Table, profile_of: Callable[[Batch], Profile]) -> Predictions:
     time_s, allocated_gib, needed_gib = np.full((3, len(table)), np.nan)
-    whole = Predictions(time_s, allocated_gib, needed_gib, np.zeros(len(table), dtype=bool), {})
+    fits, safe = np.zeros((2, len(table)), dtype=bool)
+    whole = Predictions(time_s, allocated_gib, needed_gib, fits, safe, {})
 
     def fill(rows: object, part: Estimates) -> None:
         for name, column in vars(part).items():
@@ -70,8 +71,10 @@ def _best_completion(batch: Batch, at: int, names: list[str], profile: Profile) 
             devices=one.devices.item(),
             framework=batch.framework.name,
             profile=profile,
+            min_free_gib=0,  # Published runs are tuned to the edge.
             **columns,
         )
-        return evaluate_best(Problem.of(job), pins, top=1)
+        best = evaluate_best(Problem.of(job), pins, top=1)
     except InputError:
         return None
+    return best.picks if best else None

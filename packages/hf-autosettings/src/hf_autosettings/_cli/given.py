@@ -101,7 +101,7 @@ def job_of(args: Namespace, name: str) -> tuple[Job, "Setup | None"]:
         raise InputError(f"the job needs {flags}. Give them, or --from-script FILE.")
     extras = {
         name: getattr(args, name)
-        for name in ("node_network_gbps", "nvlink_domain", "images_per_sequence", "profile")
+        for name in ("node_network_gbps", "nvlink_domain", "images_per_sequence", "profile", "min_free_gib")
     }
     return Job(device=device, **given, **extras), setup
 

@@ -11,7 +11,7 @@ from importlib import import_module
 
 from hf_autosettings._cli.options import build_parser
 from hf_autosettings._cli.output import Output, check_output_file
-from hf_autosettings._cli.text import printable
+from hf_autosettings._cli.text import fitted, printable
 from hf_autosettings._input.errors import InputError, PlanningError
 
 _MODULES = {"search": "planning", "explain": "planning", "profile": "planning", "diagnose": "logs"}
@@ -30,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         check_output_file(args)
         output = getattr(commands, args.action)(args)
         if output.aside:
-            print(printable(output.aside), end="\n\n" if output.status == 0 else "\n", file=sys.stderr)
+            print(
+                fitted(printable(output.aside)), end="\n\n" if output.status == 0 else "\n", file=sys.stderr
+            )
         _show(output, args.json)
     except PlanningError as error:
         print(f"hf-autosettings: {printable(error)}", file=sys.stderr)

@@ -163,7 +163,7 @@ def _job_options(parser: argparse.ArgumentParser) -> None:
         "--device",
         required=True,
         metavar="NAME[,NAME...]",
-        help="one of `hf-autosettings devices`, or a device file; a search compares several",
+        help="one of `hf-autosettings devices`, a short name such as h100, or a device file; a search compares several",
     )
     add("--devices", type=_counts, metavar="N[,N...]", help="how many; a search compares several counts")
     add("--global-batch", type=int, metavar="N", help="sequences a step")
@@ -171,6 +171,12 @@ def _job_options(parser: argparse.ArgumentParser) -> None:
     add("--framework", help="megatron, mindspeed, torch, torchtitan, deepspeed, fsdp, nanotron or aa-scaling")
     _cluster_options(add)
     add("--images-per-sequence", type=int, metavar="N", help="for a vision-language model (default 1)")
+    add(
+        "--min-free-gib",
+        type=float,
+        metavar="X",
+        help="memory that a pick must leave free (default 4%% of the device's); 0 asks for the fastest that fits at all",
+    )
     add(
         "--from-script",
         metavar="FILE",
@@ -208,7 +214,7 @@ def _pin_options(parser: argparse.ArgumentParser) -> None:
         bare: dict[str, Any] = {"nargs": "?", "const": ["1"]} if isinstance(about.values, Switch) else {}
         # Megatron's notation has commas of its own.
         listed = (lambda text: [text]) if name == "pipeline_layout" else lambda text: text.split(",")
-        add(f"--{name.replace('_', '-')}", type=listed, metavar=about.values.metavar, **bare)
+        add(f"--{name.replace('_', '-')}", type=listed, metavar=about.values.metavar, help=about.help, **bare)
 
 
 def _search_options(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,10 @@ from hf_autosettings._cli import given, run_text, sizes, text
 from hf_autosettings._cli.output import Output
 from hf_autosettings._frameworks import advice
 from hf_autosettings._input.errors import InputError
+from hf_autosettings._input.notes import cautions_in
 from hf_autosettings._search.failures import assumptions
 from hf_autosettings._search.job import Job
+from hf_autosettings._search.pins import read_pins
 from hf_autosettings._search.results import Plan
 from hf_autosettings._search.size_choice import OutOfReach
 from hf_autosettings._trials.settings import Trials
@@ -38,6 +40,10 @@ def search(args: Namespace) -> Output:
     pins = given.search_pins(args, job, setup)
     if args.dist_train:
         return _split(args, job, setup, pins)
+    if args.emit:  # Before a search, which may take trials.
+        from hf_autosettings._frameworks.emit import statement_of
+
+        statement_of(job, any(read_pins(pins).get("lora_rank", ())))
     if given.chooses_size(args):
         try:
             plan = sizes.chosen(args, job, setup, runs[0])
@@ -90,16 +96,20 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.
             noted, args.report, budget=run.budget, failures=run.failures, yours=yours, changes=changes
         )
         parts.append(f"Wrote {args.report}.")
-    document["notes"] = notes
+    document |= {"notes": notes, "warnings": cautions_in(notes)}
 
     failure = str(plan.shortfall or "")
     if args.type != "white" and not (failure or (best and best.measured)):
         failure = "No trial gave a step time."
     if args.emit and best:
-        emitted = advice.emit_best(plan)
-        aside = text.with_notes([*parts, failure], [*notes, *emitted.notes])
+        emitted = api.emit(plan.job, best)
+        nodes = " Run it on every node, with MASTER_ADDR set to the first." * (
+            "MASTER_ADDR" in emitted.command
+        )
+        aside = text.with_notes([*parts, failure], dict.fromkeys([*notes, *emitted.notes]))
+        aside += f"\n\nAdd your data, tokenizer and learning rate to the command.{nodes}"
         return Output(
-            document | {"emit": asdict(emitted)},
+            document | {"emit": asdict(emitted) | {"warnings": cautions_in(emitted.notes)}},
             emitted.command,
             failure if args.json else aside,
             bool(failure),

@@ -8,12 +8,13 @@ import hf_autosettings as api
 from hf_autosettings._cli import given, run_text, text
 from hf_autosettings._cli.output import Output
 from hf_autosettings._cli.run_text import Size
-from hf_autosettings._frameworks import advice
+from hf_autosettings._input.notes import cautions_in
 from hf_autosettings._search.builder import NoLegalLayout
 from hf_autosettings._search.failures import assumptions
 from hf_autosettings._search.job import Job
+from hf_autosettings._search.notes import notes_of
 from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import Plan, notes_of, space_of
+from hf_autosettings._search.results import Plan
 from hf_autosettings._search.size_choice import Limits, OutOfReach, cheapest_within, plan_within
 
 if TYPE_CHECKING:
@@ -21,10 +22,7 @@ if TYPE_CHECKING:
 
 
 def white_search(args: Namespace, job: Job, setup: "Setup | None") -> Plan:
-    pins = given.search_pins(args, job, setup)
-    if args.emit or advice.has_fp32_logits(setup):
-        return advice.search_to_emit(job, args.top, pins)
-    return api.search(job, top=args.top, **pins)
+    return api.search(job, top=args.top, **given.search_pins(args, job, setup))
 
 
 def chosen(args: Namespace, job: Job, setup: "Setup | None", run: given.Run) -> Plan:
@@ -59,7 +57,7 @@ def compare(args: Namespace, names: list[str], runs: list[given.Run]) -> Output:
         "model": {"name": job.model.name, "parameters": job.model.parameters},
         "sizes": [size.document for size in sizes],
         **run_text.winners(sizes),
-        **({"notes": of_script} if of_script else {}),
+        **({"notes": of_script, "warnings": cautions_in(of_script)} if of_script else {}),
     }
     # Under a limit on the cost alone, each type spends about all of it.
     judged_by = (
@@ -85,9 +83,9 @@ def no_answer(job: Job, devices: int | None, error: Exception) -> dict[str, Any]
 
 def _notes(plan: Plan) -> list[str]:
     """Those on its best layout, under its size's name. The plan's own number layouts that a list does not show."""
-    problem, job = space_of(plan).problem, plan.job
-    usual, general = notes_of(problem, plan.layouts), notes_of(problem)
+    problem, job = Problem.of(plan.job), plan.job
+    usual, general = notes_of(problem, plan.layouts, plan.fastest), notes_of(problem)
     of_best = [note for note in notes_of(problem, plan.layouts[:1]) if note not in general]
     return [note for note in plan.notes if note not in usual] + [
-        f"{job.devices} x {job.device.name}: {note}" for note in of_best
+        type(note)(f"{job.devices} x {job.device.name}: {note}") for note in of_best
     ]

@@ -1,8 +1,10 @@
 """Results as text for a terminal."""
 
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hf_autosettings._input.notes import Caution
 from hf_autosettings._search.cluster_sizes import Budget
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.results import Candidate, Plan
@@ -12,25 +14,43 @@ if TYPE_CHECKING:
     from hf_autosettings._search.explain import Explanation
     from hf_autosettings._search.vision_split import SplitPlan
 
+WIDTH = 120
+_FIRST_TO_GIVE_WAY = ("options", "TFLOP/s", "tokens/s", "peak GiB", "MFU")
+
 
 def printable(text: object) -> str:
     """Names come from users' files, and must not steer the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in str(text))
 
 
-def table(rows: Sequence[Mapping[str, object]]) -> str:
-    """Columns that are blank in every row are left out."""
-    header = [
-        name
-        for name in dict.fromkeys(name for row in rows for name in row)
-        if any(row.get(name, "") != "" for row in rows)
-    ]
-    cells = [header, *([str(row.get(name, "")) for name in header] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in cells
+def wrapped(text: str, first: str = "", rest: str = "") -> str:
+    """Flags and paths stay whole, so that they can be copied."""
+    return textwrap.fill(
+        text,
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> str:
+    """Columns that are blank in every row are left out. Those that do not fit go under their rows."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: [str(row.get(name, "")) for row in rows] for name in names}
+    widths = {name: max(map(len, [name, *cells])) + 2 for name, cells in columns.items() if any(cells)}
+    below = []
+    for name in (*_FIRST_TO_GIVE_WAY, *reversed(list(widths)[1:])):
+        if sum(widths.values()) - 2 > WIDTH and widths.pop(name, 0):
+            below.append(name)
+    lines = ["".join(name.ljust(width) for name, width in widths.items())]
+    for at in range(len(rows)):
+        lines.append("".join(columns[name][at].ljust(width) for name, width in widths.items()))
+        cells = {name: columns[name][at] for name in columns if name in below}
+        rest = (cell if name == "options" else f"{name} {cell}" for name, cell in cells.items() if cell)
+        lines.append(wrapped(", ".join(rest), "   ", "   "))
+    return "\n".join(line.rstrip() for line in lines if line)
 
 
 def billions(count: int) -> str:
@@ -52,7 +72,7 @@ def _layout_cells(layout: Layout) -> dict[str, object]:
     options += [
         f"{name} {value}" if value is not True else name
         for name, value in options_of(layout).items()
-        if not DIMENSIONS[name].tags
+        if not DIMENSIONS[name].tags and (name, value) not in (("fused_loss", "ce"), ("fused_loss", "none"))
     ]
     if layout.recompute_layers:
         cells["recompute"] = f"{layout.recompute_layers}/chunk"
@@ -91,7 +111,16 @@ def candidate_cells(candidate: Candidate, budget: Budget | None = None) -> dict[
 
 
 def with_notes(parts: Iterable[object], notes: Iterable[str]) -> str:
-    return "\n\n".join(str(part) for part in (*parts, "\n".join(f"Note: {note}" for note in notes)) if part)
+    """Warnings come last, where they are seen."""
+    lines = [
+        wrapped(note, "WARNING: " if isinstance(note, Caution) else "Note: ", "  ")
+        for note in sorted(notes, key=lambda note: isinstance(note, Caution))
+    ]
+    return "\n\n".join(fitted(str(part)) for part in (*parts, "\n".join(lines)) if part)
+
+
+def fitted(text: str) -> str:
+    return "\n".join(line if len(line) <= WIDTH else wrapped(line, "", "  ") for line in text.split("\n"))
 
 
 def plan_text(plan: Plan, budget: Budget | None) -> list[object]:

@@ -25,6 +25,7 @@ class Estimates:
     allocated_gib: Array
     needed_gib: Array
     fits: Array
+    safe: Array  # It fits, with the cost model's margins.
 
 
 @dataclass(frozen=True)
@@ -33,36 +34,50 @@ class CostModel:
     device: Device
     framework: Framework
     constants: Constants
+    free_gib: float = 0.0  # What a safe layout leaves.
+    imbalance: float = 1.0  # Of the routing, at which a safe layout still fits.
 
     def workload(self, layouts: Layouts, every_stage: bool = False) -> Workload:
         return Workload(self.model, self.device, self.framework, layouts, every_stage)
 
     def estimate(self, layouts: Layouts) -> Estimates:
         time_s, allocated_gib, needed_gib = np.empty((3, len(layouts)))
+        safe = np.empty(len(layouts), dtype=bool)
         for rows, load in self._batches(layouts):
             memory = memory_of(load, self.constants)
             allocated_gib[rows], needed_gib[rows] = memory.allocated_gib, memory.needed_gib
+            safe[rows] = self._is_safe(memory.needed_gib, load.routed_unevenly(self.imbalance))
             time_s[rows] = step_time_of(load, self.constants).total_s
-        return Estimates(time_s, allocated_gib, needed_gib, needed_gib <= self.device.memory_gib)
+        return Estimates(time_s, allocated_gib, needed_gib, needed_gib <= self.device.memory_gib, safe)
 
-    def fits(self, layouts: Layouts) -> Array:
-        fits = np.empty(len(layouts), dtype=bool)
+    def is_safe(self, layouts: Layouts) -> Array:
+        safe = np.empty(len(layouts), dtype=bool)
         for rows, load in self._batches(layouts):
-            fits[rows] = memory_of(load, self.constants).needed_gib <= self.device.memory_gib
-        return fits
+            needed_gib = memory_of(load, self.constants).needed_gib
+            safe[rows] = self._is_safe(needed_gib, load.routed_unevenly(self.imbalance))
+        return safe
 
-    def fewest_recomputed(self, layouts: Layouts, enough: Array) -> Array:
-        """The least `recompute_layers` above 0 with which each layout fits, given a number that is enough."""
+    def fewest_recomputed(self, layouts: Layouts, enough: Array, safely: Array) -> Array:
+        """The fewest recomputed layers of a chunk with which each layout fits, or is safe, given enough."""
         fewest = enough.copy()
         for rows, load in self._batches(layouts):
-            too_few = np.zeros_like(fewest[rows])
-            while np.any(fewest[rows] - too_few > 1):
+            too_few, uneven = np.full_like(fewest[rows], -1), load.routed_unevenly(self.imbalance)
+            while np.any(is_open := fewest[rows] - too_few > 1):
                 middle = (too_few + fewest[rows] + 1) // 2
-                fits = (
-                    memory_of(load.recomputing(middle), self.constants).needed_gib <= self.device.memory_gib
+                needed_gib = memory_of(load.recomputing(middle), self.constants).needed_gib
+                safe = self._is_safe(needed_gib, uneven and uneven.recomputing(middle))
+                will_do = np.where(safely[rows], safe, needed_gib <= self.device.memory_gib) | ~is_open
+                fewest[rows], too_few = (
+                    np.where(will_do, middle, fewest[rows]),
+                    np.where(will_do, too_few, middle),
                 )
-                fewest[rows], too_few = np.where(fits, middle, fewest[rows]), np.where(fits, too_few, middle)
         return fewest
+
+    def _is_safe(self, needed_gib: Array, uneven: Workload | None) -> Array:
+        safe = needed_gib + self.free_gib <= self.device.memory_gib
+        if uneven and safe.any():
+            safe &= memory_of(uneven, self.constants).needed_gib <= self.device.memory_gib
+        return safe
 
     def _batches(self, layouts: Layouts) -> Iterator[tuple[slice, Workload]]:
         # Freeing one large block makes glibc keep freed memory, instead of faulting in every temporary anew.

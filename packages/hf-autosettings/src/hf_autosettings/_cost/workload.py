@@ -11,9 +11,10 @@ from hf_autosettings._cost.meshes import Meshes
 from hf_autosettings._cost.parameter_state import ParameterState, parameter_state
 from hf_autosettings._cost.pipelines import Pipelines
 from hf_autosettings._cost.stages import Stages, stages_of
+from hf_autosettings._model.blocks.experts import Experts
 from hf_autosettings._model.model import Model
-from hf_autosettings._model.stack import work_of
-from hf_autosettings._model.work import Shard
+from hf_autosettings._model.stack import Blocks, module_work, work_of
+from hf_autosettings._model.work import Shard, Work
 from hf_autosettings._spec.columns import CLUSTER_COLUMNS, Amount, Array, Layouts, distinct
 from hf_autosettings._spec.constants import Constants
 from hf_autosettings._spec.device import Device
@@ -91,6 +92,7 @@ class Workload:
             document_len=cases.mean_document_len.astype(float),
             expert_load=_expert_load(cases),
             dispatcher=cases.moe_dispatcher,
+            loss=cases.fused_loss,
             recomputed=cases.recompute_modules,
             offloaded=OFFLOADED.split(cases.offload_layers)[1],
             graphed=cases.cuda_graphs,
@@ -98,14 +100,22 @@ class Workload:
         )
         stack = model.stack
         self.front, self.back = work_of(stack.front, self.shard), work_of(stack.back, self.shard)
-        self.kinds = [work_of(blocks, self.shard) for blocks in stack.kinds]
+        self._work_of_block: dict[int, Work] = {}
+        self.kinds = [self._layer(blocks) for blocks in stack.kinds]
         self.kind_totals: list[Amount] = [stack.kind_of_layer.count(kind) for kind in range(len(self.kinds))]
         self.has_mtp = bool(cases.mtp_layers.any())
         if self.has_mtp:  # One more kind, and for each such layer one more pass through the shared head.
-            self.kinds.append(work_of(model.mtp, self.shard))
+            self.kinds.append(self._layer(model.mtp))
             self.kind_totals.append(cases.mtp_layers)
             self.back = replace(self.back.times(1 + cases.mtp_layers), parameters=self.back.parameters)
         self.has_experts = any(np.any(kind.expert_parameters) or np.any(kind.ep_bytes) for kind in self.kinds)
+
+    def _layer(self, blocks: Blocks) -> Work:
+        """Kinds of layer have most of their blocks in common."""
+        for block in blocks:
+            if id(block) not in self._work_of_block:
+                self._work_of_block[id(block)] = module_work(block, self.shard)
+        return sum((self._work_of_block[id(block)] for block in blocks), Work())
 
     def network(self, rows: Layouts, constants: Constants) -> Network:
         return network_of(
@@ -128,10 +138,30 @@ class Workload:
         )
 
     def recomputing(self, layers: Array) -> "Workload":
-        """With other `recompute_layers`, on which nothing else here depends."""
+        """With this many layers of each chunk recomputed, which may be none. Good only for the memory."""
         other = copy.copy(self)
-        other.stages, other.layouts = self.stages, self.layouts.with_columns(recompute_layers=layers)
-        vars(other).pop("recomputed", None)
+        other.stages = self.stages
+        vars(other)["recomputed"] = np.minimum(
+            layers * self.layouts.vpp / np.maximum(self.stages.layers, 1), 1
+        )
+        return other
+
+    def routed_unevenly(self, imbalance: float) -> "Workload | None":
+        """With this imbalance wherever dropless experts have no stated one. None if that is nowhere."""
+        cases, unstated = self.cases, self.cases.routing_imbalance == 1000
+        load = _expert_load(
+            cases.with_columns(
+                routing_imbalance=np.where(unstated, imbalance * 1000, cases.routing_imbalance)
+            )
+        )
+        if not np.any(load > self.shard.expert_load):
+            return None
+        other = copy.copy(self)
+        other.shard = replace(self.shard, expert_load=load)
+        layers = [*self.model.stack.kinds, *[self.model.mtp] * self.has_mtp]
+        routed = {id(block) for blocks in layers for block in blocks if isinstance(block, Experts)}
+        other._work_of_block = {key: work for key, work in self._work_of_block.items() if key not in routed}
+        other.kinds = list(map(other._layer, layers))
         return other
 
     def in_all_layers(self, amounts: Sequence[Amount]) -> Amount:

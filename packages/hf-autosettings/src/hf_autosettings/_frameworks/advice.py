@@ -1,19 +1,16 @@
-"""Planning that starts from a user's script, or ends in a command."""
+"""Planning that starts from a user's script."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from hf_autosettings._frameworks.emit import Emitted, emit_for
 from hf_autosettings._frameworks.megatron.edits import flag_changes
 from hf_autosettings._frameworks.megatron.kept_flags import demands
 from hf_autosettings._frameworks.megatron.script_edits import as_script, script_changes
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._search.explain import Explanation, explain
 from hf_autosettings._search.job import Job
-from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import Plan, overflowing_as_emitted, space_of
-from hf_autosettings._search.search import solve
+from hf_autosettings._search.results import Candidate, Plan
 from hf_autosettings._spec.device import Device
 from hf_autosettings._spec.framework import load_framework
 from hf_autosettings._spec.layout import DIMENSIONS, Layout, kept_choices, options_of
@@ -98,11 +95,17 @@ def compare(
     job, best = plan.job, next(iter(plan.layouts), None)
     theirs = job if job.framework in _SCRIPT_FRAMEWORKS else replace(job, framework="megatron")
     yours = explain(theirs, _rescaled(setup.layout, job.devices), against=best)
-    if not best or theirs is not job:
+    if not best or theirs is not job or _is_faster(yours, best):
         return yours, []
     if not flags:
         return yours, flag_changes(job, yours.layout, best.layout)
     return yours, script_changes(as_script(flags), job, yours.layout, best.layout)
+
+
+def _is_faster(yours: Explanation, best: Candidate) -> bool:
+    """A pick gives up some speed for safety, which a script that already runs has no need of."""
+    own = yours.candidate
+    return bool(own and not yours.problems and own.headroom_gib >= 0 and own.step_time_s < best.step_time_s)
 
 
 def compare_with_best(setup: "Setup", plan: Plan) -> tuple[Explanation, list[str]]:
@@ -118,29 +121,6 @@ def _rescaled(layout: Layout, devices: int) -> Layout:
     # A script states the number of groups, so their size follows the replicas.
     group = layout.zero_group and max(layout.zero_group * dp // layout.dp, 1)
     return replace(layout, dp=dp, zero_group=group)
-
-
-def has_fp32_logits(setup: "Setup | None") -> bool:
-    """Only Transformer Engine's loss works in place, and a script must ask for it."""
-    return setup is not None and own_flags(setup).get("cross_entropy_fusion_impl") != "te"
-
-
-def search_to_emit(job: Job, top: int, pins: Mapping[str, Any]) -> Plan:
-    """A plan whose best layout fits under the command that is emitted for it."""
-    problem = Problem.of(job)
-    plan = solve(problem, top, pins)
-    if not overflowing_as_emitted(problem, plan.layouts[:1]):
-        return plan
-    why = (
-        f"The figures count the fp32 logits of current Megatron's loss, with which {plan.layouts[0].layout} "
-        "does not fit. A search with neither --emit nor a script counts 16-bit logits, and puts that layout first."
-    )
-    plan = solve(problem.as_emitted(), top, pins)
-    return replace(plan, notes=(*plan.notes, why))
-
-
-def emit_best(plan: Plan) -> Emitted:
-    return emit_for(space_of(plan).problem, plan.layouts[0].layout)
 
 
 def own_flags(setup: "Setup") -> Mapping[str, Any]:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from hf_autosettings._frameworks.words import Flags
+from hf_autosettings._input.notes import Caution
 from hf_autosettings._search.job import Job
 from hf_autosettings._spec.layout import Layout
 
-CONFIG_FILE = "ds_config.json"
+CONFIG_FILE, PEFT_FILE = "ds_config.json", "lora_config.json"
 _TRAINER_OPTIMIZERS = {"adamw": "adamw_torch", "sgd": "sgd"}
 
 
@@ -31,6 +32,13 @@ def config(job: Job, layout: Layout) -> dict[str, Any]:
     return settings
 
 
+def peft(layout: Layout) -> dict[str, Any] | None:
+    """The arguments of peft's `LoraConfig`. As the cost model has it, each matmul of a layer gets an adapter."""
+    if not layout.lora_rank:
+        return None
+    return {"task_type": "CAUSAL_LM", "r": layout.lora_rank, "target_modules": "all-linear"}
+
+
 def _accumulation(job: Job, layout: Layout) -> int:
     return job.global_batch // (layout.dp * layout.micro_batch)
 
@@ -48,6 +56,10 @@ def trainer_flags(job: Job, layout: Layout) -> Flags:
 
 
 def notes(layout: Layout) -> Iterator[str]:
-    yield "The script's flags are those of the transformers Trainer."
+    if layout.lora_rank:
+        yield Caution(
+            "Your script must add the adapters, or it trains every weight: "
+            f"model = peft.get_peft_model(model, peft.LoraConfig(**json.load(open({PEFT_FILE!r}))))"
+        )
     if layout.offload_optimizer and layout.optimizer not in ("adam", "adamw"):
         yield f"Your script must build the optimiser {layout.optimizer}, which then runs on the CPU without DeepSpeed's kernel."

@@ -9,13 +9,17 @@ from typing import Any, NamedTuple
 from hf_autosettings._frameworks import deepspeed, torchtitan
 from hf_autosettings._frameworks.megatron import hybrid, mindspeed_llm
 from hf_autosettings._frameworks.megatron import layout_flags as megatron
-from hf_autosettings._frameworks.megatron.flags import model_flags
+from hf_autosettings._frameworks.megatron.arithmetic_flags import Part, arithmetic_parts
+from hf_autosettings._frameworks.megatron.flags import inexpressible, model_flags
 from hf_autosettings._frameworks.megatron.notes import notes as megatron_notes
 from hf_autosettings._frameworks.megatron.pipeline_flags import empty_slots
+from hf_autosettings._frameworks.megatron.script_arithmetic import script_parts
 from hf_autosettings._frameworks.megatron.setting_flags import kernel_flags
 from hf_autosettings._frameworks.notes import requirements, unstated
-from hf_autosettings._frameworks.words import as_words
+from hf_autosettings._frameworks.torchtitan_flavors import flavor_of
+from hf_autosettings._frameworks.words import Flags, as_words
 from hf_autosettings._input.errors import InputError
+from hf_autosettings._input.notes import Caution
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.results import Candidate
@@ -32,6 +36,7 @@ class Emitted:
     config: dict[str, Any] | None  # DeepSpeed's config, or the fields of a torchtitan recipe.
     command: str  # Shell text with the hf-spawn line.
     notes: tuple[str, ...]
+    peft: dict[str, Any] | None = None  # Under DeepSpeed with LoRA: the arguments of `LoraConfig`.
 
 
 def layout_arguments(job: Job, layout: Layout) -> list[str]:
@@ -40,25 +45,50 @@ def layout_arguments(job: Job, layout: Layout) -> list[str]:
 
 
 def emit(job: Job, layout: Layout | Candidate) -> Emitted:
-    """For the job's framework. A layout that it cannot run is an error."""
-    return emit_for(Problem.of(job), layout.layout if isinstance(layout, Candidate) else layout)
-
-
-def emit_for(problem: Problem, layout: Layout) -> Emitted:
-    job = problem.job
-    if job.framework not in EMITTERS:
-        raise InputError(
-            f"there are no flags to emit for {job.framework}. Plan for one of {', '.join(EMITTERS)}."
-        )
+    """For the job's framework. A model that it cannot state, or a layout that it cannot run, is an error."""
+    problem, layout = Problem.of(job), layout.layout if isinstance(layout, Candidate) else layout
+    stated = statement_of(job, bool(layout.lora_rank))
     if problems := broken_rules(problem, layout):
         raise InputError(f"{job.framework} cannot run {layout}: {'; '.join(problems)}.")
-    return emit_legal(problem, layout)
+    return emit_legal(problem, layout, stated)
 
 
-def emit_legal(problem: Problem, layout: Layout) -> Emitted:
+def statement_of(job: Job, has_adapters: bool) -> Flags:
+    """The flags that say what the model computes. Raises if a command would train another model."""
+    model, framework = job.model, job.framework
+    if framework not in EMITTERS:
+        raise InputError(
+            f"there are no flags to emit for {framework}. Plan for one of {', '.join(EMITTERS)}."
+        )
+    parts: list[Part] = ["LoRA"] * (has_adapters and framework in ("megatron", "torchtitan"))
+    if framework == "torchtitan":
+        flavor, lacking = flavor_of(model, job.seq_len)
+        parts += [*lacking, dict(zip(("model.name", "model.flavor"), (flavor or "").split(), strict=False))]
+    elif framework != "deepspeed":  # There, the script builds the model.
+        parts += inexpressible(model, framework)
+        is_config = model.flags is None
+        parts += (
+            arithmetic_parts(model, framework == "mindspeed")
+            if is_config
+            else script_parts(model.flags or {}, framework)
+        )
+    if missing := [part for part in parts if isinstance(part, str)]:
+        raise InputError(
+            f"a {framework} command would not train {model.name}, since no flag that we know states "
+            f"{'; '.join(missing)}. Leave out --emit to get the layout for your own script, "
+            "or use --emit deepspeed, under which transformers builds the model."
+        )
+    return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
+
+
+def emit_legal(problem: Problem, layout: Layout, stated: Flags) -> Emitted:
     """For a layout that a search gave, since checking the rules takes longer than the rest."""
     job = problem.job
-    preamble, program, arguments, config = _written(job, layout)
+    if layout.mtp_layers and stated.get("position-embedding-type") == "yarn":
+        raise InputError(
+            "megatron has no MTP layers with YaRN outside latent attention. Leave out --mtp-layers."
+        )
+    preamble, program, arguments, config = _written(job, stated, layout)
     if job.framework == "deepspeed":
         notes = [*deepspeed.notes(layout)]
     elif job.framework == "torchtitan":
@@ -66,17 +96,21 @@ def emit_legal(problem: Problem, layout: Layout) -> Emitted:
     else:
         notes = [*megatron_notes(problem, layout)]
     if job.framework == "mindspeed":
-        notes += mindspeed_llm.notes(job.model, layout, arguments)
-    notes += [*requirements(problem, layout), *unstated(job.framework, layout, partial(_written, job))]
+        notes += mindspeed_llm.notes(layout, arguments)
+    notes += [
+        *requirements(problem, layout),
+        *unstated(job.framework, layout, partial(_written, job, stated)),
+    ]
     if {"--moe-router-force-load-balancing", "--debug.moe_force_load_balance"}.intersection(arguments):
         notes.append(
-            "balanced_routing overrides the router, for benchmarks. Remove its flag to train a model."
+            Caution(
+                "balanced_routing overrides the router, for benchmarks. Remove its flag to train a model."
+            )
         )
     lines = shlex.join(arguments).replace(" --", " \\\n  --")
     command = f"{preamble}{_launcher(job)} {program} \\\n  {lines}"
-    if "MASTER_ADDR" in command:
-        notes.append("Run the command on every node, with MASTER_ADDR set to the first one's name.")
-    return Emitted(job.framework, tuple(arguments), config, command, tuple(notes))
+    peft = deepspeed.peft(layout) if job.framework == "deepspeed" else None
+    return Emitted(job.framework, tuple(arguments), config, command, tuple(notes), peft)
 
 
 class _Written(NamedTuple):
@@ -86,20 +120,22 @@ class _Written(NamedTuple):
     config: dict[str, Any] | None
 
 
-def _written(job: Job, layout: Layout) -> _Written:
+def _written(job: Job, stated: Flags, layout: Layout) -> _Written:
     if job.framework == "deepspeed":
         config = deepspeed.config(job, layout)
-        preamble = f"cat > {deepspeed.CONFIG_FILE} <<'EOF'\n{json.dumps(config, indent=2)}\nEOF\n"
+        files = {deepspeed.CONFIG_FILE: config, deepspeed.PEFT_FILE: deepspeed.peft(layout)}
+        preamble = "".join(
+            f"cat > {name} <<'EOF'\n{json.dumps(content, indent=2)}\nEOF\n"
+            for name, content in files.items()
+            if content
+        )
         return _Written(preamble, "train.py", as_words(deepspeed.trainer_flags(job, layout)), config)
     if job.framework == "torchtitan":
-        return _Written(
-            "", "-m torchtitan.train", layout_arguments(job, layout), torchtitan.recipe(job, layout)
-        )
-    flags = (
-        model_flags(job, empty_slots(job, layout))
-        | megatron.layout_flags(job, layout)
-        | kernel_flags(job, layout)
-    )
+        arguments = [*as_words(stated), *layout_arguments(job, layout)]
+        return _Written("", "-m torchtitan.train", arguments, torchtitan.recipe(job, layout))
+    flags = model_flags(job, empty_slots(job, layout)) | stated
+    # Beside the sizes, and then once more: a kernel that would change the arithmetic gives way to it.
+    flags |= megatron.layout_flags(job, layout) | kernel_flags(job, layout) | stated
     preamble = "".join(
         f"export {name}={value}\n" for name, value in megatron.environment(job, layout).items()
     )

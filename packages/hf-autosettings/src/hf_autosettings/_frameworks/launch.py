@@ -9,6 +9,7 @@ from typing import Any
 
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import MIB, PathLike, read_text
+from hf_autosettings._input.notes import Caution
 from hf_autosettings._shell.interpreter import Script
 from hf_autosettings._shell.marks import unknowns_in, without_marks
 
@@ -34,7 +35,7 @@ class Command:
         """`stray` is what is unknown, and stands where flags may."""
         named = [each for each in dict.fromkeys(self.hangs_on + stray) if each not in ("$@", "$*")]
         hidden = f"Any flags in {' and '.join(named)} are unknown: use --set NAME=VALUE."
-        return [hidden] * bool(named) + self.doubts
+        return [Caution(hidden)] * bool(named) + self.doubts
 
 
 def as_value(text: str) -> Any:
@@ -108,7 +109,7 @@ def _costly_variables(script: Script, text: str) -> list[str]:
         if _setting(script, name).lower() == value
         or re.search(rf"(?m)^[^#\n]{{0,500}}\b{name}={value} +\S", text)
     ]
-    return [f"The figures leave out the effect of {', '.join(found)}."] * bool(found)
+    return [Caution(f"The figures leave out the effect of {', '.join(found)}.")] * bool(found)
 
 
 def launcher_of(command: Command, words: list[str]) -> tuple[dict[str, Any], list[str]]:

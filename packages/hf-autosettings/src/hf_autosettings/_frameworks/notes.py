@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from hf_autosettings._frameworks.words import words_in
+from hf_autosettings._input.notes import Caution
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._spec.layout import DIMENSIONS, Layout, options_of
 
@@ -24,13 +25,7 @@ _REASONS = {
     ("", "recompute_modules per-op"): "that is what selective means",
     ("", "zero_group"): "the state is sharded over all replicas already",
     ("megatron", "fused_norm"): "Transformer Engine's norms are always fused",
-    (
-        "megatron",
-        "lora_rank",
-    ): "Megatron-LM trains every weight. Megatron-Bridge adds LoRA to the same layout",
     ("mindspeed", "recompute_modules core_attn"): "that is what selective means",
-    ("torchtitan", "lora_rank"): "this command trains every weight",
-    ("deepspeed", "lora_rank"): "wrap the model with peft in your script",
     ("deepspeed", "attention"): "your script chooses it, with attn_implementation",
     ("deepspeed", "optimizer"): "your script must build that optimiser",
 }
@@ -39,9 +34,9 @@ _LIBRARIES = {"deepep": "DeepEP", "hybridep": "DeepEP, built from its hybrid-ep 
 
 def requirements(problem: Problem, layout: Layout) -> Iterator[str]:
     if layout.pp > 1 and (needed := problem.framework.schedules_on_request.get(layout.schedule or "")):
-        yield f"The schedule {layout.schedule} needs {needed}."
+        yield Caution(f"The schedule {layout.schedule} needs {needed}.")
     if library := _LIBRARIES.get(layout.moe_dispatcher):
-        yield (
+        yield Caution(
             f"The {layout.moe_dispatcher} dispatcher needs {library} to be installed. "
             "To plan without it, give --moe-dispatcher alltoall."
         )
@@ -69,5 +64,7 @@ def unstated(framework: str, layout: Layout, write: Callable[[Layout], object]) 
 
 
 def _is_covered(framework: str, name: str, shown: str) -> bool:
-    """MindSpeed's one flag for both activations has a note of its own, where it says too much."""
+    """The usual loss needs no word, and MindSpeed's one flag for both activations has a note of its own."""
+    if name == "fused_loss":
+        return True
     return framework == "mindspeed" and name == "recompute_modules" and shown in ("mlp_act", "moe_act")

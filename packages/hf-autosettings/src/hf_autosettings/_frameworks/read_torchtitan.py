@@ -9,24 +9,12 @@ from typing import Any
 from hf_autosettings._frameworks.chunks import planned_chunks
 from hf_autosettings._frameworks.megatron.read import Setup
 from hf_autosettings._frameworks.settings import Settings
+from hf_autosettings._frameworks.torchtitan_flavors import FLAVORS, flavor_model
 from hf_autosettings._frameworks.torchtitan_keys import FLAG, is_toml, keys_in
 from hf_autosettings._input.files import MIB, PathLike
-from hf_autosettings._model.load import load_model
 from hf_autosettings._model.model import Model
 from hf_autosettings._spec.layout import Layout
 
-_MODELS = {
-    "llama3 8B": "llama-3.1-8b",
-    "llama3 70B": "llama-3.1-70b",
-    "llama3 405B": "llama-3.1-405b",
-    "qwen3 8B": "qwen3-8b",
-    "qwen3 32B": "qwen3-32b",
-    "qwen3 30B-A3B": "qwen3-30b-a3b",
-    "qwen3 235B-A22B": "qwen3-235b-a22b",
-    "deepseek_v3 671B": "deepseek-v3",
-    "gpt_oss 20b": "gpt-oss-20b",
-    "gpt_oss 120b": "gpt-oss-120b",
-}
 # Each with its usual chunks for a stage.
 _SCHEDULES = {
     "1F1B": (None, 1),
@@ -97,11 +85,11 @@ def read_torchtitan(
 
 def _model(keys: Settings) -> Model:
     name = f"{keys.text('model.name', default='llama3')} {keys.text('model.flavor', default='debugmodel')}"
-    if name not in _MODELS:
+    if name not in FLAVORS:
         raise keys.error(
             f"the sizes of {name!r:.60} are in torchtitan's code. Give --model with its config.json."
         )
-    return load_model(_MODELS[name])
+    return flavor_model(name, keys.integer("training.seq_len", default=2048))
 
 
 def _mesh(keys: Settings, devices: int | None) -> Layout:

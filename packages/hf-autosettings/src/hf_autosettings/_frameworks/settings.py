@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from hf_autosettings._input.fields import Fields
+from hf_autosettings._input.notes import Caution
 from hf_autosettings._shell.marks import unknowns_in
 
 _DEEPEST = 8
@@ -50,4 +51,4 @@ class Settings(Fields):
             if value not in ((usual[key],) if key in usual else (None, False, "", []))
             and not any(fnmatchcase(key, pattern) for pattern in free.split())
         ]
-        return [f"The figures leave out the effect of {', '.join(keys)}."] if keys else []
+        return [Caution(f"The figures leave out the effect of {', '.join(keys)}.")] if keys else []

@@ -5,6 +5,8 @@ from typing import Any
 
 from hf_autosettings._frameworks.chunks import planned_chunks
 from hf_autosettings._frameworks.words import Flags
+from hf_autosettings._input.notes import Caution
+from hf_autosettings._model.arithmetic import arithmetic_of
 from hf_autosettings._search.job import Job
 from hf_autosettings._spec.layout import Layout
 
@@ -95,10 +97,13 @@ def recipe(job: Job, layout: Layout) -> dict[str, Any]:
 
 def notes(job: Job, layout: Layout) -> Iterator[str]:
     yield (
-        f"The flags are torchtitan {FLAGS_RELEASE}'s: add your --job.config_file. Later releases have dropped "
-        f"some of them. For the Python recipes of {RECIPE_RELEASE}, use the `config` of --json, "
+        f"The flags are torchtitan {FLAGS_RELEASE}'s. For a recipe of {RECIPE_RELEASE}, use the `config` of --json, "
         f"with activation checkpointing {layout.recompute}."
     )
+    if (router := arithmetic_of(job.model).router) and router.aux_loss:
+        yield Caution(
+            "torchtitan balances the experts by a bias on their choice, not by the config's auxiliary loss."
+        )
     only_in_flags = {
         "compile": layout.compile,
         "balanced_routing": layout.balanced_routing and job.model.experts is not None,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from hf_autosettings._frameworks.advice import limits_of, search_to_emit
+from hf_autosettings._frameworks.advice import limits_of
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import PathLike
 from hf_autosettings._logs.causes import causes_of, step_time_s
@@ -16,6 +16,7 @@ from hf_autosettings._search.explain import explain
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.results import Candidate, time_error
+from hf_autosettings._search.search import search
 from hf_autosettings._spec.device import Device
 from hf_autosettings._spec.layout import Layout, kept_choices
 
@@ -124,7 +125,7 @@ def diagnose(
 def _best(run: Log, job: Job) -> Candidate | None:
     pins = kept_choices(run.setup.layout) | limits_of(run.setup, job, {})[0]
     try:
-        return next(iter(search_to_emit(job, 1, pins).layouts), None)
+        return next(iter(search(job, top=1, **pins).layouts), None)
     except InputError:  # The framework lacks one of the run's settings, as far as the planner knows.
         return None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from hf_autosettings._input.errors import suggestion
 from hf_autosettings._input.fields import Fields
+from hf_autosettings._input.notes import Caution
 from hf_autosettings._model.blocks.embedding import read_ends
 from hf_autosettings._model.blocks.mlp import is_gated
 from hf_autosettings._model.blocks.sparse_attention import SparseAttention
@@ -92,9 +93,8 @@ def _language_model(keys: Fields, family: Family | None, name: str) -> Model:
     stack = Stack.of((embedding,), layers, (head,))
     predicting = keys.integer(*_MTP_LAYERS, default=0, least=0)
     assumptions = tuple(_assumptions(config, stack, family is not None, predicting))
-    return Model(
-        name, config.hidden, stack, assumptions, mtp=prediction_layer(config, layers[-1], predicting > 0)
-    )
+    mtp = prediction_layer(config, layers[-1], predicting > 0)
+    return Model(name, config.hidden, stack, assumptions, mtp=mtp, keys=keys.values)
 
 
 def _assumptions(config: Config, stack: Stack, known: bool, predicting: int) -> Iterator[str]:
@@ -102,7 +102,7 @@ def _assumptions(config: Config, stack: Stack, known: bool, predicting: int) -> 
     if not known:
         model_type = keys.text("model_type", default="").lower()
         hint = suggestion(model_type, known_types(), cutoff=0.9)
-        yield (
+        yield Caution(
             f"model_type {model_type!r} is not known, so the model is built from its keys alone: with "
             f"{'a gated' if is_gated(keys) else 'a plain'} MLP, and Llama's choices where no key says "
             f"otherwise. Compare the parameter count with yours.{hint}"

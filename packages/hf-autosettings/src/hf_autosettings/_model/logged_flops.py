@@ -1,5 +1,6 @@
 """A model's FLOPs as Megatron-LM counts them for its log, which is not quite what the model does."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from hf_autosettings._model.blocks.attention import Attention
@@ -21,7 +22,7 @@ def logged_flops_per_token(model: Model, seq_len: int, padded_to: int, mtp_layer
     """Three forward passes, whatever is frozen or recomputed. A vision encoder is left out."""
 
     def of(blocks: Blocks) -> float:
-        return sum(_forward(block, seq_len) for block in blocks)
+        return sum(_forward(_ungated(block) if model.is_clamped else block, seq_len) for block in blocks)
 
     stack, head = model.stack, model.stack.find(Head)
     layers = sum(of(blocks) * stack.kind_of_layer.count(at) for at, blocks in enumerate(stack.kinds))
@@ -31,6 +32,11 @@ def logged_flops_per_token(model: Model, seq_len: int, padded_to: int, mtp_layer
     logits = 2 * head.hidden * -(-head.vocab // padded_to) * padded_to if head else 0
     mtp = model.mtp[1:] if stack.find(Mamba) else model.mtp  # A hybrid's count leaves out the projection.
     return 3 * (layers + mtp_layers * of(mtp) + (1 + mtp_layers) * logits)
+
+
+def _ungated(block: Block) -> Block:
+    """Megatron counts a gate only under --swiglu."""
+    return replace(block, dense=replace(block.dense, gated=False)) if isinstance(block, Experts) else block
 
 
 def _forward(block: Block, seq_len: int) -> float:

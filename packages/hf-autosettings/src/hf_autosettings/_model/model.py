@@ -29,6 +29,9 @@ class Model:
     assumptions: tuple[str, ...] = field(default=(), compare=False)
     config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # Loads it again.
     mtp: Blocks = ()  # One layer of multi-token prediction, without the head. `parameters` leaves it out.
+    # What it computes follows from the language model's keys, or for a script's model, from these of its flags.
+    keys: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    flags: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
     @property
     def layers(self) -> int:
@@ -68,6 +71,11 @@ class Model:
     @property
     def vision(self) -> Vision | None:
         return self.stack.find(Vision)
+
+    @property
+    def is_clamped(self) -> bool:
+        """Whether it has gpt-oss's activation, which Megatron treats apart."""
+        return "swiglu_alpha" in self.keys or "quick_geglu" in (self.flags or ())
 
     def with_vision(self, vision: Vision | None) -> "Model":
         text = tuple(block for block in self.stack.front if not isinstance(block, Vision))

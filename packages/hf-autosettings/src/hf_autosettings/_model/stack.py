@@ -43,10 +43,10 @@ Kind = TypeVar("Kind", bound=Block)
 
 
 def work_of(blocks: Blocks, shard: Shard) -> Work:
-    return sum((_as_module(block, shard) for block in blocks), Work())
+    return sum((module_work(block, shard) for block in blocks), Work())
 
 
-def _as_module(block: Block, shard: Shard) -> Work:
+def module_work(block: Block, shard: Shard) -> Work:
     work = block.work(shard)
     if np.count_nonzero(shard.graphed):
         whole = graphable(shard, work.kernels, block.module, "on", "full_iteration")

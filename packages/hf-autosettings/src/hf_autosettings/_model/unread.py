@@ -29,7 +29,7 @@ _SIZES = "size dim dims width rank layer layers head heads expert experts ffn ml
 _PARTS = f"{_SIZES} attn attention moe pattern embedding conv"
 
 
-def _mentions(key: str, words: str) -> bool:
+def mentions(key: str, words: str) -> bool:
     padded = f"_{re.sub(r'[^a-z0-9]', '_', key)}_"
     return any(f"_{word}_" in padded for word in words.split())
 
@@ -37,15 +37,15 @@ def _mentions(key: str, words: str) -> bool:
 def _is_harmless(key: str, value: object) -> bool:
     if key.startswith("_") or key in _HARMLESS_ALONE:
         return True
-    if isinstance(value, float) and not _mentions(key, "ratio expansion ffn mlp intermediate") and value % 1:
+    if isinstance(value, float) and not mentions(key, "ratio expansion ffn mlp intermediate") and value % 1:
         return True  # A fraction counts nothing, unless it is a share of a width.
-    return _mentions(key, _HARMLESS) or (isinstance(value, float) and not _mentions(key, _SIZES))
+    return mentions(key, _HARMLESS) or (isinstance(value, float) and not mentions(key, _SIZES))
 
 
 def _may_shape(key: str, value: object) -> bool:
-    if _mentions(key, _SLIGHT) and not _mentions(key, "rank size dim"):
+    if mentions(key, _SLIGHT) and not mentions(key, "rank size dim"):
         return False
-    return _mentions(key, _PARTS) or not isinstance(value, str)
+    return mentions(key, _PARTS) or not isinstance(value, str)
 
 
 def refuse_uncosted(keys: Fields, words: Iterable[str], costed: Iterable[str] = ()) -> None:
@@ -64,13 +64,13 @@ def judge_unread(keys: Fields, known: bool, costed: Iterable[str] = (), fix: str
     refuse_uncosted(keys, doubtful, costed)
     shaping = [key for key, value in doubtful.items() if _may_shape(key, value)]
     if known:
-        shaping = [key for key in shaping if keys.has("auto_map") and _mentions(key, _SIZES)]
+        shaping = [key for key in shaping if keys.has("auto_map") and mentions(key, _SIZES)]
     if shaping:
         raise keys.error(
             f"{_listed(shaping)} may shape the network, and cannot be costed. "
             + (fix or "Remove a key from a copy of the config if you know that it changes no size.")
         )
-    named = [key for key, value in doubtful.items() if _may_shape(key, value) or _mentions(key, _SLIGHT)]
+    named = [key for key, value in doubtful.items() if _may_shape(key, value) or mentions(key, _SLIGHT)]
     return [f"The config's {_listed(named)} is taken to change no size."] if named else []
 
 

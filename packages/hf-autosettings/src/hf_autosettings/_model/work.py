@@ -33,6 +33,7 @@ class Shard:
     document_len: Amount = 0.0  # 0 where attention spans the sequence.
     expert_load: Amount = 1.0  # The busiest device's routed tokens over an even share.
     dispatcher: Amount = 0
+    loss: Amount = 0
     # Sets of words, as the layout's columns hold them.
     recomputed: Amount = 0
     offloaded: Amount = 0
@@ -97,8 +98,10 @@ class Work:
         amounts.update(vars(self))
         for name, amount in vars(other).items():
             if type(amount) is not float or amount:  # Most are absent, and adding 0 to an array copies it.
-                mine = amounts[name]
-                amounts[name] = np.maximum(mine, amount) if name == "scratch_bytes" else mine + amount
+                if type(mine := amounts[name]) is float and not mine:
+                    amounts[name] = amount
+                else:
+                    amounts[name] = np.maximum(mine, amount) if name == "scratch_bytes" else mine + amount
         return total
 
     def __radd__(self, nothing: float) -> "Work":

@@ -64,7 +64,7 @@ function drawChart() {
     if (!chart.points.some((point) => Math.abs(point.x - x) < APART_PX && Math.abs(point.y - y) < APART_PX)) chart.points.push({ row, x, y });
   }
   for (const { row, x, y } of chart.points) {
-    const colour = row.isYours ? 5 : !row.runs || row.free_as_run_gib < 0 ? 4 : row.measured ? 2 : row.mark ? 3 : 0;
+    const colour = row.isYours ? 5 : !row.runs ? 4 : row.measured ? 2 : row.mark ? 3 : 0;
     add(svg, "circle", "", { cx: x, cy: y, r: 4.5, class: `c${colour}${row === chart.marked[0] ? " chosen" : ""}`, "data-number": row.number });
   }
   for (const { row, x, y } of chart.points.filter((point) => chart.marked.includes(point.row))) {

@@ -2,14 +2,14 @@
 
 import shlex
 from collections.abc import Hashable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from hf_autosettings._cost.pipelines import schedule_of
 from hf_autosettings._cost.schedules.base import Direction
-from hf_autosettings._frameworks.emit import EMITTERS, emit_legal
-from hf_autosettings._frameworks.megatron.notes import loss_note
+from hf_autosettings._frameworks.emit import EMITTERS, emit_legal, statement_of
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._report.timeline import timeline
 from hf_autosettings._search.explain import breakdowns
@@ -145,20 +145,19 @@ def commands(
     problem: Problem,
     layouts: Layouts,
     rows: Sequence[int],
-    free_gib: Sequence[tuple[float, float]],
     pool: Pool,
 ) -> dict[int, dict[str, list[int]]]:
-    """The lines and the notes for these rows. `free_gib` is each layout's as planned, and under its command."""
-    emitted, written = problem.as_emitted(), {}
+    """The lines and the notes for these rows."""
+    written, stated = {}, cache(partial(statement_of, problem.job))
     for row in rows if problem.job.framework in EMITTERS else ():
+        layout = layouts.row(row)
         try:
-            launch = emit_legal(emitted, layouts.row(row))
+            launch = emit_legal(problem, layout, stated(bool(layout.lora_rank)))
         except InputError as error:  # Not every model has flags.
-            written[row] = {"lines": [], "notes": [pool(str(error))]}
+            written[row] = {"lines": [], "notes": [pool(f"There is no command: {error}")]}
         else:
-            notes = [*loss_note(*free_gib[row]), *launch.notes]
             written[row] = {
                 "lines": list(map(pool, launch.command.split("\n"))),
-                "notes": list(map(pool, notes)),
+                "notes": list(map(pool, launch.notes)),
             }
     return written

@@ -16,10 +16,7 @@ function factsOf(row) {
 function warningOf(row) {
   if (row.failed) return `Its trial did not run (${row.failed}), so do not trust these figures.`;
   if (row.free_gib < 0) return `It does not fit: it needs ${digits(-row.free_gib)} GiB more on each device.`;
-  if (row.free_as_run_gib < 0) {
-    return `With the loss that current Megatron runs, it needs ${digits(-row.free_as_run_gib)} GiB more on each device. `
-      + "Choose a layout without this mark, or search with --emit megatron.";
-  }
+  if (!row.survives) return `It runs out of memory before the busiest device gets ${plan.imbalance} times its share of the tokens.`;
   return row.mark && "It is a tight fit, and may run out of memory. Try it before a long run.";
 }
 
@@ -86,7 +83,7 @@ function drawDecision(row, other) {
   const [before, warnings, facts] = ["before", "warnings", "facts", "label", "sure", "why", "failures"].map(emptied);
   if (!row) return void (byId("chosen").textContent = "No layout passes the filters");
 
-  const standing = row === rows[0] && row.runs ? `, the fastest ${row.measured ? "that was measured" : "that fits"}` : "";
+  const standing = row === rows[0] && row.runs ? (row.measured ? ", the fastest that was measured" : ", the first pick") : "";
   byId("chosen").textContent = row.isYours ? "Your script's layout" : `Layout ${row.name}${standing}`;
   byId("label").textContent = row.label;
   if (row.mark) add(warnings, "p", warningOf(row), { class: row.mark === "tight" ? "note" : "note grave" });

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from hf_autosettings._input.errors import InputError
-from hf_autosettings._search.evaluate import IDENTITY, evaluate_best, evaluate_space, joined, rows_of
+from hf_autosettings._search.choice import IDENTITY
+from hf_autosettings._search.evaluate import evaluate_best, evaluate_space, joined, rows_of
+from hf_autosettings._search.problem import OF_THE_COMMAND
 from hf_autosettings._search.results import Candidate, Plan, Space, pins_of, space_of, tried_of
 from hf_autosettings._search.search import whole_space
 from hf_autosettings._spec.columns import Array, Layouts, distinct
@@ -66,7 +68,7 @@ def listing(plan: Plan) -> Listing:
 
 def _widest(plan: Plan, usual: Space) -> tuple[Space, list[str]]:
     problem, pins = space_of(plan).problem, pins_of(plan)
-    options = [name for name in problem.framework.searched if name not in pins]
+    options = [name for name in problem.framework.searched if name not in (*pins, *OF_THE_COMMAND)]
     if not options or not plan.layouts:
         return usual, []
     if len(usual.layouts) <= _SMALL_SPACE:
@@ -74,7 +76,7 @@ def _widest(plan: Plan, usual: Space) -> tuple[Space, list[str]]:
             return joined([usual, evaluate_space(problem, pins)]), []
     best = evaluate_best(problem, pins, _KINDS_WITH_OPTIONS)
     caveat = f"Only the fastest {_KINDS_WITH_OPTIONS} kinds were tried with {', '.join(options)}. Pin a kind to try them on it."
-    return joined([usual, *filter(None, [best])]), [caveat]
+    return joined([usual, *(best or ())]), [caveat]
 
 
 def _groups(layouts: Layouts, *names: str) -> tuple[Array, Array]:

@@ -21,8 +21,8 @@ from hf_autosettings._report.listing import Listing, listing
 from hf_autosettings._search.cluster_sizes import Budget
 from hf_autosettings._search.explain import CAUSES, Explanation
 from hf_autosettings._search.failures import Failures, savings, state_bytes
-from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import TIGHT_SHARE, Candidate, Plan, pins_of, time_error
+from hf_autosettings._search.problem import SURVIVED_IMBALANCE, TIGHT_SHARE, Problem
+from hf_autosettings._search.results import Candidate, Plan, pins_of, time_error
 from hf_autosettings._spec.columns import Layouts
 from hf_autosettings._spec.layout import decode
 
@@ -62,13 +62,7 @@ def data_of(plan: Plan, failures: Failures | None = None, yours: Explanation | N
     problem, layouts, _, _ = listed.space
     detailed, memory_kinds = columns.details(problem, layouts, pool)
     rows = _figures(listed) | detailed
-    commands = columns.commands(
-        problem,
-        layouts,
-        _with_commands(listed),
-        list(zip(rows["free_gib"], rows["free_as_run_gib"], strict=True)),
-        pool,
-    )
+    commands = columns.commands(problem, layouts, _with_commands(listed), pool)
     if yours and yours.candidate:
         layouts = layouts.followed_by(problem.rows(yours.layout))
         for name, value in _your_row(yours, yours.candidate, pool).items():
@@ -83,6 +77,7 @@ def data_of(plan: Plan, failures: Failures | None = None, yours: Explanation | N
         "pins": {name: [decode(name, code) for code in codes] for name, codes in pins_of(plan).items()},
         "memory_gib": job.device.memory_gib,
         "tight_gib": TIGHT_SHARE * job.device.memory_gib,
+        "imbalance": SURVIVED_IMBALANCE,
         "error": time_error(job)[0],
         "unchecked": time_error(job)[1],
         "emits": job.framework in EMITTERS,
@@ -101,8 +96,8 @@ def data_of(plan: Plan, failures: Failures | None = None, yours: Explanation | N
 
 def _figures(listed: Listing) -> dict[str, list[Any]]:
     problem, layouts, estimates, _ = listed.space
-    memory_gib, emitted = problem.job.device.memory_gib, problem.as_emitted()
-    as_run = estimates if emitted is problem else emitted.cost.estimate(layouts)
+    memory_gib = problem.job.device.memory_gib
+    survives = problem.leaving(0, SURVIVED_IMBALANCE).cost.is_safe(layouts)
     rows: dict[str, list[Any]] = {
         "number": listed.numbers,
         "kind": listed.kinds,
@@ -110,7 +105,7 @@ def _figures(listed: Listing) -> dict[str, list[Any]]:
         "peak_gib": estimates.allocated_gib.round(2).tolist(),
         # Down, so that a layout that is just too big stays so.
         "free_gib": (np.floor((memory_gib - estimates.needed_gib) * 1000) / 1000).tolist(),
-        "free_as_run_gib": (np.floor((memory_gib - as_run.needed_gib) * 1000) / 1000).tolist(),
+        "survives": survives.astype(int).tolist(),
         "measured": [None] * len(layouts),
         "failed": [trial if isinstance(trial, str) else None for trial in listed.trials],
     }
@@ -118,7 +113,7 @@ def _figures(listed: Listing) -> dict[str, list[Any]]:
         if isinstance(trial, Candidate):
             rows["measured"][row] = {"range_s": trial.step_time_range_s, "memory": trial.memory_measured}
             rows["step_s"][row], rows["peak_gib"][row] = trial.step_time_s, trial.peak_allocated_gib
-            rows["free_gib"][row] = rows["free_as_run_gib"][row] = trial.headroom_gib
+            rows["free_gib"][row] = trial.headroom_gib
     return rows
 
 
@@ -134,7 +129,7 @@ def _your_row(yours: Explanation, candidate: Candidate, pool: Pool) -> dict[str,
         "step_s": candidate.step_time_s,
         "peak_gib": candidate.peak_allocated_gib,
         "free_gib": candidate.headroom_gib,
-        "free_as_run_gib": candidate.headroom_gib,
+        "survives": 1,
         "measured": None,
         "failed": None,
         "causes": short(yours.time_s.values(), 3),

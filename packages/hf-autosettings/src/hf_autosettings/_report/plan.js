@@ -56,8 +56,7 @@ class Row {
   get mark() {
     if (this.failed) return `trial: ${this.failed}`;
     if (this.free_gib < 0) return "too big";
-    if (this.free_as_run_gib < 0) return "may not fit";
-    return this.free_gib < plan.tight_gib ? "tight" : "";
+    return this.free_gib < plan.tight_gib || !this.survives ? "tight" : "";
   }
 }
 

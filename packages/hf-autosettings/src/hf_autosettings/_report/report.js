@@ -32,7 +32,7 @@ function folded(passed) {
   const [seen, sound] = [new Set(), new Set()];
   return passed.filter((row) => {
     // One that may not run hides none that does.
-    const isSound = row.runs && row.free_as_run_gib >= 0, isFirst = !(isSound ? sound : seen).has(row.kind);
+    const isSound = !row.mark, isFirst = !(isSound ? sound : seen).has(row.kind);
     seen.add(row.kind);
     if (isSound) sound.add(row.kind);
     return isFirst || row.measured || row.failed || row === state.chosen || row === state.other;
@@ -149,7 +149,9 @@ function drawHeader() {
     plan.trials && `${plural(plan.trials, "trial")}.`,
   ].filter(Boolean).join(" ");
   if (plan.shortfall) byId("decision").before(add(document.body, "p", plan.shortfall, { class: "note grave", id: "shortfall" }));
-  for (const note of plan.notes.filter((each) => each !== plan.unchecked)) add(byId("notes"), "p", note, { class: "note" });
+  for (const note of plan.notes.filter((each) => each !== plan.unchecked)) {
+    add(byId("notes"), "p", note, { class: plan.warnings.includes(note) ? "note" : "note slight" });
+  }
   byId("script").hidden = !plan.verdict;
   byId("verdict").textContent = (plan.verdict ?? "") + (plan.changes.length ? " To get the best:" : "");
   for (const change of plan.changes) add(byId("changes"), "li", change);

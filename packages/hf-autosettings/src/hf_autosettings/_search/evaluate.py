@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from hf_autosettings._cost.estimate import Estimates
 from hf_autosettings._model.blocks.latent_attention import LatentAttention
 from hf_autosettings._model.blocks.mlp import Mlp
 from hf_autosettings._search.builder import Builder, NoLegalLayout
+from hf_autosettings._search.choice import picks, ranking
 from hf_autosettings._search.kernels import best_case
 from hf_autosettings._search.pins import Pins
 from hf_autosettings._search.problem import Problem
@@ -17,46 +19,65 @@ from hf_autosettings._search.results import Space
 from hf_autosettings._search.rules import largest_chunk
 from hf_autosettings._search.space import outlines, recompute_kinds, with_pipelines, with_recompute
 from hf_autosettings._search.splits import deepest
-from hf_autosettings._spec.columns import Amount, Array, Layouts, distinct
-from hf_autosettings._spec.layout import DIMENSIONS, FULL, NONE, SELECTIVE, encode
+from hf_autosettings._spec.columns import Amount, Array, Layouts
+from hf_autosettings._spec.layout import FULL, NONE, SELECTIVE, encode
 
-# Layouts that agree on these are variants of one another, and only the best of them is proposed.
-IDENTITY = [name for name, about in DIMENSIONS.items() if about.identifies]
-_USUAL_VARIANTS = 500
 _FIRST_OUTLINES, _GROWTH, _MOST_OUTLINES = 48, 4, 768  # At once.
+_OF_THE_MOST_FREE = 0.75  # The margin where none is safe. The last quarter is dearly bought.
 
 
 def evaluate_space(problem: Problem, pins: Pins) -> Space:
     return joined(list(_variants(with_pipelines(outlines(problem, pins)), None)))
 
 
-def evaluate_best(problem: Problem, pins: Pins, top: int, to_beat_s: float = np.inf) -> Space | None:
-    """Branch and bound: its `top` fastest that fit are those of the whole space. None if none fits.
+class Best(NamedTuple):
+    picks: Space  # In the order in which they are proposed.
+    fastest: Space  # One row: the fastest that fits at all.
 
+
+def evaluate_best(problem: Problem, pins: Pins, top: int, to_beat_s: float = np.inf) -> Best | None:
+    """Its `top` picks are those of the whole space. None if none fits.
+
+    Where none is safe, the margin gives way as far as it must, but not below one that the user has set.
     Of layouts that are slower than `to_beat_s`, any may be missed.
     """
     build = outlines(problem, pins)
-    bounds = best_case(build)
+    if (space := _contenders(build, top, to_beat_s)) is None:
+        return None
+    fastest = rows_of(space, ranking(space, space.estimates.fits, 1))
+    if not space.estimates.safe.any():
+        most_gib = problem.job.device.memory_gib - float(space.estimates.needed_gib.min())
+        if most_gib < (stated_gib := problem.job.min_free_gib or 0):
+            return None
+        build.problem = problem.leaving(
+            stated_gib or min(_OF_THE_MOST_FREE * most_gib, problem.cost.free_gib)
+        )
+        if (space := _contenders(build, top, to_beat_s)) is None:
+            return None
+    return Best(rows_of(space, picks(space, top))._replace(evaluated=space.evaluated), fastest)
+
+
+def _contenders(build: Builder, top: int, to_beat_s: float) -> Space | None:
+    """Branch and bound: layouts that fit, with the fastest and all that could be picked among them."""
+    problem, bounds = build.problem, best_case(build)
     least_s = bounds.step_time_s(_least_bubble(build))
     queue = np.flatnonzero(bounds.needed_gib() <= problem.job.device.memory_gib)
     queue = queue[np.argsort(least_s[queue], kind="stable")]
-    found: list[Space] = []
-    leaders: list[Space] = []
-    size = _FIRST_OUTLINES
+    kept: list[Space] = []
+    size, evaluated = _FIRST_OUTLINES, 0
     while len(queue := queue[least_s[queue] <= to_beat_s]):
         batch, queue, size = np.sort(queue[:size]), queue[size:], min(size * _GROWTH, _MOST_OUTLINES)
         with suppress(NoLegalLayout):
             for part in _variants(with_pipelines(build.branch(batch)), to_beat_s):
-                found.append(part)
-                leaders.append(rows_of(part, ranking(part, part.estimates.fits, top)))
-        if leaders:
-            so_far = joined(leaders)
-            leaders = [rows_of(so_far, ranking(so_far, so_far.estimates.fits, top))]
-            if len(times_s := leaders[0].estimates.step_time_s) == top:
-                to_beat_s = min(to_beat_s, times_s[-1])
-    if not (leaders and len(leaders[0].layouts)):
-        return None
-    return leaders[0]._replace(evaluated=sum(len(part.layouts) for part in found))
+                evaluated += len(part.layouts)
+                kept.append(rows_of(part, np.flatnonzero(part.estimates.fits)))
+        if kept:
+            so_far = joined(kept)
+            times_s = so_far.estimates.step_time_s
+            if len(leaders := ranking(so_far, so_far.estimates.safe, top)) == top:
+                to_beat_s = min(to_beat_s, times_s[leaders[-1]] * (1 + problem.tie_share))
+            kept = [rows_of(so_far, np.flatnonzero(times_s <= to_beat_s))]
+    return kept[0]._replace(evaluated=evaluated) if kept and len(kept[0].layouts) else None
 
 
 def least_step_times(
@@ -94,9 +115,9 @@ def _variants(build: Builder, to_beat_s: float | None) -> Iterator[Space]:
         yield (space := costed(with_recompute(build.branch(), kinds)))
         kinds, too_big = list(pins["recompute"]), np.arange(len(build.rows))
     else:
-        # Recompute only ever adds time, so it is of use only to a layout that does not fit without.
+        # Recompute only ever adds time, so it is of use only to a layout that is not safe without.
         yield (space := costed(build.filled()))
-        wanted = ~space.estimates.fits & (space.estimates.step_time_s <= (to_beat_s or np.inf))
+        wanted = ~space.estimates.safe & (space.estimates.step_time_s <= (to_beat_s or np.inf))
         too_big = np.flatnonzero(wanted)
         if to_beat_s and not len(too_big):
             return
@@ -104,7 +125,7 @@ def _variants(build: Builder, to_beat_s: float | None) -> Iterator[Space]:
             rest = build.branch(too_big if to_beat_s else slice(None))
             yield (space := costed(with_recompute(rest, [kind for kind in kinds if kind != NONE])))
     if "recompute_layers" not in pins and len(kinds) > 1 and problem.framework.recompute_layers:
-        yield costed(_least_recompute(space, is_needed=bool(to_beat_s) and "recompute" not in pins))
+        yield costed(_least_recompute(space))
     if (
         build.searches("recompute_modules")
         and len(too_big)
@@ -131,18 +152,15 @@ def _module_sets(problem: Problem) -> list[int]:
     return list(dict.fromkeys(encode("recompute_modules", each) for each in words if each))
 
 
-def _least_recompute(space: Space, is_needed: bool) -> Layouts:
-    """For layouts that fit only with recompute, the fewest layers that do it. More would only be slower.
-
-    `is_needed` says that all of them are known not to fit without.
-    """
-    problem = space.problem
-    full = space.layouts.take(np.flatnonzero(space.estimates.fits & (space.layouts.recompute == FULL)))
-    if not is_needed:
-        full = full.take(np.flatnonzero(~problem.cost.fits(full.with_columns(recompute=NONE))))
+def _least_recompute(space: Space) -> Layouts:
+    """The fewest recomputed layers with which a layout fits, and with which it is safe. More would only be slower."""
+    problem, estimates, is_full = space.problem, space.estimates, space.layouts.recompute == FULL
+    safe = np.flatnonzero(estimates.safe & is_full)
+    tight = np.flatnonzero(estimates.fits & is_full & (problem.cost.free_gib > 0))
+    full = space.layouts.take(np.concatenate([safe, tight]))
     chunk = np.broadcast_to(largest_chunk(problem.job.model.layers, full), len(full))
-    fewest = problem.cost.fewest_recomputed(full, chunk)
-    return full.with_columns(recompute_layers=fewest).take(np.flatnonzero(fewest < chunk))
+    fewest = problem.cost.fewest_recomputed(full, chunk, safely=np.arange(len(full)) < len(safe))
+    return full.with_columns(recompute_layers=fewest).take(np.flatnonzero((fewest > 0) & (fewest < chunk)))
 
 
 def rows_of(space: Space, rows: Array) -> Space:
@@ -157,18 +175,3 @@ def joined(parts: Sequence[Space]) -> Space:
     }
     layouts = reduce(Layouts.followed_by, (part.layouts for part in parts))
     return Space(parts[0].problem, layouts, Estimates(**columns), len(layouts))
-
-
-def ranking(space: Space, eligible: Array, most: int | None = None) -> Array:
-    """The eligible rows, fastest first, with one variant of each layout. Ties go to the leaner."""
-    rows, estimates = np.flatnonzero(eligible), space.estimates
-    if not len(rows):
-        return rows
-    if most and len(rows) > most * _USUAL_VARIANTS:  # Sorting only the fastest is mostly enough.
-        slowest_s = np.partition(estimates.step_time_s[rows], most * _USUAL_VARIANTS)[most * _USUAL_VARIANTS]
-        fastest = ranking(space, eligible & (estimates.step_time_s <= slowest_s))
-        if len(fastest) >= most:
-            return fastest[:most]
-    rows = rows[np.lexsort((estimates.needed_gib[rows], estimates.step_time_s[rows]))]
-    ordered = space.layouts.only(*IDENTITY).take(rows)
-    return np.asarray(rows[np.sort(distinct(list(vars(ordered).values()))[0])][:most])

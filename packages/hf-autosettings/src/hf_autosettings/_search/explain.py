@@ -7,14 +7,16 @@ import numpy as np
 
 from hf_autosettings._cost.memory import memory_of
 from hf_autosettings._cost.step_time import step_time_of, times_by_cause
+from hf_autosettings._input.notes import cautions_in
 from hf_autosettings._search.builder import NoLegalLayout
-from hf_autosettings._search.evaluate import ranking
+from hf_autosettings._search.evaluate import evaluate_best
 from hf_autosettings._search.job import Job
+from hf_autosettings._search.notes import notes_of
 from hf_autosettings._search.pins import read_pins
 from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import Candidate, Space, notes_of
+from hf_autosettings._search.results import Candidate, Space
 from hf_autosettings._search.rules import broken_rules, impossibilities
-from hf_autosettings._search.search import best_or_leanest, search
+from hf_autosettings._search.search import leanest, search
 from hf_autosettings._search.space import default_dtype
 from hf_autosettings._spec.columns import Array, Layouts
 from hf_autosettings._spec.device import GIB
@@ -67,6 +69,7 @@ class Explanation:
             "stages": [asdict(stage) for stage in self.stages],
             "best": self.best.to_json() if self.best else None,
             "notes": list(self.notes),
+            "warnings": cautions_in(self.notes),
         }
 
 
@@ -149,7 +152,9 @@ def _same_training(layout: Layout) -> dict[str, Any]:
 def _complete(problem: Problem, given: dict[str, Any]) -> Layout:
     pins = read_pins(given)
     try:
-        space = best_or_leanest(problem, pins, 1)
+        if best := evaluate_best(problem, pins, 1):
+            return best.picks.layouts.row(0)
+        space = leanest(problem, pins)
     except NoLegalLayout:
         values = {name: decode(name, pins[name][0]) for name in LAYOUT_COLUMNS if name in pins}
         split = values.get("tp", 1) * values.get("pp", 1) * values.get("cp", 1)
@@ -162,8 +167,7 @@ def _complete(problem: Problem, given: dict[str, Any]) -> Layout:
             "dp_overlap": framework.dp_overlap[0],
         }
         return Layout(**{**usual, **values})
-    fitting = ranking(space, space.estimates.fits, 1)
-    return space.layouts.row(int(fitting[0] if len(fitting) else np.argmin(space.estimates.needed_gib)))
+    return space.layouts.row(int(np.argmin(space.estimates.needed_gib)))
 
 
 def _why_too_big(candidate: Candidate, stages: tuple[Stage, ...]) -> str:
@@ -177,8 +181,11 @@ def _why_too_big(candidate: Candidate, stages: tuple[Stage, ...]) -> str:
 
 def _why_slower(problem: Problem, candidate: Candidate, time_s: dict[str, float], best: Candidate) -> str:
     loss = candidate.step_time_s / best.step_time_s - 1
+    if loss < -0.0005:
+        why = "leaves more memory free" if best.headroom_gib > candidate.headroom_gib else "is plainer"
+        return f"It fits, and a step takes {-loss:.1%} less than with a search's first pick ({best.layout}), which {why}."
     if loss < 0.0005:
-        return "It fits, and a search finds no faster layout that fits."
+        return "It fits, and is as fast as a search's first pick."
     best_time_s = breakdown(problem, best.layout)[0]
     gaps = sorted(((time_s[name] - best_time_s[name], CAUSES[name]) for name in CAUSES), reverse=True)
     where = " and ".join(f"{gap:.3g} s more on {cause}" for gap, cause in gaps[:2] if gap > gaps[0][0] / 10)

@@ -31,6 +31,9 @@ class Job:
     node_network_gbps: float
     nvlink_domain: int
     profile: Profile
+    min_free_gib: (
+        float | None
+    )  # What a pick must leave. None is the usual margin, and 0 asks for speed alone.
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class Job:
         nvlink_domain: int | None = None,
         images_per_sequence: int | None = None,
         profile: Profile | PathLike | None = None,
+        min_free_gib: float | None = None,
     ) -> None:
         given = Fields(locals(), "the job")
         model, device = load_model(model), load_device(device)
@@ -63,7 +67,12 @@ class Job:
             framework=load_framework(given.text("framework", default=DEFAULT_FRAMEWORK[device.kind])).name,
             **_nodes(given, device, devices),
             profile=load_profile(profile),
+            min_free_gib=None if min_free_gib is None else given.number("min_free_gib", zero_ok=True),
         )
+        if (self.min_free_gib or 0) >= device.memory_gib:
+            raise given.error(
+                f"'min_free_gib' is {min_free_gib:g}, but {device.name} has {device.memory_gib:g} GiB in all. Lower it."
+            )
         if model.vision and model.vision.tokens > self.seq_len:
             raise given.error(
                 f"its images take {model.vision.tokens} tokens, more than 'seq_len' ({self.seq_len}). Raise that."

@@ -45,13 +45,6 @@ def option_notes(problem: Problem, layouts: Sequence[Layout]) -> Iterator[str]:
         yield "Offloading is taken to cost no time as long as the link to the host keeps up."
     if any(x.routing_imbalance > x.ep for x in layouts):
         yield "A device cannot get more than ep times its share of the tokens, so routing_imbalance is capped there."
-    if any(
-        x.ep > 1 and x.routing_imbalance == 1 and not (x.balanced_routing or x.token_drop) for x in layouts
-    ):
-        yield (
-            "Routing is taken to be even. If the busiest device gets, say, 1.3 times its share of the tokens, "
-            "pass --routing-imbalance 1.3."
-        )
 
 
 def _without_effect(problem: Problem, layout: Layout) -> Iterator[str]:

@@ -1,15 +1,14 @@
 """What a search returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from hf_autosettings._cost.estimate import Estimates
-from hf_autosettings._model.blocks.embedding import Embedding
+from hf_autosettings._input.notes import Caution, cautions_in
 from hf_autosettings._model.logged_flops import logged_flops_per_token
 from hf_autosettings._model.model import flops_per_sequence
 from hf_autosettings._search.job import Job
-from hf_autosettings._search.option_notes import option_notes
 from hf_autosettings._search.pins import Pins
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._spec.columns import Layouts
@@ -19,9 +18,6 @@ from hf_autosettings._spec.profile import error_key
 # For a device and framework never measured together: what four in five runs stay within when their whole
 # table is left out of the fit (docs/cost-model.md), rounded up. It is doubled for a device that was never measured.
 _UNSEEN_DENSE_ERROR, _UNSEEN_EXPERTS_ERROR = 0.2, 0.3
-# With less of a device's memory free, published runs were often out of memory, or several times slower.
-TIGHT_SHARE = 0.04
-_MOST_USUAL_TOKENS = 2**30
 _MEGATRON_VOCAB_MULTIPLE = 128
 
 
@@ -54,9 +50,12 @@ class Shortfall:
     excess_gib: float
     fewest_devices: int | None
     fewest_devices_in_whole_nodes: int | None
+    settings: tuple[str, ...] = ()  # With any one of these, the job fits on its own devices.
 
     def __str__(self) -> str:
         text = f"No layout fits: the leanest ({self.nearest}) needs {self.excess_gib:.1f} GiB more on each device."
+        if self.settings:
+            text += f" It would fit with {', or with '.join(self.settings)}."
         if self.fewest_devices is None:
             return f"{text} More devices would not help: shorten the sequence, or free a pinned dimension."
         text += f" The fewest devices that would fit are {self.fewest_devices}"
@@ -89,7 +88,7 @@ class Space(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     job: Job
-    layouts: tuple[Candidate, ...]  # Fastest first.
+    layouts: tuple[Candidate, ...]  # Best first.
     evaluated: int
     notes: tuple[str, ...]
     _space: Space = field(repr=False, compare=False)
@@ -98,6 +97,7 @@ class Plan:
     _pins: Pins = field(default_factory=dict, repr=False, compare=False)
     # Every trial: its figures, or how it failed.
     _tried: Mapping[Layout, Candidate | str] = field(default_factory=dict, repr=False, compare=False)
+    fastest: Candidate | None = None  # As predicted, of all that fit, however tight or intricate.
 
     def to_json(self) -> dict[str, Any]:
         job = self.job
@@ -112,8 +112,10 @@ class Plan:
             "evaluated": self.evaluated,
             "trials": self.trials,
             "layouts": [candidate.to_json() for candidate in self.layouts],
+            "fastest": self.fastest.to_json() if self.fastest else None,
             "shortfall": asdict(self.shortfall) if self.shortfall else None,
             "notes": list(self.notes),
+            "warnings": cautions_in(self.notes),
         }
 
 
@@ -145,60 +147,9 @@ def time_error(job: Job) -> tuple[float, str | None]:
             f"No measured run has {kind} on {device} under {job.framework}, "
             f"so the range is that of a new case: {unseen:.0%}."
         )
-    return 2 * unseen, (
+    return 2 * unseen, Caution(
         f"{device} is not validated: it has not been checked against measured runs. "
         "Measure it with `hf-autosettings profile`."
-    )
-
-
-def notes_of(problem: Problem, proposed: Sequence[Candidate] = ()) -> tuple[str, ...]:
-    job, trains_mtp = problem.job, any(each.layout.mtp_layers for each in proposed)
-    return (
-        *(text for text in job.model.assumptions if not (trains_mtp and "--mtp-layers" in text)),
-        *option_notes(problem, [each.layout for each in proposed]),
-        *filter(None, [time_error(job)[1], _tight_fit(job, proposed), _loss_overflow(problem, proposed)]),
-        *["MFU is against the bf16 peak, as is usual, so it can pass 100%."]
-        * any(each.mfu > 0.8 for each in proposed),
-        *_slips(job),
-    )
-
-
-def _slips(job: Job) -> Iterator[str]:
-    if (tokens := job.global_batch * job.seq_len) > _MOST_USUAL_TOKENS:
-        yield f"A step has {tokens:,} tokens. The global batch counts sequences, not tokens."
-    embedding = job.model.stack.find(Embedding)
-    if embedding and 0 < embedding.positions < job.seq_len:
-        yield f"{job.model.name} has {embedding.positions:,} learned positions, fewer than the sequence length."
-
-
-def _tight_fit(job: Job, proposed: Sequence[Candidate]) -> str | None:
-    margin_gib = TIGHT_SHARE * job.device.memory_gib
-    tight = [f"#{rank}" for rank, each in enumerate(proposed, 1) if 0 <= each.headroom_gib < margin_gib]
-    if not tight:
-        return None
-    which = "this layout" if len(proposed) == 1 else ", ".join(tight)
-    return f"Under {margin_gib:.2g} GiB is free in {which}: it may run out of memory, so try it before a long run."
-
-
-def overflowing_as_emitted(problem: Problem, proposed: Sequence[Candidate]) -> list[int]:
-    """The positions of those that fit as planned, but not with the loss that their command selects."""
-    emitted = problem.as_emitted()
-    if emitted is problem or not proposed:
-        return []
-    fits = emitted.cost.fits(emitted.rows(*(each.layout for each in proposed)))
-    return [
-        at for at, each in enumerate(proposed) if each.headroom_gib >= 0 and not (each.measured or fits[at])
-    ]
-
-
-def _loss_overflow(problem: Problem, proposed: Sequence[Candidate]) -> str | None:
-    over = [f"#{at + 1}" for at in overflowing_as_emitted(problem, proposed)]
-    if not over:
-        return None
-    which = "This layout" if len(proposed) == 1 else ", ".join(over)
-    return (
-        f"{which} would fit only with Transformer Engine's fused loss, which current Megatron refuses. "
-        "`search --emit megatron` picks a layout that fits without it."
     )
 
 

@@ -6,55 +6,44 @@ from typing import Any
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.fields import Fields
 from hf_autosettings._search.builder import NoLegalLayout
-from hf_autosettings._search.evaluate import evaluate_best, evaluate_space, joined, ranking
+from hf_autosettings._search.evaluate import evaluate_best, evaluate_space, joined
 from hf_autosettings._search.job import Job
-from hf_autosettings._search.kernels import KERNEL_COLUMNS
+from hf_autosettings._search.notes import notes_of
 from hf_autosettings._search.pins import Pins, read_pins
-from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import Plan, Shortfall, Space, notes_of, pins_of, space_of
-from hf_autosettings._search.space import legal_layouts
-from hf_autosettings._spec.layout import FULL, MAX_DEVICES
+from hf_autosettings._search.problem import OF_THE_COMMAND, Problem
+from hf_autosettings._search.results import Plan, Space, pins_of, space_of
+from hf_autosettings._search.shortfall import lean, shortfall_of
 
 
 def search(job: Job, *, top: int = 3, **pins: Any) -> Plan:
-    """The fastest layouts that fit, by the cost model. A keyword named after a `Layout` field pins it
-    to one value or to a list."""
-    return solve(Problem.of(job), top, pins)
+    """The best layouts by the cost model: safe, plain, and as fast as it can tell. A keyword named after a
+    `Layout` field pins it to one value or to a list."""
+    return _solve(Problem.of(job), top, pins)
 
 
 def plain_search(job: Job, top: int, pins: Mapping[str, Any]) -> Plan:
     """With no option that is not pinned, for a user's own command, which may not know of it."""
-    return solve(Problem.of(job).plain(), top, pins)
+    return _solve(Problem.of(job).plain(), top, pins)
 
 
-def solve(problem: Problem, top: int, pins: Mapping[str, Any]) -> Plan:
-    top = Fields({"top": top}, "the search").integer("top")
-    pinned = read_pins(pins)
-    space = best_or_leanest(problem, pinned, top)
-    proposed = tuple(map(space.candidate, ranking(space, space.estimates.fits, top)))
-    return Plan(
-        problem.job,
-        proposed,
-        space.evaluated,
-        notes_of(problem, proposed),
-        space,
-        shortfall=None if proposed else _shortfall(space, pinned),
-        _pins=pinned,
-    )
+def _solve(problem: Problem, top: int, pins: Mapping[str, Any]) -> Plan:
+    top, pinned = Fields({"top": top}, "the search").integer("top"), read_pins(pins)
+    if (best := evaluate_best(problem, pinned, top)) is None:
+        space = leanest(problem, pinned)
+        shortfall = shortfall_of(space, pinned)
+        return Plan(problem.job, (), space.evaluated, notes_of(problem), space, shortfall, _pins=pinned)
+    space, fastest = best.picks, best.fastest.candidate(0)
+    proposed = tuple(map(space.candidate, range(len(space.layouts))))
+    notes = notes_of(problem, proposed, fastest)
+    return Plan(problem.job, proposed, space.evaluated, notes, space, _pins=pinned, fastest=fastest)
 
 
-def best_or_leanest(problem: Problem, pins: Pins, top: int) -> Space:
-    """Where nothing fits, the leanest layouts show by how much."""
-    if (best := evaluate_best(problem, pins, top)) is not None:
-        return best
+def leanest(problem: Problem, pins: Pins) -> Space:
+    """Where nothing fits, these show by how much."""
     try:
-        return evaluate_space(problem, _lean(pins))
+        return evaluate_space(problem, lean(pins))
     except NoLegalLayout:
         return evaluate_space(problem, pins)
-
-
-def _lean(pins: Pins) -> Pins:
-    return {"micro_batch": [1], "recompute": [FULL], **{name: [0] for name in KERNEL_COLUMNS}, **pins}
 
 
 def whole_space(plan: Plan) -> Space:
@@ -63,35 +52,6 @@ def whole_space(plan: Plan) -> Space:
     if not space.problem.framework.searched:
         return evaluate_space(space.problem, pins_of(plan))
     try:
-        return joined([space, evaluate_space(space.problem.plain(), pins_of(plan))])
+        return joined([space, evaluate_space(space.problem.plain(keeping=OF_THE_COMMAND), pins_of(plan))])
     except InputError:  # There are none, or too many.
         return space
-
-
-def _shortfall(space: Space, pins: Pins) -> Shortfall:
-    problem, layouts, estimates, _ = space
-    leanest = int(estimates.needed_gib.argmin())
-    excess_gib = float(estimates.needed_gib[leanest]) - problem.job.device.memory_gib
-    return Shortfall(layouts.row(leanest), excess_gib, *_fewest_devices(problem, pins))
-
-
-def _fewest_devices(problem: Problem, pins: Pins) -> tuple[int | None, int | None]:
-    """Fit is not monotonic in the device count, since few counts factor well. So every count is tried."""
-    lean = {"vpp": [1], **_lean(pins)}
-    fewest, start, per_node = None, 1, problem.job.devices_per_node
-    while start <= MAX_DEVICES:
-        counts = range(start, min(start * 5 // 4, MAX_DEVICES) + 1)
-        start = counts.stop
-        try:
-            layouts = legal_layouts(problem, lean, counts)
-        except NoLegalLayout:
-            continue
-        except InputError:  # Too many layouts to try.
-            break
-        fitting = layouts.devices[problem.cost.fits(layouts)]
-        if len(fitting):
-            fewest = fewest or int(fitting.min())
-            whole = fitting[(fitting % per_node == 0) | (fitting < per_node)]
-            if len(whole):
-                return fewest, int(whole.min())
-    return fewest, None

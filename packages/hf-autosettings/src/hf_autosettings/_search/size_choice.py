@@ -17,7 +17,7 @@ from hf_autosettings._search.failures import Failures
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.pins import Pins, read_pins
 from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import Plan, overflowing_as_emitted, space_of
+from hf_autosettings._search.results import Plan
 from hf_autosettings._search.search import search
 from hf_autosettings._spec.layout import MAX_DEVICES
 
@@ -157,8 +157,7 @@ def _is_within(limits: Limits, plan: Plan) -> bool:
 
 def _could_take(job: Job, pins: Pins, step_s: float) -> bool:
     with suppress(NoLegalLayout):
-        space = evaluate_best(Problem.of(job), pins, 1, step_s)
-        return space is not None and bool(space.estimates.step_time_s[0] <= step_s)
+        return evaluate_best(Problem.of(replace(job, min_free_gib=0)), pins, 1, step_s) is not None
     return False
 
 
@@ -206,8 +205,6 @@ def _why(limits: Limits, plan: Plan, which: str) -> str:
         text += (
             f" At the slow end of its range, {figures['days_range'][1]:.3g} days, the run would miss that."
         )
-    if overflowing_as_emitted(space_of(plan).problem, plan.layouts[:1]):
-        text += " Its best layout does not fit with current Megatron's loss, so --emit megatron may need another count."
     return text
 
 

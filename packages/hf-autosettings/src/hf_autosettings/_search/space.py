@@ -17,7 +17,7 @@ from hf_autosettings._search.pins import Pins
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.splits import SPLIT_COLUMNS, splits
 from hf_autosettings._spec.columns import Array, Layouts
-from hf_autosettings._spec.layout import DIMENSIONS, FP32, GRAD_FP32, SELECTIVE, encode
+from hf_autosettings._spec.layout import DIMENSIONS, FP32, GRAD_FP32, SELECTIVE, encode, is_any
 
 # Bounds beyond which no layout is competitive. A pin overrides them.
 _LEAST_CP_TOKENS = 128
@@ -82,6 +82,12 @@ def outlines(problem: Problem, pins: Pins, device_counts: range | None = None) -
         build.keep((rows.dp * rows.cp > 1) | (rows.zero == usual_zero), "zero needs replicas")
     if build.searches("zero_group"):
         _zero_groups(build)
+    if build.searches("fused_loss"):  # The fused one rounds its gradient to bf16, which spoils fp16.
+        losses = [encode("fused_loss", word) for word in ("none", framework.usual_loss)]
+        is_fp16 = is_any("dtype", build.rows.dtype, "fp16")
+        build.rows = build.rows.with_columns(fused_loss=np.where(is_fp16, *losses))
+    if build.searches("kernels_off") and model.is_clamped:  # Its command must do without these.
+        build.cross("kernels_off", [encode("kernels_off", "glu rope")])
     for name in DIMENSIONS:
         if name not in vars(build.rows) and name not in _AFTER_THE_OUTLINE:
             build.usual(name)

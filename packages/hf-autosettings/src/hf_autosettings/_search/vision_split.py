@@ -12,9 +12,10 @@ from hf_autosettings._model.model import encoder_alone
 from hf_autosettings._search.builder import NoLegalLayout
 from hf_autosettings._search.evaluate import evaluate_best, evaluate_space
 from hf_autosettings._search.job import Job
+from hf_autosettings._search.notes import notes_of
 from hf_autosettings._search.pins import Pins, read_pins
 from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import Candidate, notes_of
+from hf_autosettings._search.results import Candidate
 from hf_autosettings._search.search import search
 from hf_autosettings._spec.columns import Array, Layouts
 from hf_autosettings._spec.network import network_of
@@ -119,17 +120,18 @@ def pipelined_s(vision: Layouts, vision_s: Array, language_s: float, transfer: f
 def _best_split(job: Job, vision: Vision, vision_devices: int, pins: Pins) -> Split | None:
     encoder, language = pools(job, vision, vision_devices)
     try:
-        texts = evaluate_best(Problem.of(language), pins, top=1)
+        best = evaluate_best(Problem.of(language), pins, top=1)
         images = evaluate_space(
             Problem.of(encoder).plain(), {name: pins[name] for name in ("dtype",) if name in pins}
         )
     except NoLegalLayout:
         return None
-    if texts is None or not (image_costs := images.estimates).fits.any():
+    if best is None or not (image_costs := images.estimates).safe.any():
         return None
+    texts = best.picks
     transfer = transfer_s(job, vision, vision_devices)
     step_s = pipelined_s(images.layouts, image_costs.step_time_s, texts.estimates.step_time_s[0], transfer)
-    image = int(np.where(image_costs.fits, step_s, np.inf).argmin())
+    image = int(np.where(image_costs.safe, step_s, np.inf).argmin())
     return Split(
         vision_devices,
         language.devices,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hf_autosettings._input.errors import unknown_name
+from hf_autosettings._input.errors import InputError, unknown_name
 from hf_autosettings._input.fields import Fields
 from hf_autosettings._input.files import DATA, PathLike, check_version, read_object
 from hf_autosettings._spec.constants import read_constants
@@ -22,6 +22,16 @@ _USUAL_POWER = (
     (312, 989, 2250),
     (400, 700, 1000),
 )  # The bf16 TFLOP/s and the watts of an A100, H100 and B200.
+# What a short name means where it fits several devices.
+_USUAL = {
+    **dict.fromkeys(("h100", "h100-sxm"), "h100-sxm-80gb"),
+    **dict.fromkeys(("a100", "a100-sxm", "a100-80gb"), "a100-sxm-80gb"),
+    **dict.fromkeys(("h20", "h20-sxm"), "h20-sxm-96gb"),
+    **dict.fromkeys(("910c", "ascend-910c"), "ascend-a3"),
+    "h100-80gb": "h100-sxm-80gb",
+    "a100-40gb": "a100-sxm-40gb",
+    "910b4": "ascend-910b4",
+}
 
 
 class Default:
@@ -100,7 +110,21 @@ def load_device(source: Device | PathLike) -> Device:
         return _built_in(name.lower())
     if os.path.isfile(name) or name.lower().endswith(".json"):
         return _read(Path(name), os.path.abspath(name))
+    short = "-".join(name.lower().replace("_", " ").split()).removeprefix("nvidia-")
+    meant = [_USUAL[short]] if short in _USUAL else _devices_called(short)
+    if len(meant) == 1:
+        return _built_in(meant[0])
+    if meant:
+        raise InputError(f"the device {name!r} could be any of {', '.join(meant)}. Name one of them.")
     raise unknown_name("device", name, device_names(), ", or give the path of a device file")
+
+
+def _devices_called(short: str) -> list[str]:
+    """Those with all its words, or else the variants of its chip, as for 910b."""
+    words, named = set(short.split("-")) - {"ascend"}, {name: name.split("-") for name in device_names()}
+    chips = {name: parts[parts[0] == "ascend"] for name, parts in named.items()}
+    exact = [name for name, parts in named.items() if chips[name] in words and words <= set(parts)]
+    return exact or [name for name, chip in chips.items() if chip[:-1] in words and chip.startswith("910")]
 
 
 @cache

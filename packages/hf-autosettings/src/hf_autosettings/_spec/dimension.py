@@ -20,6 +20,7 @@ class Scope(Enum):
 class Dimension:
     default: Any  # None leaves it to the framework.
     values: Values
+    help: str = ""  # Of its pin.
     # The layer cost is not shown columns outside its scopes, so a wrong scope fails instead of sharing costs.
     scopes: tuple[Scope, ...] = (Scope.LAYER,)
     # Layouts that differ only in other dimensions are variants, of which one is proposed.

@@ -63,10 +63,10 @@ class Framework:
     gathers_logits: bool = False  # The loss sees the whole vocabulary on every tensor-parallel rank.
     applies_dropout: bool = True
     vocab_multiple: int = 1
-    saved_logit_bytes: int = 4
+    saved_logit_bytes: int = 4  # Of its unfused loss.
     scratch_logit_bytes: int = 8
-    # Those two for the loss that is emitted, where the measured runs had one that is no longer accepted.
-    emitted_logit_bytes: Sequence[int] = ()
+    usual_loss: str | None = None  # The `fused_loss` that a search states.
+    tabled_loss: str | None = None  # What a runs table means where it states none.
     # Selective recompute redoes attention, unless these say what share of the rest it redoes and keeps.
     selective_redoes: float = 0.0
     selective_keeps: float = 1.0

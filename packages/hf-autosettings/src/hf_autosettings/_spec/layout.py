@@ -34,6 +34,8 @@ UNFUSED = Words(
     *("grad_accumulation", "glu", "rope", "softmax", "moe_permute", "grouped_gemm"),
     *("ring_update", "ring_overlap", "param_gather_overlap"),
 )
+# The bytes for each logit that a loss saves, and that it needs for a moment. Unfused, the framework decides.
+LOSSES = {"none": None, "ce": (4, 2), "ce-in-place": (2, 0), "chunked": (2, 2), "linear-ce": (0, 0)}
 
 
 @dataclass(frozen=True)
@@ -41,64 +43,130 @@ class Layout:
     """How a job is spread over its devices. `tp * pp * cp * dp` is their number."""
 
     # Callers may give these by position, so newer ones are keyword-only.
-    tp: int = _inside_layers(1, always_named=True, heading="tp")
-    pp: int = _across_layers(1, identifies=True, heading="pp")
-    dp: int = _across_layers(1, heading="dp")
-    cp: int = _inside_layers(1, heading="cp")
-    ep: int = _inside_layers(1, heading="ep")
-    vpp: int = _of_the_step(1, heading="vpp")  # Chunks for each stage.
-    zero: int = _of_the_step(0, Count(0, 3), identifies=True, always_named=True, heading="zero")
-    micro_batch: int = dimension(1, identifies=True, always_named=True, heading="mb")
-    sequence_parallel: bool = dimension(False, tags={True: "SP"})
-    recompute: str = choice("none", "none", "selective", "full", always_named=True, heading="recompute")
-    recompute_layers: int | None = _of_the_step(None)  # With full recompute: this many of each chunk.
-    first_stage_layers: int | None = _of_the_step(None)  # None leaves the split to the framework.
-    last_stage_layers: int | None = _of_the_step(None)
-    attention: str = choice("flash", "flash", "unfused", kept=True)
-    fused_norm: bool = dimension(True, kept=True)
+    tp: int = _inside_layers(
+        1, always_named=True, heading="tp", help="devices that split each layer's tensors"
+    )
+    pp: int = _across_layers(1, identifies=True, heading="pp", help="pipeline stages")
+    dp: int = _across_layers(1, heading="dp", help="data-parallel replicas")
+    cp: int = _inside_layers(1, heading="cp", help="devices that split each sequence")
+    ep: int = _inside_layers(1, heading="ep", help="devices that share out the experts")
+    vpp: int = _of_the_step(1, heading="vpp", help="interleaved chunks of each stage")
+    zero: int = _of_the_step(
+        0,
+        Count(0, 3),
+        identifies=True,
+        always_named=True,
+        heading="zero",
+        help="shard the optimiser (1), gradients too (2), weights too (3)",
+    )
+    micro_batch: int = dimension(
+        1, identifies=True, always_named=True, heading="mb", help="sequences in one forward pass"
+    )
+    sequence_parallel: bool = dimension(
+        False, tags={True: "SP"}, help="split the norms' activations under tp"
+    )
+    recompute: str = choice(
+        "none",
+        "none",
+        "selective",
+        "full",
+        always_named=True,
+        heading="recompute",
+        help="activations that the backward pass computes again",
+    )
+    recompute_layers: int | None = _of_the_step(
+        None, help="with full recompute: only this many of each chunk"
+    )
+    first_stage_layers: int | None = _of_the_step(
+        None, help="layers on the first stage"
+    )  # None leaves it to the framework.
+    last_stage_layers: int | None = _of_the_step(None, help="layers on the last stage")
+    attention: str = choice("flash", "flash", "unfused", kept=True, help="the attention kernel")
+    fused_norm: bool = dimension(True, kept=True, help="one kernel for each norm")
     dtype: str = choice(
         *("bf16", "bf16", "fp16", "fp8", "fp32", "fp4"),
         identifies=True,
         kept=True,
         tags={word: word for word in ("fp4", "fp8", "fp16")},
+        help="precision of the matmuls",
     )
-    grad_dtype: str = choice("fp32", "bf16", "fp16", "fp32", kept=True)
-    tp_overlap: bool = dimension(False, tags={True: "TP overlap"})
-    dp_overlap: bool = _of_the_step(True)
-    cp_mode: str = choice("ring", "ring", "all_to_all", tags={"all_to_all": "all-to-all"})
+    grad_dtype: str = choice(
+        "fp32", "bf16", "fp16", "fp32", kept=True, help="precision in which gradients are summed"
+    )
+    tp_overlap: bool = dimension(False, tags={True: "TP overlap"}, help="hide tp's traffic behind matmuls")
+    dp_overlap: bool = _of_the_step(True, help="hide the gradients' traffic behind the backward pass")
+    cp_mode: str = choice(
+        "ring",
+        "ring",
+        "all_to_all",
+        tags={"all_to_all": "all-to-all"},
+        help="how cp exchanges keys and values",
+    )
     _: KW_ONLY
 
     # The pipeline.
-    schedule: str | None = _of_the_step(None, Text(lambda name: name.lower().replace("_", "-")))
-    pipeline_layout: str | None = _option(None, Text(tidy_chunks), scopes=(Scope.STEP,))
+    schedule: str | None = _of_the_step(
+        None,
+        Text(lambda name: name.lower().replace("_", "-")),
+        help="the pipeline's, such as 1f1b, zb-v or dualpipev",
+    )
+    pipeline_layout: str | None = _option(
+        None, Text(tidy_chunks), scopes=(Scope.STEP,), help="each chunk's layers, in Megatron's notation"
+    )
 
     # Experts.
-    etp: int | None = _option(None, scopes=(Scope.MESH, Scope.LAYER))  # Their tp. None follows `tp`.
-    moe_dispatcher: str = choice("alltoall", "alltoall", "allgather", "deepep", "hybridep", is_option=True)
-    ep_overlap: bool = _option(False, tags={True: "EP overlap"})
-    balanced_routing: bool = dimension(False, kept=True)
-    routing_imbalance: float = dimension(1.0, Ratio(1, 1024), kept=True)  # The busiest device over the mean.
-    token_drop: bool = _setting(False)
-    capacity_factor: float = _setting(1.0, Ratio(0.01, 64))
+    etp: int | None = _option(
+        None, scopes=(Scope.MESH, Scope.LAYER), help="devices that split each expert (default: tp)"
+    )
+    moe_dispatcher: str = choice(
+        "alltoall",
+        "alltoall",
+        "allgather",
+        "deepep",
+        "hybridep",
+        is_option=True,
+        help="how tokens reach their experts",
+    )
+    ep_overlap: bool = _option(
+        False, tags={True: "EP overlap"}, help="hide the experts' traffic behind another micro-batch"
+    )
+    balanced_routing: bool = dimension(False, kept=True, help="force even routing, as benchmarks do")
+    routing_imbalance: float = dimension(
+        1.0, Ratio(1, 1024), kept=True, help="the busiest device's tokens over the mean"
+    )
+    token_drop: bool = _setting(False, help="cut and pad each expert to a capacity")
+    capacity_factor: float = _setting(
+        1.0, Ratio(0.01, 64), help="with token_drop: that capacity over an even share"
+    )
 
     # Memory.
-    recompute_modules: str | None = _option(None, RECOMPUTED)
-    offload_layers: int | str = _option(0, OFFLOADED)
-    offload_optimizer: bool = _option(False, scopes=(Scope.STEP,))
-    reuse_fp32_param: bool = _option(False, scopes=(Scope.STEP,))  # The weight is half of its master copy.
-    zero_group: int | None = _option(None, scopes=(Scope.MESH,))  # Replicas that share one sharded copy.
+    recompute_modules: str | None = _option(None, RECOMPUTED, help="with selective recompute: which modules")
+    offload_layers: int | str = _option(0, OFFLOADED, help="activations that wait on the host")
+    offload_optimizer: bool = _option(
+        False, scopes=(Scope.STEP,), help="keep the optimiser's state on the host"
+    )
+    reuse_fp32_param: bool = _option(
+        False, scopes=(Scope.STEP,), help="hold each weight inside its fp32 copy"
+    )
+    zero_group: int | None = _option(None, scopes=(Scope.MESH,), help="replicas that share one sharded copy")
 
     # Kernels and numerics.
-    cuda_graphs: str = _option("none", GRAPHED)
-    compile: bool = _setting(False)
-    kernels_off: str | None = _setting(None, UNFUSED)
-    layers_impl: str = choice("mcore", "mcore", "legacy", kept=True, is_option=True)
+    cuda_graphs: str = _option("none", GRAPHED, help="modules that run as CUDA graphs, or on")
+    compile: bool = _setting(False, help="use torch.compile")
+    kernels_off: str | None = _setting(None, UNFUSED, help="fused kernels that the job does without")
+    layers_impl: str = choice(
+        "mcore", "mcore", "legacy", kept=True, is_option=True, help="MindSpeed's layer classes"
+    )
     fp8_recipe: str | None = choice(
         *(None, "delayed", "current", "tensorwise", "rowwise", "blockwise", "mxfp8", "nvfp4"),
         kept=True,
         is_option=True,
+        help="how fp8 or fp4 is scaled",
     )
-    fp8_weights: bool = _setting(False, scopes=(Scope.STEP,))
+    fp8_weights: bool = _setting(False, scopes=(Scope.STEP,), help="hold and gather the weights in fp8")
+    fused_loss: str | None = choice(
+        None, *LOSSES, kept=True, is_option=True, help="the cross-entropy kernel (Megatron's default: ce)"
+    )
 
     # What is trained.
     optimizer: str = choice(
@@ -106,10 +174,13 @@ class Layout:
         scopes=(Scope.STEP,),
         kept=True,
         is_option=True,
+        help="which decides the state for each weight",
     )
-    mtp_layers: int = _setting(0, Count(0, 64))
-    lora_rank: int | None = _setting(None)
-    mean_document_len: int | None = dimension(None, kept=True)  # Attention stops at the documents' ends.
+    mtp_layers: int = _setting(0, Count(0, 64), help="layers of multi-token prediction to train")
+    lora_rank: int | None = _setting(None, help="train only adapters of this rank")
+    mean_document_len: int | None = dimension(
+        None, kept=True, help="of packed documents, at whose ends attention stops"
+    )
 
     def __post_init__(self) -> None:
         for name, about in DIMENSIONS.items():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hf_autosettings._input.errors import unknown_name
-from hf_autosettings._search.evaluate import ranking
+from hf_autosettings._search.choice import ranking
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.results import Candidate, Plan, Space, throughput
 from hf_autosettings._search.search import plain_search, whole_space
@@ -73,7 +73,7 @@ def measured_search(
 def _most_promising_first(space: Space, with_variants: bool) -> Array:
     estimates = space.estimates
     could_fit = estimates.needed_gib <= _COULD_FIT * space.problem.job.device.memory_gib
-    first = ranking(space, estimates.fits if estimates.fits.any() else could_fit)
+    first = ranking(space, next(filter(np.any, (estimates.safe, estimates.fits)), could_fit))
     if not with_variants:
         return first
     could_fit[first] = False

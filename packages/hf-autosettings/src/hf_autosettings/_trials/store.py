@@ -9,7 +9,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 from hf_autosettings._calibration.table import FORMAT_VERSION, read_table
@@ -69,7 +69,10 @@ class TrialStore:
                 outcome = Outcome(
                     str(table.status[index]), **figures, stopped_early=early, message=row.get("message", "")
                 )
-                self._outcomes[row.get("command_hash", ""), batch.layouts.row(at)] = outcome
+                layout = batch.layouts.row(at)
+                if not row.get("fused_loss"):  # The trial left the loss to the command.
+                    layout = replace(layout, fused_loss=None)
+                self._outcomes[row.get("command_hash", ""), layout] = outcome
 
     def outcomes(self, job: Job) -> dict[Layout, Outcome]:
         wanted = fingerprint(job, self.trials)
@@ -80,10 +83,7 @@ class TrialStore:
         model = f"models/{hashlib.sha256(config.encode()).hexdigest()[:16]}.json"
         write_text(self.path.parent / model, config + "\n")
         row = {
-            # A reader of version 1 would take no notice of the newer columns.
-            "format_version": FORMAT_VERSION
-            if options_of(layout) or job.nvlink_domain > job.devices_per_node
-            else 1,
+            "format_version": _version(job, layout),
             "run": trial_name(job, layout, self.trials),
             "group": key,
             "model": model,
@@ -110,6 +110,13 @@ class TrialStore:
         with tempfile.NamedTemporaryFile(dir=self.path.parent, prefix=".trials-", suffix=".csv") as file:
             _write(Path(file.name), [row for row in self._rows if row.get("command_hash") in wanted])
             yield Path(file.name)
+
+
+def _version(job: Job, layout: Layout) -> int:
+    """The oldest that has the row's columns. An older reader would take no notice of them."""
+    if layout.fused_loss:
+        return FORMAT_VERSION
+    return 2 if options_of(layout) or job.nvlink_domain > job.devices_per_node else 1
 
 
 def _write(path: Path, rows: list[dict[str, str]]) -> None:

@@ -64,8 +64,9 @@ def test_an_option_that_is_not_modelled_is_noted_and_passes_through(tmp_path, ch
     ],
 )
 def test_mindspeeds_flags_become_dimensions(tmp_path, flags, vpp, options):
+    tabled = {"fused_loss": "ce-in-place"}
     table = read_table(write_rows(tmp_path / "runs.csv", [ROW, {**ROW, "vpp": vpp, "other_flags": flags}]))
-    assert [options_of(table.batches[0].layouts.row(at)) for at in (0, 1)] == [{}, options]
+    assert [options_of(table.batches[0].layouts.row(at)) for at in (0, 1)] == [tabled, tabled | options]
     assert not table.notes
 
 

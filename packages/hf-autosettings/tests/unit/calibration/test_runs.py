@@ -115,7 +115,7 @@ def test_a_bad_row_is_named_and_stops_no_other(tmp_path, caplog, changes, messag
 
 def test_a_table_of_a_newer_version_is_refused_whole(tmp_path):
     with pytest.raises(InputError, match=r"row 2.*Upgrade hf-autosettings"):
-        predict(write_rows(tmp_path / "runs.csv", [ROW, {**ROW, "format_version": 3}]))
+        predict(write_rows(tmp_path / "runs.csv", [ROW, {**ROW, "format_version": 4}]))
 
 
 @pytest.mark.parametrize(
@@ -162,12 +162,13 @@ def test_scores_follow_their_definitions(tmp_path):
         write_rows(tmp_path / "t.csv", [{**ROW, "status": s, "step_time_s": t} for s, t in runs])
     )
     predicted_s, ones = np.array([1.3, 1.0, 2.2, 1.5, 0.5, 0.1]), np.ones(6)
-    scores = score(table, Estimates(predicted_s, ones, ones, np.array([1, 1, 1, 0, 0, 1], bool)))
+    fits = np.array([1, 1, 1, 0, 0, 1], bool)
+    scores = score(table, Estimates(predicted_s, ones, ones, fits, fits))
     assert (scores.time_error, scores.fit, scores.regret_at_1, scores.regret_at_5) == pytest.approx(
         (0.2, 0.8, 0.2, 0)
     )
     assert scores.memory_error is None
-    assert score(table, Estimates(predicted_s, ones, ones, ones > 0)).regret_at_1 == 1
+    assert score(table, Estimates(predicted_s, ones, ones, ones > 0, fits)).regret_at_1 == 1
 
 
 def slower_cluster_runs(path, model, profile):

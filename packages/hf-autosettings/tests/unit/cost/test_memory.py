@@ -132,7 +132,7 @@ def test_a_layout_needs_its_peak_with_headroom_the_context_and_a_buffer_for_each
         toy = Toy(*layers, constants=constants, device={"memory_gib": needed_gib + spare_gib}, **layout)
         estimates = toy.cost.estimate(toy.rows)
         assert [*estimates.allocated_gib, *estimates.needed_gib] == approx([23, needed_gib])
-        assert estimates.fits == toy.cost.fits(toy.rows) == (spare_gib > 0)
+        assert estimates.fits == toy.cost.is_safe(toy.rows) == (spare_gib > 0)
     assert toy.bytes("headroom")[0] == approx(0.5 * GIB)
     assert memory_of(toy.load, toy.cost.constants).runtime_gib == approx([1.5 + 0.3 * groups])
 

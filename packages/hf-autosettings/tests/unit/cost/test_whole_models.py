@@ -73,7 +73,8 @@ def test_each_later_stage_has_one_micro_batch_fewer_in_flight():
 
 def test_logits_sit_on_the_last_stage_padded_and_split_by_tp():
     assert memory(llama_job(), 0, tp=8, pp=8)["logits"] == 0
-    assert memory(llama_job(), 7, tp=8, pp=8)["logits"] == 8192 * (129_024 / 8) * 2
+    for loss, size in {None: 4, "none": 4, "ce": 4, "ce-in-place": 2, "chunked": 2, "linear-ce": 0}.items():
+        assert memory(llama_job(), 7, tp=8, pp=8, fused_loss=loss)["logits"] == 8192 * (129_024 / 8) * size
 
 
 def test_recomputing_some_layers_lies_between_none_and_all():

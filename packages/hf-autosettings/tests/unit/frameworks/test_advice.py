@@ -78,7 +78,7 @@ def test_a_flag_that_stays_limits_the_search(target, flags, name, values):
 
 
 @pytest.mark.parametrize("framework", ["megatron", "mindspeed"])
-@pytest.mark.parametrize("model", ["llama-3.1-8b", "mixtral-8x7b", "deepseek-v2"])
+@pytest.mark.parametrize("model", ["llama-3.1-8b", "mixtral-8x7b", "deepseek-v3"])
 def test_a_command_reads_back_with_the_figures_of_its_plan(tmp_path, framework, model):
     rng, compared = random.Random(2), 0
     for _ in range(3):

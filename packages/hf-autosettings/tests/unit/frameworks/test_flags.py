@@ -29,6 +29,10 @@ def test_emitted_flags_read_back_as_the_same_model_and_layout(tmp_path_factory, 
     path.write_text(emit(job, layout).command)
     setup = read_script(path)
     assert blocks_of(setup.model) == blocks_of(as_a_script_states_it(job))
+    if (
+        job.framework == "mindspeed" and not setup.framework
+    ):  # With no flag of its own, it reads as Megatron's.
+        layout = replace(layout, fused_loss="none")
     if "--decoder-first-pipeline-num-layers" in path.read_text() and (job.framework, layout.pp) == (
         "mindspeed",
         2,
@@ -52,7 +56,7 @@ def test_a_layout_that_the_framework_cannot_run_is_not_emitted():
 
 @pytest.mark.parametrize("framework", ["megatron", "mindspeed", "torchtitan", "deepspeed"])
 def test_a_shell_gives_the_launcher_exactly_the_emitted_arguments(tmp_path, framework):
-    job = llama_job("mixtral-8x7b", framework=framework, seq_len=2048)
+    job = llama_job("qwen3-30b-a3b", framework=framework, seq_len=2048)
     emitted = emit(job, search(job).layouts[0].layout)
     script = f'function hf-spawn {{ printf "%s\\n" "$@"; }}\n{emitted.command}'
     words = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True).splitlines()
@@ -126,7 +130,7 @@ run_cmd="python -u ${{DIR}}/pretrain_gpt.py ${{options}}"
 srun -l --output=logs/%x_$DATETIME.log sh -c "${{run_cmd}}"
 """,
 }
-THEIRS = Layout(tp=2, pp=4, dp=2, zero=1, sequence_parallel=True, dp_overlap=False)
+THEIRS = Layout(tp=2, pp=4, dp=2, zero=1, sequence_parallel=True, dp_overlap=False, fused_loss="none")
 
 
 def script(tmp_path, text, encoding="utf-8"):

@@ -8,9 +8,10 @@ import pytest
 from hf_autosettings import AutoSettings, InputError, Layout, emit
 from hf_autosettings._mindspeed import auto_settings
 from megatron_plans import flags_in
-from plan_kit import llama_job
+from plan_kit import TINY, llama_job
 
 MIXTRAL, LLAMA = "mixtral-8x7b", "llama-3.1-8b"
+QWEN2_MOE = {**TINY, "model_type": "qwen2_moe", "num_experts": 4, "num_experts_per_tok": 2}
 SPLIT = {"tp": 2, "dp": 32, "sequence_parallel": True}
 
 
@@ -23,10 +24,8 @@ def emitted(model, **values):
     ("model", "values", "present", "absent", "note"),
     [
         ("mistral-7b", {}, {"sliding-window": 4096}, "window-size", "needs MindSpeed-LLM"),
-        ("gemma-2-9b", {}, {}, "window-attn-skip-freq", "windows on only some layers"),
-        ("gpt-oss-20b", {}, {"disable-bias-linear": True, "add-qkv-bias": True}, "", "biases beside experts"),
-        ("qwen3-next-80b-a3b", {}, {"shared-expert-gate": True}, "moe-shared-expert-gate", "MindSpeed-LLM"),
-        ("deepseek-v3", {}, {}, "", "--first-k-dense-replace 3 --moe-layer-freq 1"),
+        (QWEN2_MOE, {}, {"shared-expert-gate": True}, "moe-shared-expert-gate", "MindSpeed-LLM"),
+        ("deepseek-v3", {}, {"first-k-dense-replace": 3, "moe-layer-freq": 1}, "", "MindSpeed-LLM"),
         (
             LLAMA,
             {"pp": 2, "dp": 32, "first_stage_layers": 17, "last_stage_layers": 15},

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from hf_autosettings import Job, Layout, Trials, emit, read_script
+from hf_autosettings import InputError, Job, Layout, Trials, emit, read_script
 from hf_autosettings._frameworks.advice import pins_of
 from hf_autosettings._frameworks.chunks import planned_chunks
-from hf_autosettings._frameworks.emit import EMITTERS, emit_for
+from hf_autosettings._frameworks.emit import EMITTERS
 from hf_autosettings._frameworks.megatron.edits import flag_changes
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.rules import rules_of
@@ -16,9 +16,9 @@ from hf_autosettings._spec.framework import load_framework
 from hf_autosettings._spec.layout import DIMENSIONS
 from hf_autosettings._trials.command import launch_of
 from megatron_plans import as_flags_state_it, legal_among, other_values, random_plan
-from plan_kit import H100, TINY, llama_job
+from plan_kit import H100, TINY, layout_command, llama_job
 
-MODELS = ("llama-3.1-8b", "mixtral-8x7b", "deepseek-v2")
+MODELS = ("llama-3.1-8b", "mixtral-8x7b", "deepseek-v3")
 # Only these may go without a flag, and each then has a note.
 ANYWHERE = {
     "schedule",
@@ -29,19 +29,18 @@ ANYWHERE = {
     "fused_norm",
 }
 WITHOUT_A_FLAG = {
-    "megatron": {"zero_group", "kernels_off", "lora_rank"},
+    "megatron": {"zero_group", "kernels_off"},
     "mindspeed": {"kernels_off", "recompute_modules"},
     "torchtitan": {
         "attention",
         "grad_dtype",
         "dp_overlap",
-        "lora_rank",
         "recompute_modules",
         "zero_group",
         "etp",
         "fp8_recipe",
     },
-    "deepspeed": {"attention", "lora_rank"},
+    "deepspeed": {"attention"},
 }
 
 
@@ -51,6 +50,8 @@ def plans(framework, each):
 
 
 def is_another_name(name, *values):
+    if name == "fused_loss":  # Where none is stated, the command has one of these.
+        return None in values and "ce-in-place" not in values
     return name == "fp8_recipe" and set(values) == {"current", "tensorwise"}
 
 
@@ -64,7 +65,7 @@ def test_changing_any_dimension_changes_the_command_or_a_note(framework):
         )
     for job, layout in drawn:
         problem = Problem.of(job)
-        before, rules = emit_for(problem, layout), rules_of(problem)
+        before, rules = layout_command(job, layout), rules_of(problem)
         tried = [
             replace(layout, **{name: value})
             for name, values in other_values(job, layout, rng).items()
@@ -72,8 +73,12 @@ def test_changing_any_dimension_changes_the_command_or_a_note(framework):
         ]
         for other in legal_among(problem, rules, [each for each in tried if each != layout]):
             (name,) = [name for name in DIMENSIONS if getattr(other, name) != getattr(layout, name)]
-            if not is_another_name(name, getattr(layout, name), getattr(other, name)):
-                after = emit_for(problem, other)
+            if name == "lora_rank" and framework in ("megatron", "torchtitan"):
+                with pytest.raises(InputError, match="LoRA"):
+                    emit(job, other)
+                varied.add(name)
+            elif not is_another_name(name, getattr(layout, name), getattr(other, name)):
+                after = layout_command(job, other)
                 assert (after.command, after.notes) != (before.command, before.notes), (layout, name, other)
                 varied.add(name)
                 unflagged |= {note.split()[3] for note in after.notes if note.startswith("No flag states")}
@@ -152,7 +157,7 @@ def test_changes_are_quoted_and_name_the_environment():
             "size 4 --enable-zero-bubble --zero-bubble-v",
             "sail-sg's",
         ),
-        (Layout(dp=64, lora_rank=8), "", "No flag states lora_rank 8: Megatron-LM trains every weight"),
+        (Layout(dp=64, fused_loss="ce-in-place"), "--cross-entropy-fusion-impl te", "0.19 refuses"),
         (Layout(dp=64, balanced_routing=True), "--moe-router-force-load-balancing", "for benchmarks"),
     ],
 )
@@ -165,7 +170,7 @@ def test_what_an_option_needs_is_noted(layout, flags, note):
 def test_torchtitan_deals_out_the_planned_chunks():
     for job, layout in plans("torchtitan", 12):
         if layout.pp > 1:
-            stated = emit(job, layout).config["parallelism"]
+            stated = layout_command(job, layout).config["parallelism"]
             size = stated["pipeline_parallel_layers_per_stage"]
             first, last = (stated[f"pipeline_parallel_{end}_stage_less_layers"] for end in ("first", "last"))
             count, left = divmod(job.model.layers + first + last, size)
@@ -179,14 +184,19 @@ def test_mindspeed_fills_a_v_with_empty_layers():
     words = " ".join(
         emit(job, replace(layout, schedule="dualpipev", pipeline_layout="Et*3|(t*4|)*14t*2L")).arguments
     )
-    for flags in ("--num-layers 64", "--noop-layers 3,62,63", "[0]*4+[1]*58+[0]*2", "--moe-fb-overlap"):
+    for flags in (
+        "--num-layers 64",
+        "--noop-layers 3,62,63",
+        "--first-k-dense-replace 3",
+        "--moe-fb-overlap",
+    ):
         assert flags in words
     assert "virtual" not in words
 
 
 @pytest.mark.parametrize("framework", EMITTERS)
 @pytest.mark.parametrize("kinds", [["mamba"] * 4, ["mamba", "mlp"] * 2, ["attention"] * 4])
-def test_a_model_without_attention_or_an_mlp_is_emitted(framework, kinds):
+def test_a_model_without_attention_or_an_mlp_is_emitted_or_refused(framework, kinds):
     config = {
         **TINY,
         "model_type": "nemotron_h",
@@ -196,7 +206,8 @@ def test_a_model_without_attention_or_an_mlp_is_emitted(framework, kinds):
         "ssm_state_size": 16,
     }
     job = Job(config, device=H100, devices=1, global_batch=1, seq_len=128, framework=framework)
-    notes = " ".join(emit(job, Layout()).notes)
-    assert ("single block" in notes) == (
-        framework == "mindspeed" or (framework == "megatron" and "mamba" not in kinds)
-    )
+    if framework == "deepspeed" or (framework == "megatron" and "mamba" in kinds):
+        assert "hf-spawn" in emit(job, Layout()).command
+    else:
+        with pytest.raises(InputError, match="its sizes" if framework == "torchtitan" else "single block"):
+            emit(job, Layout())

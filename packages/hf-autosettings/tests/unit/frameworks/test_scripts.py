@@ -206,6 +206,7 @@ def test_a_log_gives_options_as_python_prints_them(read):
         "cuda_graphs": "attn mlp",
         "recompute_modules": "layernorm mlp",
         "kernels_off": "grad_accumulation",
+        "fused_loss": "none",
         "optimizer": "adam-bf16-moments",
     }
 

@@ -39,7 +39,7 @@ ARGUMENTS = {
     "overlap_param_gather": True,
 }
 JOB = Job("llama-3.1-8b", device=H100, devices=16, global_batch=128, seq_len=8192)
-LAYOUT = Layout(tp=2, dp=8, zero=1, sequence_parallel=True, tp_overlap=True)
+LAYOUT = Layout(tp=2, dp=8, zero=1, sequence_parallel=True, tp_overlap=True, fused_loss="none")
 
 
 def predicted(job=JOB, **changes):

@@ -10,7 +10,7 @@ import pytest
 from hf_autosettings import InputError, search, write_report
 from hf_autosettings._report import page
 from hf_autosettings._report.listing import listing, unbeaten
-from hf_autosettings._search.evaluate import IDENTITY
+from hf_autosettings._search.choice import IDENTITY
 from hf_autosettings._search.search import whole_space
 from plan_kit import llama_job
 

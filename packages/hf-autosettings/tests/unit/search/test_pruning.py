@@ -1,13 +1,15 @@
 """Branch and bound against costing every layout."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from hf_autosettings import Job, search
 from hf_autosettings._search.builder import NoLegalLayout
-from hf_autosettings._search.evaluate import _least_bubble, evaluate_space, ranking
+from hf_autosettings._search.choice import picks, ranking
+from hf_autosettings._search.evaluate import _least_bubble, evaluate_space
 from hf_autosettings._search.kernels import best_case
 from hf_autosettings._search.pins import read_pins
 from hf_autosettings._search.problem import Problem
@@ -39,7 +41,7 @@ def small_job(seed):
     return job, draw.choice(PINS)
 
 
-def test_the_pruned_search_finds_the_fastest_of_the_whole_space():
+def test_the_pruned_search_finds_the_fastest_and_the_picks_of_the_whole_space():
     compared = pruned = 0
     for seed in range(30):
         job, pins = small_job(seed)
@@ -49,11 +51,16 @@ def test_the_pruned_search_finds_the_fastest_of_the_whole_space():
             with pytest.raises(NoLegalLayout):
                 search(job, **pins)
             continue
-        plan = search(job, top=4, **pins)
-        fastest_s = whole.estimates.step_time_s[ranking(whole, whole.estimates.fits, 4)]
-        assert [each.step_time_s for each in plan.layouts] == pytest.approx(fastest_s.tolist(), rel=1e-9), (
+        plan, times_s = search(job, top=4, **pins), whole.estimates.step_time_s
+        fastest_s = pytest.approx(times_s[ranking(whole, whole.estimates.fits, 4)].tolist(), rel=1e-9)
+        at_any_price = search(replace(job, min_free_gib=0), top=4, **pins).layouts
+        assert [each.step_time_s for each in at_any_price] == fastest_s, seed
+        assert not at_any_price or plan.fastest.step_time_s == pytest.approx(at_any_price[0].step_time_s), (
             seed
         )
+        if whole.estimates.safe.any():
+            picked_s = pytest.approx(times_s[picks(whole, 4)].tolist(), rel=1e-9)
+            assert [each.step_time_s for each in plan.layouts] == picked_s, seed
         compared, pruned = compared + bool(plan.layouts), pruned + (plan.evaluated < len(whole.layouts) / 2)
     assert compared >= 12 and pruned >= 8
 

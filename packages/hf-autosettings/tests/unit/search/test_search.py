@@ -9,7 +9,7 @@ from hypothesis import assume, given
 
 from hf_autosettings import InputError, Layout, explain, search, search_dist_train
 from hf_autosettings._search.builder import NoLegalLayout
-from hf_autosettings._search.problem import Problem
+from hf_autosettings._search.problem import OF_THE_COMMAND, Problem
 from hf_autosettings._search.rules import rules_of
 from hf_autosettings._search.search import plain_search, whole_space
 from hf_autosettings._search.space import divisors
@@ -98,7 +98,7 @@ def brute_force(job):
     ],
 )
 def test_search_finds_what_brute_force_finds(model, changes):
-    job = llama_job(model, **{"global_batch": 8, **changes})
+    job = llama_job(model, **{"global_batch": 8, "min_free_gib": 0, **changes})
     fastest_s = brute_force(job)[1].min()  # It uses no optional dimension.
     assert plain_search(job, 3, {}).layouts[0].step_time_s == pytest.approx(fastest_s, rel=1e-9)
     assert search(job).layouts[0].step_time_s <= fastest_s * (1 + 1e-9)
@@ -144,7 +144,7 @@ def test_every_proposed_layout_is_legal(job):
         assert x.tp * x.dp * x.cp % (x.ep * (x.etp or x.tp)) == 0
         is_interleaved = x.vpp > 1 and not x.schedule
         assert not is_interleaved or (x.pp > 1 and job.global_batch // (x.dp * x.micro_batch) % x.pp == 0)
-        assert not [name for name in options_of(x) if DIMENSIONS[name].kept]
+        assert not [name for name in options_of(x) if DIMENSIONS[name].kept and name not in OF_THE_COMMAND]
         assert candidate.headroom_gib >= 0
     for candidate in plan.layouts[:1]:
         told = explain(job, candidate.layout, against=candidate)
@@ -181,7 +181,10 @@ def test_when_nothing_fits_it_says_by_how_much_and_what_would():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--device", "h100-80gb"], "Did you mean 'h100-sxm-80gb'"),
+        (["--device", "h100-smx-80gb"], "Did you mean 'h100-sxm-80gb'"),
+        (["--device", "910b"], "could be any of ascend-910b1, ascend-910b2"),
+        (["--min-free-gib", -1], "'min_free_gib' must be"),
+        (["--min-free-gib", 80], "GiB in all"),
         (["--framework", "megatrom"], "Did you mean 'megatron'"),
         (["--devices", 2**20 + 1], "limit of 1,048,576"),
         (["--devices", 0], "'devices' is 0"),
@@ -213,7 +216,13 @@ def test_a_layout_that_barely_fits_is_pointed_out():
     needed_gib = job.device.memory_gib - best.headroom_gib
     for spare_gib, pointed_out in ((1, True), (10, False)):
         smaller = llama_job(device=replace(job.device, memory_gib=needed_gib + spare_gib))
-        plan = search(smaller, **asdict(best.layout))
+        plan = search(
+            smaller,
+            **{
+                name: value or 0 if name.endswith("_layers") else value
+                for name, value in asdict(best.layout).items()
+            },
+        )
         for notes in (plan.notes, explain(smaller, best.layout).notes):
             assert ("may run out of memory" in " ".join(notes)) == pointed_out
 
@@ -248,11 +257,11 @@ def test_sizes_are_compared_in_days_and_money():
         (["--tp", 8, "--pp", 16], "illegal: tp * pp * cp * dp must equal the 64 devices"),
         (["--tp", 1, "--pp", 1], "does not fit: stage 0 needs"),
         (["--tp", 8, "--recompute", "full"], "more on recompute"),
-        ([], "finds no faster layout that fits"),
+        ([], "as fast as a search's first pick"),
     ],
 )
 def test_explain_gives_the_reason(flags, verdict):
-    assert verdict in cli("explain", *JOB, *flags).out
+    assert verdict in cli("explain", *JOB, *flags).prose
     assert verdict in cli("explain", *JOB, *flags, "--json").json["verdict"]
 
 
@@ -272,7 +281,11 @@ def test_dist_train_agrees_with_brute_force():
         "image_size": 448,
     }
     job = llama_job(
-        {"text_config": SMALL, "vision_config": vision}, devices=6, global_batch=4, images_per_sequence=4
+        {"text_config": SMALL, "vision_config": vision},
+        devices=6,
+        global_batch=4,
+        images_per_sequence=4,
+        min_free_gib=0,
     )
     steps = {}
     for devices in range(1, 6):

@@ -54,7 +54,7 @@ def test_limits_out_of_reach_name_the_nearest():
     with pytest.raises(PlanningError, match=r"ends within 0.01 days\. .* \d+ devices come nearest"):
         choose_size(SMALL, BUDGET, deadline_days=0.01, **PINS)
     result = cli(*JOB, "--device", H100, "--max-cost", 5, "--price-per-device-hour", 2, "--json")
-    assert (result.status, result.json["layouts"], "come nearest" in result.err) == (1, [], True)
+    assert (result.status, result.json["layouts"], "come nearest" in result.prose) == (1, [], True)
 
 
 def test_the_answer_is_a_search_on_the_chosen_count():
@@ -114,14 +114,15 @@ def test_types_are_compared_at_their_cheapest_count_not_their_fewest():
     ("limit", "is_more"), [(["--deadline-days", 60], True), (["--max-cost", "20k"], False)]
 )
 def test_a_cheaper_count_is_mentioned(limit, is_more):
-    answer = cli(*TIGHT, "--device", "a100-sxm-80gb", "--price-per-device-hour", 1.1, *limit, "--json").json
+    squeezed = [*TIGHT, "--device", "a100", "--fused-loss", "ce-in-place", "--min-free-gib", 0]
+    answer = cli(*squeezed, "--price-per-device-hour", 1.1, *limit, "--json").json
     count, _, said = answer["notes"][1].partition(" x a100-sxm-80gb ")
     assert said.startswith("would cost less")
     assert (int(count) > answer["devices"]) == is_more
 
 
 def test_a_list_of_sizes_warns_of_each_tight_fit():
-    flags = [*TIGHT, "--device", H100, "--devices", "16,32,128"]
+    flags = [*TIGHT, "--device", H100, "--devices", "24,32,128", "--min-free-gib", 0]
     shown = " ".join(cli(*flags).out.split())
     sizes = cli(*flags, "--json").json["sizes"]
     tight = {size["devices"]: size["layouts"][0]["headroom_gib"] < 0.04 * 79.1 for size in sizes}

@@ -32,7 +32,6 @@ def model_flags(job: Job, empty_slots: Sequence[int] = ()) -> Flags:
     ascend = job.framework == "mindspeed"
     all_biased &= not (ascend and model.experts)  # Its Megatron refuses them beside experts.
     unlearned = "rope" if attention and attention.rotary else "none"
-    dropout = 0.1 * (attention.dropout if attention else model.needs(Residuals).dropout)
     flags: Flags = {
         "num-layers": model.layers,
         "hidden-size": model.hidden,
@@ -43,20 +42,16 @@ def model_flags(job: Job, empty_slots: Sequence[int] = ()) -> Flags:
         "max-position-embeddings": max(embedding.positions, job.seq_len),
         "position-embedding-type": "learned_absolute" if embedding.positions else unlearned,
         "normalization": "LayerNorm" if model.needs(Residuals).norm.layer_norm else "RMSNorm",
-        "swiglu": bool(mlp and mlp.gated),
         "untie-embeddings-and-output-weights": not embedding.tied,
         "disable-bias-linear": not all_biased,
         "add-qkv-bias": bool(attention and attention.qkv_bias and not all_biased),
-        "attention-dropout": dropout,
-        "hidden-dropout": dropout,
     }
     if experts := model.experts:
         flags |= {
             "num-experts": experts.count,
             "moe-router-topk": experts.active,
-            "moe-router-pre-softmax": experts.active == 1,
             "moe-ffn-hidden-size": experts.ffn,
-            **layer_patterns(model, empty_slots),
+            **(dense_first if ascend else layer_patterns)(model, empty_slots),
             "moe-shared-expert-intermediate-size": experts.shared_ffn or None,
             "shared-expert-gate" if ascend else "moe-shared-expert-gate": experts.shared_gate,
         }
@@ -68,6 +63,13 @@ def model_flags(job: Job, empty_slots: Sequence[int] = ()) -> Flags:
 def layer_patterns(model: Model, empty_slots: Sequence[int]) -> Flags:
     """The flags that count the layers that do nothing too."""
     return {"moe-layer-freq": _pattern(model.stack.in_layers(Experts), empty_slots)}
+
+
+def dense_first(model: Model, empty_slots: Sequence[int]) -> Flags:
+    """MindSpeed-LLM takes a list in --moe-layer-freq, and then gives every layer experts."""
+    slots = [slot for slot in range(model.layers + len(empty_slots)) if slot not in empty_slots]
+    dense = model.stack.in_layers(Experts).count(None)
+    return {"first-k-dense-replace": slots[dense - 1] + 1, "moe-layer-freq": 1} if dense else {}
 
 
 def _without_attention(model: Model) -> Flags:
@@ -167,6 +169,7 @@ def inexpressible(model: Model, framework: str = "megatron") -> list[str]:
         model.experts,
         framework != "megatron",
     )
+    sparse = list(map(bool, model.stack.in_layers(Experts)))
     attentions = [block for block in blocks if isinstance(block, Attention)]
     is_hybrid, mamba = hybrid.is_hybrid(model, framework), model.stack.find(Mamba)
     known = (*_KNOWN_BLOCKS, *(() if older else _NEWER_BLOCKS), *[Mamba] * is_hybrid)
@@ -191,7 +194,10 @@ def inexpressible(model: Model, framework: str = "megatron") -> list[str]:
         "biases beside experts, other than on queries, keys and values": older
         and experts
         and (experts.dense.bias or some(lambda each: each.out_bias)),
-        "a bias on the router": experts and experts.router_bias,
+        "a bias on only one of the router and the experts": experts
+        and experts.router_bias != (experts.dense.bias and not older)
+        and model.flags is None,
+        "dense layers after the first with experts": older and sparse != sorted(sparse),
         "experts in a latent space": older and experts and experts.latent,
         "attention sinks": older and some(lambda each: each.sinks),
         "gates on attention": some(lambda each: each.gate) and (older or not _gates_each_channel(model)),
@@ -205,6 +211,7 @@ def inexpressible(model: Model, framework: str = "megatron") -> list[str]:
         and some(lambda each: each.window)
         and not all(each and each.window for each in model.stack.in_layers(Attention)),
         "positions that are neither learned nor rotary": not (embedding.positions or is_hybrid)
+        and model.flags is None
         and some(lambda each: not each.rotary),
         "a norm or token types in the embedding": embedding.norm or embedding.token_types,
         "an output layer with a bias, a transform or its own vocabulary": head.bias

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hf_autosettings._frameworks.megatron.arguments import Arguments
 from hf_autosettings._frameworks.megatron.command_line import PROGRAM
 from hf_autosettings._frameworks.megatron.known_flags import flag_of, known_flags
+from hf_autosettings._input.notes import Caution
 from hf_autosettings._model.model import Model
 from hf_autosettings._spec.layout import Layout
 
@@ -21,7 +22,7 @@ def note_what_is_left_out(args: Arguments, model: Model, layout: Layout) -> None
     known = known_flags()
     used = [flag_of(key) for key in sorted(known.costly) if args.is_changed(key)]
     if flags := [*used, *_partly_modelled(args, model, layout), *args.left_out]:
-        args.notes.append(f"The figures leave out the effect of {', '.join(flags)}.")
+        args.notes.append(Caution(f"The figures leave out the effect of {', '.join(flags)}."))
     # A log and a namespace also hold what the framework has worked out, which is no flag.
     if PROGRAM in args.values and (
         others := [key for key in args.values if key not in known and key != PROGRAM]
@@ -30,7 +31,9 @@ def note_what_is_left_out(args: Arguments, model: Model, layout: Layout) -> None
             f"These flags are not known, and are taken to change nothing: {', '.join(map(flag_of, others))}."
         )
     if not (args.values.get("bf16") or args.values.get("fp16")):
-        args.notes.append("Neither --bf16 nor --fp16 is given, which means fp32. The figures are for bf16.")
+        args.notes.append(
+            Caution("Neither --bf16 nor --fp16 is given, which means fp32. The figures are for bf16.")
+        )
 
 
 def _partly_modelled(args: Arguments, model: Model, layout: Layout) -> Iterator[str]:

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hf_autosettings._frameworks.chunks import planned_chunks
-from hf_autosettings._frameworks.megatron.flags import inexpressible
 from hf_autosettings._frameworks.megatron.layout_flags import layout_flags
+from hf_autosettings._frameworks.megatron.setting_flags import mlp_of
 from hf_autosettings._frameworks.words import words_in
+from hf_autosettings._input.notes import Caution
+from hf_autosettings._model.arithmetic import arithmetic_of
 from hf_autosettings._model.blocks.linear_attention import GatedDeltaNet, full_attention_period
 from hf_autosettings._model.blocks.mlp import Mlp
 from hf_autosettings._search.job import Job
@@ -16,16 +18,27 @@ from hf_autosettings._spec.layout import Layout
 
 def notes(problem: Problem, layout: Layout) -> Iterator[str]:
     job = problem.job
-    yield "Add your data, tokenizer, optimiser and rotary settings, and check the activation function."
-    if parts := inexpressible(job.model, job.framework):
-        yield f"No flag states these parts of the model exactly: {'; '.join(parts)}."
+    experts, mlp = job.model.experts, mlp_of(job.model)
+    found = arithmetic_of(job.model) if job.model.flags is None else None
+    router = found.router if found else None
+    if found and found.activation_limit and "glu" not in words_in(layout.kernels_off):
+        yield "Megatron's fused activation clamps before the bias, so it is off. To count that, add glu to --kernels-off."
+    summed = experts.active // router.chosen_groups if experts and router and router.groups > 1 else 2
+    if router and router.expert_bias and summed != 2:
+        yield Caution(
+            f"A group of experts is ranked by its best {summed}, as in DeepSeek V3's paper. transformers takes two."
+        )
+    if mlp and not mlp.gated and mlp.bias and "glu" in words_in(layout.kernels_off):
+        yield "Without its fused kernel, Megatron's GELU is the exact one, not the tanh approximation."
     yield from _mindspeed(job, layout) if job.framework == "mindspeed" else _megatron(problem, layout)
 
 
 def _megatron(problem: Problem, layout: Layout) -> Iterator[str]:
     has_experts, stack = problem.job.model.experts is not None, problem.job.model.stack
     if layout.mtp_layers and stack.find(GatedDeltaNet) and not full_attention_period(stack):
-        yield "With MTP, Megatron 0.19 stops on a list for --linear-attention-freq. Train with --mtp-layers 0."
+        yield Caution(
+            "With MTP, Megatron 0.19 stops on a list for --linear-attention-freq. Train with --mtp-layers 0."
+        )
     if layout.zero > 1:
         yield "Megatron's FSDP saves and loads only fsdp_dtensor checkpoints. Convert any that you start from."
     if layout.schedule == "zb-v" and len(set(planned_chunks(problem.job.model, layout))) > 1:
@@ -48,17 +61,9 @@ def _megatron(problem: Problem, layout: Layout) -> Iterator[str]:
             "CUDA_DEVICE_MAX_CONNECTIONS=32 favours ep_overlap. Before Blackwell, tp and cp overlap best with 1, "
             "so measure both."
         )
-    if (emitted := problem.as_emitted()) is not problem:
-        yield from loss_note(problem.free_memory_gib(layout), emitted.free_memory_gib(layout))
-
-
-def loss_note(shown_gib: float, free_gib: float) -> Iterator[str]:
-    """From the free memory as planned, and under the emitted command."""
-    if shown_gib - free_gib >= 0.05 or free_gib < 0 <= shown_gib:
-        outcome = f"{free_gib:.1f} GiB stays free" if free_gib >= 0 else "the layout is predicted not to fit"
-        yield (
-            f"Megatron's loss keeps the logits in fp32, which takes {shown_gib - free_gib:.1f} GiB more "
-            f"than the plan shows: {outcome}."
+    if layout.fused_loss == "ce-in-place":
+        yield Caution(
+            "megatron-core 0.19 refuses Transformer Engine's loss. For it, plan with --fused-loss ce."
         )
 
 

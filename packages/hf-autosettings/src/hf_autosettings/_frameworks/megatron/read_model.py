@@ -1,6 +1,7 @@
 """Reads Megatron's arguments as a model."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from hf_autosettings._frameworks.megatron.arguments import Arguments
@@ -8,6 +9,7 @@ from hf_autosettings._frameworks.megatron.command_line import PROGRAM
 from hf_autosettings._frameworks.megatron.known_flags import flag_of, known_flags
 from hf_autosettings._frameworks.megatron.per_layer import per_layer, slots_of
 from hf_autosettings._frameworks.megatron.read_attention import attention_keys, hybrid_pattern
+from hf_autosettings._frameworks.megatron.script_arithmetic import arithmetic_in
 from hf_autosettings._frameworks.megatron.stages import noop_layers
 from hf_autosettings._frameworks.megatron.vocabulary import vocabulary_of
 from hf_autosettings._frameworks.words import names
@@ -77,7 +79,8 @@ def model_of(args: Arguments) -> Model:
     }
     if "M" not in hybrid_pattern(args):
         config = {key: value for key, value in config.items() if not key.startswith("mamba_")}
-    return model_from_config(config, "your model", f"the model of {args.source}")
+    model = model_from_config(config, "your model", f"the model of {args.source}")
+    return replace(model, flags=arithmetic_in(args.values))
 
 
 def _positions(args: Arguments) -> str:

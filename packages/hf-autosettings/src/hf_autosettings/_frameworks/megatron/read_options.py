@@ -40,6 +40,7 @@ def options_in(args: Arguments, model: Model, layout: Layout, ascend: bool) -> d
         "cuda_graphs": _graphed(args),
         "kernels_off": " ".join(_kernels_off(args, model, layout, ascend)),
         "layers_impl": "legacy" if legacy and ascend else "mcore",
+        "fused_loss": _loss(args, ascend),
         "optimizer": _optimizer(args),
         "mtp_layers": args.integer("mtp_num_layers", "num_nextn_predict_layers", default=predicting, least=0),
         "lora_rank": _lora_rank(args),
@@ -130,6 +131,14 @@ def _precision(args: Arguments, layout: Layout) -> dict[str, Any]:
         args.left_out.append(f"--{layout.dtype}-recipe {recipe}")
         recipe = ""
     return {"fp8_recipe": recipe, "fp8_weights": layout.dtype == "fp8" and args.on("fp8_param_gather")}
+
+
+def _loss(args: Arguments, ascend: bool) -> str | None:
+    if not args.on("cross_entropy_loss_fusion"):
+        return None if ascend else "none"
+    return (
+        "ce-in-place" if args.text("cross_entropy_fusion_impl", default="") == "te" and not ascend else "ce"
+    )
 
 
 def _optimizer(args: Arguments) -> str:

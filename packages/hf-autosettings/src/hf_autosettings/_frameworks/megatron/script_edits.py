@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_autosettings._frameworks.megatron.edits import LAYOUT_FLAGS, environment_changes
-from hf_autosettings._frameworks.megatron.flags import layer_patterns
+from hf_autosettings._frameworks.megatron.flags import dense_first, layer_patterns
 from hf_autosettings._frameworks.megatron.kept_flags import Script, orphans
 from hf_autosettings._frameworks.megatron.layout_flags import FSDP_FORMAT, layout_flags
 from hf_autosettings._frameworks.megatron.pipeline_flags import empty_slots
@@ -93,6 +93,8 @@ def edited(script: Script, job: Job, old: Layout, new: Layout) -> Flags:
         flags["num-layers"] = after.get("num-layers", job.model.layers)
         patterns = layer_patterns(job.model, empty_slots(job, new))
         flags |= {name: text for name, text in patterns.items() if "[" in str(script.get(name))}
+        if script.get("first-k-dense-replace") and job.model.experts:  # It counts the empty layers too.
+            flags |= dense_first(job.model, empty_slots(job, new))
     if _keeps_its_dispatcher(script, new):
         flags["moe-token-dispatcher-type"] = script["moe-token-dispatcher-type"]
     flags = as_script(flags)

@@ -27,6 +27,8 @@ def setting_flags(job: Job, layout: Layout) -> Flags:
     }
     switches, off = kernel_switches(job.model, ascend), words_in(layout.kernels_off)
     flags |= {flag: flag.startswith("no-") for word, flag in switches.items() if word in off}
+    if layout.fused_loss:
+        flags |= _loss(layout.fused_loss, ascend)
     if layout.optimizer in ("sgd", "muon"):
         flags["optimizer"] = layout.optimizer
     elif layout.optimizer == "adam-bf16-moments" and ascend:
@@ -45,6 +47,11 @@ def setting_flags(job: Job, layout: Layout) -> Flags:
     if layout.layers_impl == "legacy":
         flags |= {"use-legacy-models": True, "transformer-impl": "local", "ckpt-format": "torch"}
     return flags
+
+
+def _loss(kernel: str, ascend: bool) -> Flags:
+    impl = None if ascend else {"ce": "native", "ce-in-place": "te"}.get(kernel)
+    return {"cross-entropy-loss-fusion": kernel != "none", "cross-entropy-fusion-impl": impl}
 
 
 def _precision(layout: Layout) -> Flags:
@@ -75,7 +82,9 @@ def kernel_switches(model: Model, ascend: bool) -> dict[str, str]:
     """For each word of `kernels_off` that the model has a use for, the flag that turns it on, or off."""
     attention, mlp = model.stack.find(Attention), mlp_of(model)
     switches = {"grad_accumulation": "no-gradient-accumulation-fusion", "softmax": "no-masked-softmax-fusion"}
-    if mlp and mlp.gated:
+    if model.is_clamped:
+        switches["glu"] = "no-bias-gelu-fusion"
+    elif mlp and mlp.gated:
         switches["glu"] = "use-fused-swiglu" if ascend else "no-bias-swiglu-fusion"
     elif mlp and mlp.bias:
         switches["glu"] = "no-bias-gelu-fusion"
@@ -99,10 +108,9 @@ def kernel_flags(job: Job, layout: Layout) -> Flags:
     }
     if ascend:
         return flags | {"use-fused-rmsnorm": layout.fused_norm and not model.needs(Residuals).norm.layer_norm}
-    fused_loss = layout.dtype != "fp16"  # It rounds its gradient to bf16, whatever the job's dtype.
+    usual = "none" if layout.dtype == "fp16" else "ce"  # It rounds its gradient to bf16 in any dtype.
     return flags | {
-        "cross-entropy-loss-fusion": fused_loss,
-        "cross-entropy-fusion-impl": "native" if fused_loss else None,
+        **_loss(layout.fused_loss or usual, ascend),
         # Grouped experts refuse it with biases.
         "no-bias-dropout-fusion": model.experts is not None and model.mlp.bias,
     }

@@ -11,6 +11,7 @@ from hf_autosettings._model.stack import Block
 from hf_autosettings._model.work import Shard, Work, all_reduce, linear
 from hf_autosettings._spec.columns import Amount
 from hf_autosettings._spec.framework import Framework
+from hf_autosettings._spec.layout import LOSSES
 from hf_autosettings._spec.rule import Rule
 
 
@@ -62,15 +63,16 @@ class Head(Block):
         gathered = framework.gathers_logits * (shard.tp > 1)
         logits = shard.tokens * rows * np.where(gathered, shard.tp, 1)
         output = linear(replace(shard, operand=shard.element), shard.tokens, self.hidden, rows, self.bias)
+        saved, scratch = _logit_bytes(shard)
         loss = Work(
             # Each tensor that the loss makes is written and read once, half of them in the backward pass.
-            streamed_bytes=logits * (framework.saved_logit_bytes + framework.scratch_logit_bytes),
+            streamed_bytes=logits * np.maximum(saved + scratch, 2),
             kernels=12.0,
             # One gather, forward only: a quarter of the usual.
             tp_bytes=gathered * shard.element * logits / 4,
             saved_bytes=shard.element * shard.input_tokens * self.hidden,
-            saved_logit_bytes=logits * np.maximum(framework.saved_logit_bytes, shard.element),
-            scratch_bytes=logits * (framework.scratch_logit_bytes + gathered * 3 * shard.element)
+            saved_logit_bytes=logits * np.maximum(saved, shard.element) * (saved > 0),
+            scratch_bytes=logits * (scratch + gathered * 3 * shard.element)
             + 4 * shard.element * shard.tokens * self.hidden
             + output.placeholder_bytes,
         )
@@ -105,6 +107,12 @@ def read_ends(config: Config) -> tuple[Embedding, Head]:
     return Embedding(hidden, vocab, config.positions, tied, types, norm), Head(
         hidden, outputs, config.norm, bias, transform
     )
+
+
+def _logit_bytes(shard: Shard) -> tuple[Amount, Amount]:
+    unfused = (shard.framework.saved_logit_bytes, shard.framework.scratch_logit_bytes)
+    saved, scratch = np.array([unfused, *(each or unfused for each in LOSSES.values())]).T
+    return saved[shard.loss], scratch[shard.loss]
 
 
 def _padded_rows(vocab: int, shard: Shard) -> Amount:

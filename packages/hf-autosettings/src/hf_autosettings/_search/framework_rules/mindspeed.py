@@ -6,6 +6,7 @@ import numpy as np
 
 from hf_autosettings._model.blocks.attention import Attention
 from hf_autosettings._model.blocks.embedding import Embedding
+from hf_autosettings._model.blocks.experts import Experts
 from hf_autosettings._model.blocks.routing import expert_tp
 from hf_autosettings._model.model import Model
 from hf_autosettings._search.framework_rules.megatron import has_distributed_optimizer
@@ -29,6 +30,23 @@ def mindspeed_rules(model: Model) -> Iterator[Rule]:
     yield from _lora_rules(model)
     if model.experts:
         yield from _expert_rules()
+        if dense := model.stack.in_layers(Experts).count(None):
+            yield Rule(
+                "pp vpp pipeline_layout schedule",
+                lambda x: (x.pp == 1) | (_slots_of_a_stage(model, x) > dense),
+                f"mindspeed needs more layers on a stage than the {dense} dense ones",
+            )
+
+
+def _slots_of_a_stage(model: Model, x: Layouts) -> Amount:
+    """With the layers that do nothing, which fill up the chunks of a stated or a dual pipeline."""
+    codes, inverse = np.unique(x.pipeline_layout, return_inverse=True)
+    largest = [
+        max(read_chunks(decode("pipeline_layout", code)).layers) if code else 0 for code in codes.tolist()
+    ]
+    chunk = np.array(largest)[inverse].reshape(np.shape(x.pipeline_layout))
+    chunk = np.where(_is_dual(x) & (chunk == 0), -(-model.layers // (x.pp * x.vpp)), chunk)
+    return np.where((chunk > 0) & (x.vpp > 1), chunk * x.vpp, model.layers // x.pp)
 
 
 def _feature_rules(model: Model) -> Iterator[Rule]:

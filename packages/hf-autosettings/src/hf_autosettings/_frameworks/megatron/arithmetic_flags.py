@@ -1,0 +1,165 @@
+"""Writes what a config's model computes as Megatron-LM's, or MindSpeed's, flags."""
+
+from collections.abc import Iterator
+
+from hf_autosettings._frameworks.megatron.setting_flags import mlp_of
+from hf_autosettings._frameworks.words import Flags
+from hf_autosettings._model.arithmetic import Arithmetic, Router, arithmetic_of
+from hf_autosettings._model.blocks.latent_attention import LatentAttention
+from hf_autosettings._model.blocks.residuals import Residuals
+from hf_autosettings._model.blocks.sparse_attention import SparseAttention
+from hf_autosettings._model.model import Model
+from hf_autosettings._model.rotary import Rotary
+
+Part = Flags | str  # Some flags, or the name of what none states.
+
+_MLA_SPEC = ("mindspeed_llm.tasks.models.spec.deepseek_spec", "layer_spec")
+
+
+def arithmetic_parts(model: Model, ascend: bool) -> Iterator[Part]:
+    found = arithmetic_of(model)
+    yield from found.unread
+    if not found.is_checked:
+        return
+    yield _activation(model, found, ascend)
+    has_own_flag = ascend and not model.needs(Residuals).norm.layer_norm
+    yield {
+        "norm-epsilon": found.norm_epsilon,
+        "add-rmsnorm-offset" if has_own_flag else "apply-layernorm-1p": found.zero_centered_norm,
+        "dsa-indexer-k-norm-epsilon": 1e-6 if model.stack.find(SparseAttention) else None,
+        "attention-dropout": found.attention_dropout,
+        "hidden-dropout": found.hidden_dropout,
+        "init-method-std": found.init_std,
+    }
+    for flag, what, value in (
+        ("embedding-multiplier-scale", "embedding", found.embedding_multiplier),
+        ("output-multiplier-scale", "logits", found.logits_multiplier),
+    ):
+        if value != 1:
+            yield {flag: value} if ascend else f"a multiplier of {value:.4g} on the {what}"
+    if rotary := found.rotary:
+        is_latent = model.stack.find(LatentAttention) is not None
+        yield {
+            "rotary-base": int(rotary.base),
+            "rotary-percent": None if rotary.share == 1 else rotary.share,
+            "rotary-interleaved": rotary.interleaved,
+            "spec": _MLA_SPEC if ascend and is_latent else None,
+        }
+        if rotary.base % 1:
+            yield f"a rotary base of {rotary.base}, which is no whole number"
+        yield (_mindspeed_scaling if ascend else _megatron_scaling)(
+            rotary, is_latent
+        ) or f"the rotary scaling {rotary.scaling_text}"
+    if found.router and model.experts:
+        yield from _router(found.router, model.experts.active)
+
+
+def _activation(model: Model, found: Arithmetic, ascend: bool) -> Part:
+    if not (mlp := mlp_of(model)):
+        return {}
+    flags: dict[tuple[str, bool], Flags] = {
+        ("silu", True): {"swiglu": True},
+        ("relu2", False): {"squared-relu": True, **({"no-bias-gelu-fusion": True} if mlp.bias else {})},
+        ("gelu", False): {"no-bias-gelu-fusion": True},
+    }
+    if mlp.bias:  # Megatron's GELU is the tanh approximation only where it is fused with a bias.
+        flags["gelu_tanh", False] = {}
+    if ascend:
+        flags["gelu", True] = {"geglu": True, "use-fused-swiglu": False}
+        flags["gelu_tanh", True] = {"gelu-tanh": True, "use-fused-swiglu": False}
+    else:
+        clamped: Flags = {"glu-linear-offset": 1.0, "activation-func-clamp-value": found.activation_limit}
+        # The fused kernel clamps before it adds the bias, and gpt-oss after.
+        flags["quick_gelu", True] = {"quick-geglu": True, **clamped, "no-bias-gelu-fusion": True}
+    kind = "a gated MLP" if mlp.gated else "an MLP"
+    return flags.get((found.activation, mlp.gated), f"{kind} with the activation {found.activation}")
+
+
+def _plain_scaling(rotary: Rotary) -> Flags | None:
+    if rotary.scaling not in ("default", "linear") or rotary.factor % 1:
+        return None
+    return {"rotary-seq-len-interpolation-factor": int(rotary.factor) if rotary.factor > 1 else None}
+
+
+def _megatron_scaling(rotary: Rotary, is_latent: bool) -> Part | None:
+    shape = (rotary.scaling, rotary.original_len, rotary.ramp, rotary.truncates)
+    yarn: Flags = {
+        "rotary-scaling-factor": rotary.factor,
+        "mscale": rotary.mscale[0],
+        "mscale-all-dim": rotary.mscale[1],
+    }
+    if is_latent:
+        # No flag moves its ramp. YaRN by a factor of 1 is plain rope, and the only form with a fused kernel.
+        is_stated = rotary.scaling == "default" or shape == ("yarn", 4096, (32, 1), True)
+        return {"rope-type": "yarn", **yarn} if is_stated else None
+    if rotary.scaling == "yarn":
+        return {
+            "position-embedding-type": "yarn",
+            "no-rope-fusion": True,  # Megatron has no fused kernel for it.
+            **yarn,
+            "yarn-original-max-position-embeddings": rotary.original_len,
+            "yarn-beta-fast": rotary.ramp[0],
+            "yarn-beta-slow": rotary.ramp[1],
+            "no-yarn-correction-range-round-to-int": not rotary.truncates,
+        }
+    if shape == ("llama3", 8192, (1, 4), True):
+        if rotary.factor != 8:
+            return f"a rotary scaling by {rotary.factor:g} (pretrain_gpt.py scales by 8, whatever --rope-scaling-factor says)"
+        return {"use-rope-scaling": True, "rope-scaling-factor": rotary.factor}
+    return _plain_scaling(rotary)
+
+
+def _mindspeed_scaling(rotary: Rotary, is_latent: bool) -> Flags | None:
+    flags: Flags = {"rope-scaling-type": rotary.scaling, "rope-scaling-factor": rotary.factor}
+    if rotary.scaling == "llama3":
+        return flags | {
+            "low-freq-factor": rotary.ramp[0],
+            "high-freq-factor": rotary.ramp[1],
+            "original-max-position-embeddings": rotary.original_len,
+        }
+    # Outside latent attention, it takes YaRN's factor from --max-position-embeddings.
+    if (
+        rotary.scaling == "yarn"
+        and is_latent
+        and rotary.truncates
+        and not any(each % 1 for each in rotary.ramp)
+    ):
+        return flags | {
+            "beta-fast": int(rotary.ramp[0]),
+            "beta-slow": int(rotary.ramp[1]),
+            "rope-scaling-mscale": rotary.mscale[0],
+            "rope-scaling-mscale-all-dim": rotary.mscale[1],
+            "rope-scaling-original-max-position-embeddings": rotary.original_len,
+        }
+    return _plain_scaling(rotary)
+
+
+def _router(router: Router, active: int) -> Iterator[Part]:
+    is_grouped, loss = router.groups > 1, "seq_aux_loss" if router.aux_loss_per_sequence else "aux_loss"
+    yield {
+        "moe-router-score-function": router.scores,
+        "moe-router-pre-softmax": router.scores == "softmax" and not router.renormalizes,
+        "moe-router-topk-scaling-factor": None if router.scale == 1 else router.scale,
+        "moe-router-num-groups": router.groups if is_grouped else None,
+        "moe-router-group-topk": router.chosen_groups if is_grouped else None,
+        "moe-router-enable-expert-bias": router.expert_bias,
+        "moe-router-load-balancing-type": loss if router.aux_loss else "none",
+        "moe-aux-loss-coeff": router.aux_loss or None,
+        "moe-z-loss-coeff": router.z_loss or None,
+        "moe-input-jitter-eps": router.jitter or None,
+        "moe-router-dtype": "fp32",
+    }
+    problems = {
+        f"the router's scores {router.scores}": router.scores not in ("softmax", "sigmoid"),
+        "an expert bias on softmax scores": router.scores == "softmax" and router.expert_bias,
+        "a single expert whose weight is renormalised to 1": active == 1 and router.renormalizes,
+        "sigmoid scores that are not renormalised": router.scores == "sigmoid"
+        and active > 1
+        and not router.renormalizes,
+        # Megatron ranks a group by the sum of its best `active // chosen_groups`, as DeepSeek V3's paper does.
+        "groups of experts that are ranked by their best one": is_grouped
+        and not router.expert_bias
+        and active // router.chosen_groups != 1,
+        "more chosen groups than chosen experts": router.chosen_groups > active,
+    }
+    yield from (name for name, is_present in problems.items() if is_present)

@@ -1,0 +1,60 @@
+"""Which of the costed layouts are proposed, and in what order."""
+
+from typing import Any
+
+import numpy as np
+
+from hf_autosettings._search.results import Space
+from hf_autosettings._spec.columns import Array, Layouts, distinct
+from hf_autosettings._spec.layout import DIMENSIONS
+
+# Layouts that agree on these are variants of one another, and only the best of them is proposed.
+IDENTITY = [name for name, about in DIMENSIONS.items() if about.identifies]
+_USUAL_VARIANTS = 500
+
+
+def ranking(space: Space, eligible: Array, most: int | None = None) -> Array:
+    """The eligible rows, fastest first, with one variant of each layout. Ties go to the leaner."""
+    rows, estimates = np.flatnonzero(eligible), space.estimates
+    if not len(rows):
+        return rows
+    if most and len(rows) > most * _USUAL_VARIANTS:  # Sorting only the fastest is mostly enough.
+        slowest_s = np.partition(estimates.step_time_s[rows], most * _USUAL_VARIANTS)[most * _USUAL_VARIANTS]
+        fastest = ranking(space, eligible & (estimates.step_time_s <= slowest_s))
+        if len(fastest) >= most:
+            return fastest[:most]
+    rows, kinds = _by_time(space, rows)
+    return np.asarray(rows[np.sort(np.unique(kinds, return_index=True)[1])][:most])
+
+
+def picks(space: Space, most: int) -> Array:
+    """Safe rows, each of another kind: the plainest that ties with the fastest of those that are left."""
+    if not len(rows := np.flatnonzero(space.estimates.safe)):
+        return rows
+    rows, kinds = _by_time(space, rows)
+    tie = space.problem.tie_share
+    times_s, burden = space.estimates.step_time_s[rows], complications(space.layouts.take(rows)) * (tie > 0)
+    left, chosen = np.arange(len(rows)), list[int]()
+    while len(left) and len(chosen) < most:
+        tied = left[times_s[left] <= times_s[left[0]] * (1 + tie)]
+        chosen.append(tied[burden[tied].argmin()])
+        left = left[kinds[left] != kinds[chosen[-1]]]
+    return np.asarray(rows[chosen])
+
+
+def complications(x: Layouts) -> Array:
+    """How many things each layout has that can go wrong, or that tie a checkpoint to it."""
+    has: list[Any] = [
+        *(size > 1 for size in (x.tp, x.pp, x.cp, x.vpp)),
+        x.first_stage_layers + x.last_stage_layers + x.pipeline_layout,
+        x.pipeline_layout,  # Uneven stages, and a string to state them.
+        *(x.schedule, x.moe_dispatcher, x.ep_overlap, x.recompute_modules, x.cuda_graphs),
+    ]
+    return np.asarray(sum(np.asarray(each > 0, dtype=int) for each in has))
+
+
+def _by_time(space: Space, rows: Array) -> tuple[Array, Array]:
+    """The rows in order, and the kind of each."""
+    estimates = space.estimates
+    rows = rows[np.lexsort((estimates.needed_gib[rows], estimates.step_time_s[rows]))]
+    return rows, distinct(list(vars(space.layouts.only(*IDENTITY).take(rows)).values()))[1]
