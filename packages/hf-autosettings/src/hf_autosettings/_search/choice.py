@@ -23,23 +23,18 @@ def ranking(space: Space, eligible: Array, most: int | None = None) -> Array:
         fastest = ranking(space, eligible & (estimates.step_time_s <= slowest_s))
         if len(fastest) >= most:
             return fastest[:most]
-    rows, kinds = _by_time(space, rows)
-    return np.asarray(rows[np.sort(np.unique(kinds, return_index=True)[1])][:most])
+    return _first_of_each(*_by_time(space, rows))[:most]
 
 
 def picks(space: Space, most: int) -> Array:
-    """Safe rows, each of another kind: the plainest that ties with the fastest of those that are left."""
+    """Safe rows, each of another kind. Those that tie with the fastest come first, the plainest ahead."""
     if not len(rows := np.flatnonzero(space.estimates.safe)):
         return rows
     rows, kinds = _by_time(space, rows)
-    tie = space.problem.tie_share
-    times_s, burden = space.estimates.step_time_s[rows], complications(space.layouts.take(rows)) * (tie > 0)
-    left, chosen = np.arange(len(rows)), list[int]()
-    while len(left) and len(chosen) < most:
-        tied = left[times_s[left] <= times_s[left[0]] * (1 + tie)]
-        chosen.append(tied[burden[tied].argmin()])
-        left = left[kinds[left] != kinds[chosen[-1]]]
-    return np.asarray(rows[chosen])
+    times_s = space.estimates.step_time_s[rows]
+    is_tied = times_s < times_s[0] * (1 + space.problem.tie_share)
+    order = np.argsort(np.where(is_tied, complications(space.layouts.take(rows)), np.inf), kind="stable")
+    return _first_of_each(rows[order], kinds[order])[:most]
 
 
 def complications(x: Layouts) -> Array:
@@ -58,3 +53,7 @@ def _by_time(space: Space, rows: Array) -> tuple[Array, Array]:
     estimates = space.estimates
     rows = rows[np.lexsort((estimates.needed_gib[rows], estimates.step_time_s[rows]))]
     return rows, distinct(list(vars(space.layouts.only(*IDENTITY).take(rows)).values()))[1]
+
+
+def _first_of_each(rows: Array, kinds: Array) -> Array:
+    return np.asarray(rows[np.sort(np.unique(kinds, return_index=True)[1])])

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from hf_autosettings._model.blocks.latent_attention import LatentAttention
 from hf_autosettings._model.blocks.mlp import Mlp
 from hf_autosettings._search.builder import Builder, NoLegalLayout
 from hf_autosettings._search.choice import picks, ranking
+from hf_autosettings._search.job import Job
 from hf_autosettings._search.kernels import best_case
 from hf_autosettings._search.pins import Pins
 from hf_autosettings._search.problem import Problem
@@ -35,14 +38,13 @@ class Best(NamedTuple):
     fastest: Space  # One row: the fastest that fits at all.
 
 
-def evaluate_best(problem: Problem, pins: Pins, top: int, to_beat_s: float = np.inf) -> Best | None:
+def evaluate_best(problem: Problem, pins: Pins, top: int) -> Best | None:
     """Its `top` picks are those of the whole space. None if none fits.
 
     Where none is safe, the margin gives way as far as it must, but not below one that the user has set.
-    Of layouts that are slower than `to_beat_s`, any may be missed.
     """
     build = outlines(problem, pins)
-    if (space := _contenders(build, top, to_beat_s)) is None:
+    if (space := _contenders(build, top)) is None:
         return None
     fastest = rows_of(space, ranking(space, space.estimates.fits, 1))
     if not space.estimates.safe.any():
@@ -52,12 +54,20 @@ def evaluate_best(problem: Problem, pins: Pins, top: int, to_beat_s: float = np.
         build.problem = problem.leaving(
             stated_gib or min(_OF_THE_MOST_FREE * most_gib, problem.cost.free_gib)
         )
-        if (space := _contenders(build, top, to_beat_s)) is None:
+        if (space := _contenders(build, top)) is None:
             return None
     return Best(rows_of(space, picks(space, top))._replace(evaluated=space.evaluated), fastest)
 
 
-def _contenders(build: Builder, top: int, to_beat_s: float) -> Space | None:
+def could_take(job: Job, pins: Pins, step_s: float) -> bool:
+    """Whether any layout that fits is this fast. That is quicker to tell than which is best."""
+    with suppress(NoLegalLayout):
+        build = outlines(Problem.of(replace(job, min_free_gib=0)), pins)
+        return _contenders(build, 1, step_s) is not None
+    return False
+
+
+def _contenders(build: Builder, top: int, to_beat_s: float = np.inf) -> Space | None:
     """Branch and bound: layouts that fit, with the fastest and all that could be picked among them."""
     problem, bounds = build.problem, best_case(build)
     least_s = bounds.step_time_s(_least_bubble(build))
@@ -75,7 +85,9 @@ def _contenders(build: Builder, top: int, to_beat_s: float) -> Space | None:
             so_far = joined(kept)
             times_s = so_far.estimates.step_time_s
             if len(leaders := ranking(so_far, so_far.estimates.safe, top)) == top:
-                to_beat_s = min(to_beat_s, times_s[leaders[-1]] * (1 + problem.tie_share))
+                to_beat_s = min(
+                    to_beat_s, max(times_s[leaders[-1]], times_s[leaders[0]] * (1 + problem.tie_share))
+                )
             kept = [rows_of(so_far, np.flatnonzero(times_s <= to_beat_s))]
     return kept[0]._replace(evaluated=evaluated) if kept and len(kept[0].layouts) else None
 
@@ -131,8 +143,13 @@ def _variants(build: Builder, to_beat_s: float | None) -> Iterator[Space]:
         and len(too_big)
         and list(pins.get("recompute", [SELECTIVE])) == [SELECTIVE]
     ):
-        with suppress(NoLegalLayout):
-            yield costed(with_recompute(build.branch(too_big), [SELECTIVE], _module_sets(problem)))
+        rest, sets = build.branch(too_big), _module_sets(problem)
+        if to_beat_s:  # What does not fit with all these modules, legal or not, fits with no few of them.
+            leanest = rest.filled(recompute=SELECTIVE, recompute_modules=reduce(or_, sets))
+            rest = rest.branch(np.flatnonzero(problem.leaving(0).cost.is_safe(leanest)))
+        if len(rest.rows):
+            with suppress(NoLegalLayout):
+                yield costed(with_recompute(rest, [SELECTIVE], sets))
 
 
 def _module_sets(problem: Problem) -> list[int]:

@@ -12,7 +12,7 @@ from hf_autosettings._input.errors import InputError, PlanningError
 from hf_autosettings._input.fields import Fields
 from hf_autosettings._search.builder import NoLegalLayout
 from hf_autosettings._search.cluster_sizes import Budget
-from hf_autosettings._search.evaluate import evaluate_best, least_step_times
+from hf_autosettings._search.evaluate import could_take, evaluate_best, least_step_times
 from hf_autosettings._search.failures import Failures
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.pins import Pins, read_pins
@@ -143,7 +143,7 @@ def _cheapest(limits: Limits, job: Job, pins: Pins, plan_for: Callable[[Job], Pl
 def _plan_if_within(
     limits: Limits, job: Job, pins: Pins, plan_for: Callable[[Job], Plan], least_s: float, allowed_s: float
 ) -> Plan | None:
-    if least_s > allowed_s or not _could_take(job, pins, allowed_s):
+    if least_s > allowed_s or not could_take(job, pins, allowed_s):
         return None
     plan = plan_for(job)
     return plan if plan.layouts and _is_within(limits, plan) else None
@@ -152,12 +152,6 @@ def _plan_if_within(
 def _is_within(limits: Limits, plan: Plan) -> bool:
     with suppress(InputError):  # It fails too often to end.
         return limits.excess(plan) <= 1
-    return False
-
-
-def _could_take(job: Job, pins: Pins, step_s: float) -> bool:
-    with suppress(NoLegalLayout):
-        return evaluate_best(Problem.of(replace(job, min_free_gib=0)), pins, 1, step_s) is not None
     return False
 
 

@@ -10,7 +10,7 @@ from hf_autosettings._input.fields import Fields
 from hf_autosettings._model.blocks.vision import Vision
 from hf_autosettings._model.model import encoder_alone
 from hf_autosettings._search.builder import NoLegalLayout
-from hf_autosettings._search.evaluate import evaluate_best, evaluate_space
+from hf_autosettings._search.evaluate import could_take, evaluate_best, evaluate_space
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.notes import notes_of
 from hf_autosettings._search.pins import Pins, read_pins
@@ -66,8 +66,11 @@ def search_dist_train(job: Job, *, top: int = 3, **pins: Any) -> SplitPlan:
             f"{job.model.name} has no vision_config. Use a vision-language model, or a plain search."
         )
     pinned = read_pins(pins)
-    found = (_best_split(job, job.model.vision, devices, pinned) for devices in vision_pool_sizes(job))
-    splits = sorted(filter(None, found), key=lambda split: split.step_time_s)
+    splits: list[Split] = []
+    for devices in vision_pool_sizes(job):
+        to_beat_s = splits[top - 1].step_time_s if len(splits) >= top else np.inf
+        if split := _best_split(job, job.model.vision, devices, pinned, to_beat_s):
+            splits = sorted([*splits, split], key=lambda each: each.step_time_s)
     try:
         plain = search(job, top=1, **pins)
         together, obstacle = next(iter(plain.layouts), None), str(plain.shortfall or "")
@@ -117,9 +120,11 @@ def pipelined_s(vision: Layouts, vision_s: Array, language_s: float, transfer: f
     return np.asarray(np.maximum(vision_s, language_s + lead_s) + transfer)
 
 
-def _best_split(job: Job, vision: Vision, vision_devices: int, pins: Pins) -> Split | None:
+def _best_split(job: Job, vision: Vision, vision_devices: int, pins: Pins, to_beat_s: float) -> Split | None:
     encoder, language = pools(job, vision, vision_devices)
     try:
+        if to_beat_s < np.inf and not could_take(language, pins, to_beat_s):
+            return None
         best = evaluate_best(Problem.of(language), pins, top=1)
         images = evaluate_space(
             Problem.of(encoder).plain(), {name: pins[name] for name in ("dtype",) if name in pins}
