@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import hf_autosettings as api
-from hf_autosettings._frameworks import advice
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._search.cluster_sizes import Budget
 from hf_autosettings._search.failures import Failures
@@ -84,6 +83,8 @@ def job_of(args: Namespace, name: str) -> tuple[Job, "Setup | None"]:
     given |= {"devices": args.devices and args.devices[0], "framework": emit or args.framework}
     setup = None
     if args.from_script:
+        from hf_autosettings._frameworks import advice  # Only a script needs it, and it is slow to import.
+
         setup = api.read_script(
             args.from_script,
             values=dict(args.set),
@@ -113,6 +114,8 @@ def pins_of(args: Namespace) -> dict[str, Any]:
 def search_pins(args: Namespace, job: Job, setup: "Setup | None") -> dict[str, Any]:
     if not setup:
         return pins_of(args)
+    from hf_autosettings._frameworks import advice
+
     return (
         advice.pins_of(setup, job) | advice.limits_of(setup, job, advice.own_flags(setup))[0] | pins_of(args)
     )

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import hf_autosettings as api
 from hf_autosettings._cli import given, run_text, sizes, text
 from hf_autosettings._cli.output import Output
-from hf_autosettings._frameworks import advice
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.notes import cautions_in
 from hf_autosettings._search.failures import assumptions
@@ -80,6 +79,8 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.
             )
     yours, changes = None, list[str]()
     if setup:
+        from hf_autosettings._frameworks import advice  # Only a script needs it, and it is slow to import.
+
         yours, changes = advice.compare_with_best(setup, plan)
         if setup.devices not in (None, plan.job.devices):
             notes.append(
@@ -122,6 +123,8 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.
 def explain(args: Namespace) -> Output:
     job, setup = given.job_of(args, *given.device_names(args))
     pins = given.pins_of(args)
+    from hf_autosettings._frameworks import advice
+
     explanation = advice.explain_script(setup, job, pins) if setup else api.explain(job, **pins)
     return Output(
         explanation.to_json(), text.with_notes(text.explanation_text(job, explanation), explanation.notes)

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hf_autosettings._frameworks.megatron.edits import flag_changes
 from hf_autosettings._frameworks.megatron.kept_flags import demands
+from hf_autosettings._frameworks.megatron.read import Setup, flags_of
 from hf_autosettings._frameworks.megatron.script_edits import as_script, script_changes
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._search.explain import Explanation, explain
@@ -14,9 +15,6 @@ from hf_autosettings._search.results import Candidate, Plan
 from hf_autosettings._spec.device import Device
 from hf_autosettings._spec.framework import load_framework
 from hf_autosettings._spec.layout import DIMENSIONS, Layout, kept_choices, options_of
-
-if TYPE_CHECKING:
-    from hf_autosettings._frameworks.megatron.read import Setup
 
 _SCRIPT_FRAMEWORKS = ("megatron", "mindspeed")
 _ON_OFFER = (
@@ -30,14 +28,14 @@ _ON_OFFER = (
 _TRAINED = ("optimizer", "mtp_layers", "lora_rank")
 
 
-def settings_of(setup: "Setup", device: Device, given: Mapping[str, Any]) -> dict[str, Any]:
+def settings_of(setup: Setup, device: Device, given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a `Job`: those given, and the script's for the rest."""
     settings = {name: getattr(setup, name) if value is None else value for name, value in given.items()}
     usual = "mindspeed" if device.kind == "npu" else "megatron"
     return settings | {"model": setup.model, "framework": settings["framework"] or usual}
 
 
-def pins_of(setup: "Setup", job: Job) -> dict[str, Any]:
+def pins_of(setup: Setup, job: Job) -> dict[str, Any]:
     """The script's numerics and kernels stay. Another framework keeps only what is trained, if it has that."""
     if job.framework in (
         _SCRIPT_FRAMEWORKS if setup.framework in (None, *_SCRIPT_FRAMEWORKS) else [setup.framework]
@@ -51,7 +49,7 @@ def pins_of(setup: "Setup", job: Job) -> dict[str, Any]:
     }
 
 
-def explain_script(setup: "Setup", job: Job, pins: Mapping[str, list[Any]]) -> Explanation:
+def explain_script(setup: Setup, job: Job, pins: Mapping[str, list[Any]]) -> Explanation:
     if any(len(values) > 1 for values in pins.values()):
         raise InputError("with --from-script, a pin changes the script's layout. Give each one value.")
     layout = replace(setup.layout, **{name: values[0] for name, values in pins.items()})
@@ -59,7 +57,7 @@ def explain_script(setup: "Setup", job: Job, pins: Mapping[str, list[Any]]) -> E
     return replace(explanation, notes=(*explanation.notes, *setup.notes))
 
 
-def limits_of(setup: "Setup", job: Job, flags: Mapping[str, Any]) -> tuple[dict[str, list[Any]], list[str]]:
+def limits_of(setup: Setup, job: Job, flags: Mapping[str, Any]) -> tuple[dict[str, list[Any]], list[str]]:
     """Pins that keep a search to what the script's other flags allow, and a note for each such flag."""
     pins: dict[str, list[Any]] = {}
     limited: dict[str, list[str]] = {}
@@ -86,7 +84,7 @@ def limits_of(setup: "Setup", job: Job, flags: Mapping[str, Any]) -> tuple[dict[
 
 
 def compare(
-    setup: "Setup", plan: Plan, flags: Mapping[str, Any] | None = None
+    setup: Setup, plan: Plan, flags: Mapping[str, Any] | None = None
 ) -> tuple[Explanation, list[str]]:
     """The script's layout against the plan's best, and the edits that lead from one to the other.
 
@@ -108,7 +106,7 @@ def _is_faster(yours: Explanation, best: Candidate) -> bool:
     return bool(own and not yours.problems and own.headroom_gib >= 0 and own.step_time_s < best.step_time_s)
 
 
-def compare_with_best(setup: "Setup", plan: Plan) -> tuple[Explanation, list[str]]:
+def compare_with_best(setup: Setup, plan: Plan) -> tuple[Explanation, list[str]]:
     if setup.framework not in ("torchtitan", "deepspeed"):
         return compare(setup, plan, own_flags(setup))
     # Only Megatron's flags have a list of edits.
@@ -123,9 +121,5 @@ def _rescaled(layout: Layout, devices: int) -> Layout:
     return replace(layout, dp=dp, zero_group=group)
 
 
-def own_flags(setup: "Setup") -> Mapping[str, Any]:
-    from hf_autosettings._frameworks.megatron.read import (
-        flags_of,  # A plain search need not import the readers.
-    )
-
+def own_flags(setup: Setup) -> Mapping[str, Any]:
     return flags_of(setup)

@@ -25,7 +25,7 @@ from hf_autosettings._search.splits import deepest
 from hf_autosettings._spec.columns import Amount, Array, Layouts
 from hf_autosettings._spec.layout import FULL, NONE, SELECTIVE, encode
 
-_FIRST_OUTLINES, _GROWTH, _MOST_OUTLINES = 48, 4, 768  # At once.
+_FIRST_OUTLINES, _GROWTH, _MOST_OUTLINES = 48, 8, 1536  # At once.
 _OF_THE_MOST_FREE = 0.75  # The margin where none is safe. The last quarter is dearly bought.
 
 
