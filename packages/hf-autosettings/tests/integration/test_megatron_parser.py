@@ -44,7 +44,7 @@ MODELS = [
     *EXPRESSIBLE,
     BIASED_EXPERTS,
     {**CONFIGS["mixtral-8x7b"], "num_experts_per_tok": 1, "norm_topk_prob": False, "qkv_bias": True},
-    {**CONFIGS["deepseek-v2"], "q_lora_rank": None, "topk_method": "greedy"},
+    {**CONFIGS["deepseek-v2"], "topk_method": "greedy"},
     {**CONFIGS["qwen3-30b-a3b"], "model_type": "qwen2_moe", "shared_expert_intermediate_size": 4096},
 ]
 

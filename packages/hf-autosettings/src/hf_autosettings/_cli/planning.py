@@ -39,7 +39,7 @@ def search(args: Namespace) -> Output:
     pins = given.search_pins(args, job, setup)
     if args.dist_train:
         return _split(args, job, setup, pins)
-    if args.emit:  # Before a search, which may take trials.
+    if args.emit and not _keeps_command(setup, job):  # Before a search, which may take trials.
         from hf_autosettings._frameworks.emit import statement_of
 
         statement_of(job, any(read_pins(pins).get("lora_rank", ())))
@@ -55,6 +55,14 @@ def search(args: Namespace) -> Output:
         if args.node_rank:
             return Output(plan.to_json(), "The search has ended. Node 0 has the result.")
     return _plan_output(args, plan, setup, runs[0])
+
+
+def _keeps_command(setup: "Setup | None", job: Job) -> bool:
+    if not setup:
+        return False
+    from hf_autosettings._frameworks.megatron.script_command import keeps_command
+
+    return keeps_command(setup, job)
 
 
 def _split(args: Namespace, job: Job, setup: "Setup | None", pins: dict[str, Any]) -> Output:
@@ -103,12 +111,18 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.
     if args.type != "white" and not (failure or (best and best.measured)):
         failure = "No trial gave a step time."
     if args.emit and best:
-        emitted = api.emit(plan.job, best)
-        nodes = " Run it on every node, with MASTER_ADDR set to the first." * (
+        if setup and yours and _keeps_command(setup, plan.job):
+            from hf_autosettings._frameworks.emit import emit_script
+
+            emitted, to_add = emit_script(setup, plan.job, yours.layout, best.layout), ""
+        else:
+            emitted = api.emit(plan.job, best)
+            to_add = "Add your data, tokenizer and learning rate to the command."
+        nodes = " Run the command on every node, with MASTER_ADDR set to the first." * (
             "MASTER_ADDR" in emitted.command
         )
         aside = text.with_notes([*parts, failure], dict.fromkeys([*notes, *emitted.notes]))
-        aside += f"\n\nAdd your data, tokenizer and learning rate to the command.{nodes}"
+        aside = f"{aside}\n\n{(to_add + nodes).strip()}".rstrip()
         return Output(
             document | {"emit": asdict(emitted) | {"warnings": cautions_in(emitted.notes)}},
             emitted.command,

@@ -1,5 +1,6 @@
 """Results as text for a terminal."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 WIDTH = 120
 _FIRST_TO_GIVE_WAY = ("options", "TFLOP/s", "tokens/s", "peak GiB", "MFU")
+_STAGES_IN_A_LINE = re.compile(
+    r"(?<![^\s|])(?=\S{100})\S{1,99}\|"
+)  # A long pipeline_layout breaks between stages.
 
 
 def printable(text: object) -> str:
@@ -49,7 +53,7 @@ def table(rows: Sequence[Mapping[str, object]]) -> str:
         lines.append("".join(columns[name][at].ljust(width) for name, width in widths.items()))
         cells = {name: columns[name][at] for name in columns if name in below}
         rest = (cell if name == "options" else f"{name} {cell}" for name, cell in cells.items() if cell)
-        lines.append(wrapped(", ".join(rest), "   ", "   "))
+        lines.append(wrapped(_STAGES_IN_A_LINE.sub(r"\g<0> ", ", ".join(rest)), "   ", "   "))
     return "\n".join(line.rstrip() for line in lines if line)
 
 
@@ -131,7 +135,7 @@ def plan_text(plan: Plan, budget: Budget | None) -> list[object]:
         else "all figures are predicted"
     )
     return [
-        f"{headline(plan.job)}\n{plan.evaluated:,} layouts evaluated; {basis}.",
+        f"{headline(plan.job)}\n{plan.evaluated:,} layout{'s' * (plan.evaluated != 1)} evaluated; {basis}.",
         table(rows) if rows else "",
     ]
 
@@ -142,9 +146,11 @@ def comparison_text(yours: "Explanation", best: Candidate | None, changes: Seque
         for name, each in (("yours", yours.candidate), ("best", best))
         if each
     ]
-    table_text = table([{"layout": row.pop(""), **row} for row in rows]) if rows else ""
+    both = (
+        "Yours against the best:\n" + table([{"layout": row.pop(""), **row} for row in rows]) if rows else ""
+    )
     edits = "To get the best:\n" + "\n".join(f"  {change}" for change in changes) if changes else ""
-    return ["Yours against the best:\n" + table_text, yours.verdict, edits]
+    return [both, yours.verdict, edits]
 
 
 def explanation_text(job: Job, explanation: "Explanation") -> list[object]:

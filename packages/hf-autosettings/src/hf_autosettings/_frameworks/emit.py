@@ -2,9 +2,10 @@
 
 import json
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hf_autosettings._frameworks import deepspeed, torchtitan
 from hf_autosettings._frameworks.megatron import hybrid, mindspeed_llm
@@ -25,6 +26,9 @@ from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.results import Candidate
 from hf_autosettings._search.rules import broken_rules
 from hf_autosettings._spec.layout import Layout
+
+if TYPE_CHECKING:
+    from hf_autosettings._frameworks.megatron.read import Setup
 
 EMITTERS = ("megatron", "mindspeed", "torchtitan", "deepspeed")
 
@@ -73,10 +77,11 @@ def statement_of(job: Job, has_adapters: bool) -> Flags:
             else script_parts(model.flags or {}, framework)
         )
     if missing := [part for part in parts if isinstance(part, str)]:
+        alone = " For the language model alone, give its text_config as the model." * bool(model.vision)
         raise InputError(
             f"a {framework} command would not train {model.name}, since no flag that we know states "
             f"{'; '.join(missing)}. Leave out --emit to get the layout for your own script, "
-            "or use --emit deepspeed, under which transformers builds the model."
+            f"or use --emit deepspeed, under which transformers builds the model.{alone}"
         )
     return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
 
@@ -88,27 +93,40 @@ def emit_legal(problem: Problem, layout: Layout, stated: Flags) -> Emitted:
         raise InputError(
             "megatron has no MTP layers with YaRN outside latent attention. Leave out --mtp-layers."
         )
-    preamble, program, arguments, config = _written(job, stated, layout)
+    is_per_sequence = stated.get("moe-router-load-balancing-type") == "seq_aux_loss"
+    if layout.token_drop and is_per_sequence and job.framework == "mindspeed":
+        raise InputError("mindspeed drops no tokens under a loss for each sequence. Leave out --token-drop.")
+    said = unstated(job.framework, layout, partial(_written, job, stated))
+    return _emitted(problem, layout, _written(job, stated, layout), said)
+
+
+def emit_script(setup: "Setup", job: Job, old: Layout, new: Layout) -> Emitted:
+    """The script's own command, which had the old layout."""
+    from hf_autosettings._frameworks.megatron.script_command import script_command
+
+    program, arguments, notes = script_command(setup, job, old, new)
+    written = _Written(_exports(job, new), shlex.join(program), arguments, None)
+    return _emitted(Problem.of(job), new, written, notes)
+
+
+def _emitted(problem: Problem, layout: Layout, written: "_Written", more_notes: Iterable[str]) -> Emitted:
+    job = problem.job
+    preamble, program, arguments, config = written
     if job.framework == "deepspeed":
         notes = [*deepspeed.notes(layout)]
     elif job.framework == "torchtitan":
         notes = [*torchtitan.notes(job, layout)]
     else:
         notes = [*megatron_notes(problem, layout)]
-    if job.framework == "mindspeed":
-        notes += mindspeed_llm.notes(layout, arguments)
-    notes += [
-        *requirements(problem, layout),
-        *unstated(job.framework, layout, partial(_written, job, stated)),
-    ]
+    notes += [*requirements(problem, layout), *more_notes]
     if {"--moe-router-force-load-balancing", "--debug.moe_force_load_balance"}.intersection(arguments):
         notes.append(
             Caution(
                 "balanced_routing overrides the router, for benchmarks. Remove its flag to train a model."
             )
         )
-    lines = shlex.join(arguments).replace(" --", " \\\n  --")
-    command = f"{preamble}{_launcher(job)} {program} \\\n  {lines}"
+    words = (" \\\n " * word.startswith("--") + f" {shlex.quote(word)}" for word in arguments)
+    command = f"{preamble}{_launcher(job)} {program}{''.join(words)}"
     peft = deepspeed.peft(layout) if job.framework == "deepspeed" else None
     return Emitted(job.framework, tuple(arguments), config, command, tuple(notes), peft)
 
@@ -133,14 +151,19 @@ def _written(job: Job, stated: Flags, layout: Layout) -> _Written:
     if job.framework == "torchtitan":
         arguments = [*as_words(stated), *layout_arguments(job, layout)]
         return _Written("", "-m torchtitan.train", arguments, torchtitan.recipe(job, layout))
-    flags = model_flags(job, empty_slots(job, layout)) | stated
+    flags = model_flags(job, empty_slots(job, layout), layout.tp) | stated
     # Beside the sizes, and then once more: a kernel that would change the arithmetic gives way to it.
     flags |= megatron.layout_flags(job, layout) | kernel_flags(job, layout) | stated
-    preamble = "".join(
-        f"export {name}={value}\n" for name, value in megatron.environment(job, layout).items()
-    )
+    if isinstance(most := flags["max-position-embeddings"], int):  # A script's own may be too few.
+        flags["max-position-embeddings"] = max(most, job.seq_len)
+    if job.framework == "mindspeed":
+        flags |= mindspeed_llm.layer_flags(flags)
     program = hybrid.PROGRAM if hybrid.is_hybrid(job.model, job.framework) else "pretrain_gpt.py"
-    return _Written(preamble, program, as_words(flags), None)
+    return _Written(_exports(job, layout), program, as_words(flags), None)
+
+
+def _exports(job: Job, layout: Layout) -> str:
+    return "".join(f"export {name}={value}\n" for name, value in megatron.environment(job, layout).items())
 
 
 def _launcher(job: Job) -> str:

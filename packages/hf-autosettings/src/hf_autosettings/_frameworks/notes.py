@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from hf_autosettings._frameworks.words import words_in
-from hf_autosettings._input.notes import Caution
+from hf_autosettings._search.option_notes import installs
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._spec.layout import DIMENSIONS, Layout, options_of
 
@@ -29,17 +29,10 @@ _REASONS = {
     ("deepspeed", "attention"): "your script chooses it, with attn_implementation",
     ("deepspeed", "optimizer"): "your script must build that optimiser",
 }
-_LIBRARIES = {"deepep": "DeepEP", "hybridep": "DeepEP, built from its hybrid-ep branch,"}
 
 
 def requirements(problem: Problem, layout: Layout) -> Iterator[str]:
-    if layout.pp > 1 and (needed := problem.framework.schedules_on_request.get(layout.schedule or "")):
-        yield Caution(f"The schedule {layout.schedule} needs {needed}.")
-    if library := _LIBRARIES.get(layout.moe_dispatcher):
-        yield Caution(
-            f"The {layout.moe_dispatcher} dispatcher needs {library} to be installed. "
-            "To plan without it, give --moe-dispatcher alltoall."
-        )
+    yield from installs(problem, layout)
     if layout.pipeline_layout and (layout.first_stage_layers or layout.last_stage_layers):
         yield "pipeline_layout places the layers, whatever first_stage_layers and last_stage_layers say."
     fp16 = layout.dtype == "fp16"

@@ -59,7 +59,8 @@ class Fields:
     def number(self, *keys: str, default: float | None = None, zero_ok: bool = False) -> float:
         key, value = self._find(keys, default)
         if not is_number(value) or value < 0 or (value == 0 and not zero_ok):
-            raise self.error(f"{key!r} must be a number above zero, not {value!r:.60}.")
+            least = "of zero or more" if zero_ok else "above zero"
+            raise self.error(f"{key!r} must be a number {least}, not {value!r:.60}.")
         return float(value)
 
     def flag(self, *keys: str, default: bool) -> bool:

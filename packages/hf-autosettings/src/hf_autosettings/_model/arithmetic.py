@@ -76,14 +76,17 @@ def checked_families() -> list[str]:
 
 def _defaults(model_type: str) -> dict[str, Any]:
     entry = dict(
-        _families().get(model_type, {"unchecked": f"whatever the code of model_type {model_type!r} does"})
+        _families().get(
+            model_type, {"unchecked": f"the code of model_type {model_type!r}, which has not been checked"}
+        )
     )
     return {**(_defaults(entry.pop("like")) if "like" in entry else {}), **entry}
 
 
 def arithmetic_of(model: Model) -> Arithmetic:
     given = Fields(model.keys, f"the config of {model.name}")
-    keys = given.with_defaults(_defaults(given.text("model_type", default="").lower()))
+    family = _defaults(given.text("model_type", default="").lower())
+    keys = given.with_defaults(family)
     unread = [keys.text("unchecked")] if keys.has("unchecked") else []
     attention = model.stack.find(Attention)
     if attention and not math.isclose(
@@ -94,6 +97,11 @@ def arithmetic_of(model: Model) -> Arithmetic:
     if keys.number("embedding_dropout", "embd_pdrop", default=hidden_dropout, zero_ok=True) != hidden_dropout:
         unread.append("a dropout after the embedding that is not that after each block")
     rotary = read_rotary(keys)
+    # Only a family whose entry has the key heeds it, and only the code can say what the others were meant to do.
+    is_windowed = any(each and each.window for each in model.stack.in_layers(Attention))
+    for key, is_used in (("partial_rotary_factor", rotary.share != 1), ("sliding_window", is_windowed)):
+        if is_used and key not in family and "unchecked" not in family:
+            unread.append(f"a {key}, which this family's code ignores or reads in its own way")
     scaled = model.hidden**0.5 if keys.flag("scale_embedding", default=False) else 1
     found = Arithmetic(
         activation=_activation(keys),

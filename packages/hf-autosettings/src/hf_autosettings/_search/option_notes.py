@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hf_autosettings._input.notes import Caution
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._spec.layout import DIMENSIONS, Layout, options_of
 
@@ -14,6 +15,7 @@ _UNMEASURED = {
     "fp8_recipe": ("rowwise", "blockwise"),
     "fp8_weights": (True,),
 }
+_LIBRARIES = {"deepep": "DeepEP", "hybridep": "DeepEP, built from its hybrid-ep branch,"}
 _TURNED_OFF: dict[str, dict[str, Any]] = {
     "recompute_modules": {"recompute_modules": None, "recompute": "none"},
     **{
@@ -38,13 +40,22 @@ def option_notes(problem: Problem, layouts: Sequence[Layout]) -> Iterator[str]:
     if unmeasured:
         yield f"No run behind the fit has {' or '.join(unmeasured)}, so its cost is an estimate."
     yield from _without_effect(problem, layouts[0]) if layouts else ()
-    for name, needs in problem.framework.schedules_on_request.items():
-        if ("schedule", name) in used:
-            yield f"The schedule {name} needs {needs}."
+    yield from installs(problem, layouts[0]) if layouts else ()
     if any(x.offload_layers for x in layouts):
         yield "Offloading is taken to cost no time as long as the link to the host keeps up."
     if any(x.routing_imbalance > x.ep for x in layouts):
         yield "A device cannot get more than ep times its share of the tokens, so routing_imbalance is capped there."
+
+
+def installs(problem: Problem, layout: Layout) -> Iterator[str]:
+    """What a layout needs beside its framework."""
+    if layout.pp > 1 and (needed := problem.framework.schedules_on_request.get(layout.schedule or "")):
+        yield Caution(f"The schedule {layout.schedule} needs {needed}.")
+    if library := _LIBRARIES.get(layout.moe_dispatcher):
+        yield Caution(
+            f"The {layout.moe_dispatcher} dispatcher needs {library} to be installed. "
+            "To plan without it, give --moe-dispatcher alltoall."
+        )
 
 
 def _without_effect(problem: Problem, layout: Layout) -> Iterator[str]:

@@ -51,13 +51,15 @@ class Shortfall:
     fewest_devices: int | None
     fewest_devices_in_whole_nodes: int | None
     settings: tuple[str, ...] = ()  # With any one of these, the job fits on its own devices.
+    changes_training: bool = False  # Of those settings.
 
     def __str__(self) -> str:
         text = f"No layout fits: the leanest ({self.nearest}) needs {self.excess_gib:.1f} GiB more on each device."
         if self.settings:
-            text += f" It would fit with {', or with '.join(self.settings)}."
+            but = " That changes what is trained, or how exactly." * self.changes_training
+            text += f" It would fit with {', or with '.join(self.settings)}.{but}"
         if self.fewest_devices is None:
-            return f"{text} More devices would not help: shorten the sequence, or free a pinned dimension."
+            return f"{text} More devices would not help: shorten the sequence, or free any pinned dimension."
         text += f" The fewest devices that would fit are {self.fewest_devices}"
         whole = self.fewest_devices_in_whole_nodes
         return text + (f" ({whole} in whole nodes)." if whole not in (None, self.fewest_devices) else ".")

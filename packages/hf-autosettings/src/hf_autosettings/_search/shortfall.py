@@ -27,12 +27,18 @@ def lean(pins: Pins) -> Pins:
 def shortfall_of(space: Space, pins: Pins) -> Shortfall:
     job, needed_gib = space.problem.job, space.estimates.needed_gib
     problem, leanest = space.problem.leaving(free_gib := job.min_free_gib or 0), int(needed_gib.argmin())
+    settings = _settings_that_fit(problem, pins, float(needed_gib[leanest]))
     return Shortfall(
         space.layouts.row(leanest),
         float(needed_gib[leanest]) + free_gib - job.device.memory_gib,
         *_fewest_devices(problem, pins),
-        settings=_settings_that_fit(problem, pins, float(needed_gib[leanest])),
+        settings=settings,
+        changes_training=any(each.startswith(_flag(name)) for each in settings for name in _SAVINGS[1]),
     )
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _fits(problem: Problem, pins: Pins) -> bool:
@@ -46,14 +52,16 @@ def _settings_that_fit(problem: Problem, pins: Pins, needed_gib: float) -> tuple
     if needed_gib <= problem.job.device.memory_gib:
         return (f"--min-free-gib {(problem.job.device.memory_gib - needed_gib) * 10 // 1 / 10:g}",)
     found = [
-        f"no pin on --{name.replace('_', '-')}"
+        f"no pin on {_flag(name)}"
         for name in ("tp", "pp", "cp", "ep", "zero", "micro_batch", "recompute")
         if name in pins and _fits(problem, {other: pins[other] for other in pins if other != name})
     ]
-    keeping, changing = ([each for each in group.items() if each[0] not in pins] for group in _SAVINGS)
+    # The planner costs LoRA under these two, but they have no flags for it.
+    taken = {*pins, *["lora_rank"] * (problem.job.framework in ("megatron", "torchtitan"))}
+    keeping, changing = ([each for each in group.items() if each[0] not in taken] for group in _SAVINGS)
     for tries in (combinations(keeping, 1), combinations(keeping, 2), combinations(changing, 1)):
         found = found or [
-            " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings)
+            " ".join(f"{_flag(name)} {value}" for name, value in settings)
             for settings in tries
             if _fits(problem, {**pins, **read_pins(dict(settings))})
         ]

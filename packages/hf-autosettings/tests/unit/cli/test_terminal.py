@@ -66,4 +66,5 @@ def test_a_warning_looks_different_from_a_note_and_comes_last():
     assert lines[0].startswith("Note: Multi-token")
     assert lines[-1].startswith("WARNING: h20-sxm-96gb is not validated")
     document = cli(*words, "--json").json
-    assert len(document["warnings"]) == 1 < len(document["notes"])
+    assert len(document["warnings"]) == 2 < len(document["notes"])
+    assert "needs DeepEP" in document["warnings"][0]  # Without --emit too.

@@ -23,9 +23,15 @@ def emitted(model, **values):
 @pytest.mark.parametrize(
     ("model", "values", "present", "absent", "note"),
     [
-        ("mistral-7b", {}, {"sliding-window": 4096}, "window-size", "needs MindSpeed-LLM"),
-        (QWEN2_MOE, {}, {"shared-expert-gate": True}, "moe-shared-expert-gate", "MindSpeed-LLM"),
-        ("deepseek-v3", {}, {"first-k-dense-replace": 3, "moe-layer-freq": 1}, "", "MindSpeed-LLM"),
+        ("mistral-7b", {}, {"sliding-window": 4096, "transformer-impl": "local"}, "window-size", ""),
+        (
+            QWEN2_MOE,
+            {},
+            {"shared-expert-gate": True, "transformer-impl": "local"},
+            "moe-shared-expert-gate",
+            "",
+        ),
+        ("deepseek-v3", {}, {"first-k-dense-replace": 3, "moe-layer-freq": 1}, "", ""),
         (
             LLAMA,
             {"pp": 2, "dp": 32, "first_stage_layers": 17, "last_stage_layers": 15},
@@ -47,14 +53,14 @@ def emitted(model, **values):
             "overlap-param-gather",
             "no longer take",
         ),
-        (LLAMA, {"cp": 2, "dp": 32, "mtp_layers": 1}, {}, "", "--mtp-num-layers with cp"),
+        (LLAMA, {"cp": 2, "dp": 32, "mtp_layers": 1}, {"mtp-num-layers": 1}, "", ""),
         (MIXTRAL, {**SPLIT, "tp_overlap": True}, {"use-ascend-coc": True}, "use-ascend-mc2", "CoC"),
         (
             MIXTRAL,
             {"lora_rank": 8, "kernels_off": "moe_permute"},
             {"moe-token-dispatcher-type": "alltoall_seq"},
             "",
-            "--lora-r",
+            "--lora-alpha",
         ),
         (
             MIXTRAL,

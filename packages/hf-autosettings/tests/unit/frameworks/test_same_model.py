@@ -1,11 +1,12 @@
 """A command trains the config's model, or there is none."""
 
 import json
+import shlex
 import subprocess
 
 import pytest
 
-from hf_autosettings import InputError, Job, Layout, emit, read_script
+from hf_autosettings import InputError, Job, Layout, emit, explain, read_script
 from hf_autosettings._model.load import built_in_configs
 from megatron_plans import flags_in
 from plan_kit import TINY, cli
@@ -50,6 +51,17 @@ def command(model, framework="megatron", **values):
             "mindspeed",
             "--rope-scaling-type llama3 --rope-scaling-factor 32.0 --rotary-base 500000",
         ),
+        (
+            "qwen3-8b",
+            "mindspeed",
+            "--qk-layernorm --spec mindspeed_llm.tasks.models.spec.qwen3_spec layer_spec",
+        ),
+        ("qwen3-8b", "megatron", "--padded-vocab-size 151936"),  # Its tokenizer has 151,669 tokens.
+        (
+            {**TINY, "model_type": "starcoder2", "rope_theta": 999999.4420358813},
+            "megatron",
+            "--rotary-base 999999",
+        ),
         ("llama-3.1-8b", "torchtitan", "--model.name llama3 --model.flavor 8B"),
     ],
 )
@@ -83,6 +95,12 @@ def test_a_command_states_what_the_config_does(model, framework, flags):
             "megatron",
             "linear with other",
         ),
+        ({**TINY, "rope_scaling": {"type": "linear", "factor": 2}}, "mindspeed", "scaling linear by 2"),
+        ({**TINY, "model_type": "nemotron"}, "mindspeed", "adds 1 to its weights"),
+        ({**TINY, "sliding_window": 64}, "megatron", "a sliding_window"),
+        ({**TINY, "partial_rotary_factor": 0.5}, "megatron", "a partial_rotary_factor"),
+        ({**TINY, "rope_theta": 1000.5}, "megatron", "no whole number"),
+        ({**DEEPSEEK, "q_lora_rank": None}, "megatron", "queries have no rank"),
         ("llama-3.2-1b", "megatron", "scales by 8, whatever"),
         ("kimi-k2", "megatron", "ramped by 1 and 1"),
         ("deepseek-v2", "megatron", "ranked by their best one"),
@@ -144,9 +162,70 @@ def test_a_scripts_model_keeps_the_scripts_own_arithmetic(tmp_path):
         ("--gelu-tanh", "megatron", "--gelu-tanh"),
         ("--position-embedding-type alibi", "megatron", "alibi"),
         ("--quick-geglu", "mindspeed", "--quick-geglu"),
+        ("--stage sft --is-instruction-dataset", "mindspeed", "--stage sft"),
         ("--rotary-base $BASE", "megatron", r"depends on \$BASE"),
     ],
 )
 def test_a_scripts_flag_that_cannot_be_kept_is_refused(tmp_path, flags, framework, missing):
     with pytest.raises(InputError, match=missing):
         from_script(tmp_path, flags, framework)
+
+
+@pytest.mark.parametrize(
+    ("model", "values"),
+    [
+        ("qwen3-8b", {"pp": 2}),
+        ("gpt-oss-20b", {"pp": 2}),
+        ("gpt-oss-20b", {"cp": 2, "cp_mode": "all_to_all"}),
+        (DEEPSEEK, {"cp": 2}),
+    ],
+)
+def test_torchtitan_gets_no_split_that_its_model_lacks(model, values):
+    job = Job(model, device="h100", devices=8, global_batch=8, seq_len=4096, framework="torchtitan")
+    problems = explain(job, Layout(dp=4, zero=3, **values)).problems
+    assert any(f"needs {next(iter(values))} 1" in each for each in problems)
+
+
+def emitted_for_script(tmp_path, flags, *options, program="pretrain_gpt.py"):
+    (tmp_path / "run.sh").write_text(f"{SCRIPT.replace('pretrain_gpt.py', program)} {flags}")
+    return cli("search", "--from-script", tmp_path / "run.sh", *options)
+
+
+def words_run(command):
+    shell = f"""function hf-spawn {{ printf '%s\\0' "$@"; }}\n{command}"""
+    return subprocess.run(["bash", "-c", shell], capture_output=True, text=True, check=True).stdout.split(
+        "\0"
+    )
+
+
+def test_a_scripts_command_keeps_every_flag_that_is_no_part_of_the_layout(tmp_path):
+    own = [
+        ["--stage", "sft"],
+        ["--lora-alpha", "32"],
+        ["--data-path", "0.5", "my data --a", "0.5", "b"],
+        ["--enable-thinking", "false"],
+        ["--moe-router-load-balancing-type", "none"],
+        ["--my_own=1e-5"],
+        ["--max-position-embeddings", "32768"],
+    ]
+    flags = f"--use-fused-rmsnorm {' '.join(map(shlex.join, own))} --save $OUT --tensor-model-parallel-size 4"
+    options = ["--device", "910b3", "--emit", "mindspeed", "--tp", 2, "--seq-len", 256, "--global-batch", 16]
+    result = emitted_for_script(tmp_path, flags, *options, program="tools/posttrain_gpt.py")
+    words = words_run(result.out)
+    changed = [["--tensor-model-parallel-size", "2"], ["--seq-length", "256"], ["--global-batch-size", "16"]]
+    for run in (["8", "tools/posttrain_gpt.py"], *own, *changed):
+        assert any(words[at : at + len(run)] == run for at in range(len(words))), run
+    assert "--save" not in words
+    assert "WARNING: Add --save" in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "cause"),
+    [
+        ("--rotary-base $BASE", [], "depends on $BASE"),
+        ("--stage sft", ["--model", "llama-3.1-8b"], "fine-tunes"),
+    ],
+)
+def test_a_script_gets_no_command_for_another_job(tmp_path, flags, options, cause):
+    result = emitted_for_script(tmp_path, flags, "--device", "h100", "--emit", "megatron", *options)
+    assert (result.status, result.out, cause in result.err) == (2, "", True)

@@ -1,5 +1,6 @@
 """Writes what a config's model computes as Megatron-LM's, or MindSpeed's, flags."""
 
+import math
 from collections.abc import Iterator
 
 from hf_autosettings._frameworks.megatron.setting_flags import mlp_of
@@ -13,7 +14,7 @@ from hf_autosettings._model.rotary import Rotary
 
 Part = Flags | str  # Some flags, or the name of what none states.
 
-_MLA_SPEC = ("mindspeed_llm.tasks.models.spec.deepseek_spec", "layer_spec")
+_SAME_BASE = 1e-6  # A few steps of fp32, in which the angles are computed. StarCoder2 has 999999.44.
 
 
 def arithmetic_parts(model: Model, ascend: bool) -> Iterator[Part]:
@@ -22,10 +23,11 @@ def arithmetic_parts(model: Model, ascend: bool) -> Iterator[Part]:
     if not found.is_checked:
         return
     yield _activation(model, found, ascend)
-    has_own_flag = ascend and not model.needs(Residuals).norm.layer_norm
+    if ascend and found.zero_centered_norm and model.needs(Residuals).norm.layer_norm:
+        yield "a LayerNorm that adds 1 to its weights"  # It takes --apply-layernorm-1p, and ignores it.
     yield {
         "norm-epsilon": found.norm_epsilon,
-        "add-rmsnorm-offset" if has_own_flag else "apply-layernorm-1p": found.zero_centered_norm,
+        "add-rmsnorm-offset" if ascend else "apply-layernorm-1p": found.zero_centered_norm,
         "dsa-indexer-k-norm-epsilon": 1e-6 if model.stack.find(SparseAttention) else None,
         "attention-dropout": found.attention_dropout,
         "hidden-dropout": found.hidden_dropout,
@@ -40,12 +42,11 @@ def arithmetic_parts(model: Model, ascend: bool) -> Iterator[Part]:
     if rotary := found.rotary:
         is_latent = model.stack.find(LatentAttention) is not None
         yield {
-            "rotary-base": int(rotary.base),
+            "rotary-base": round(rotary.base),
             "rotary-percent": None if rotary.share == 1 else rotary.share,
             "rotary-interleaved": rotary.interleaved,
-            "spec": _MLA_SPEC if ascend and is_latent else None,
         }
-        if rotary.base % 1:
+        if not math.isclose(rotary.base, round(rotary.base), rel_tol=_SAME_BASE):
             yield f"a rotary base of {rotary.base}, which is no whole number"
         yield (_mindspeed_scaling if ascend else _megatron_scaling)(
             rotary, is_latent
@@ -75,12 +76,6 @@ def _activation(model: Model, found: Arithmetic, ascend: bool) -> Part:
     return flags.get((found.activation, mlp.gated), f"{kind} with the activation {found.activation}")
 
 
-def _plain_scaling(rotary: Rotary) -> Flags | None:
-    if rotary.scaling not in ("default", "linear") or rotary.factor % 1:
-        return None
-    return {"rotary-seq-len-interpolation-factor": int(rotary.factor) if rotary.factor > 1 else None}
-
-
 def _megatron_scaling(rotary: Rotary, is_latent: bool) -> Part | None:
     shape = (rotary.scaling, rotary.original_len, rotary.ramp, rotary.truncates)
     yarn: Flags = {
@@ -106,7 +101,9 @@ def _megatron_scaling(rotary: Rotary, is_latent: bool) -> Part | None:
         if rotary.factor != 8:
             return f"a rotary scaling by {rotary.factor:g} (pretrain_gpt.py scales by 8, whatever --rope-scaling-factor says)"
         return {"use-rope-scaling": True, "rope-scaling-factor": rotary.factor}
-    return _plain_scaling(rotary)
+    if rotary.scaling not in ("default", "linear") or rotary.factor % 1:
+        return None
+    return {"rotary-seq-len-interpolation-factor": int(rotary.factor) if rotary.factor > 1 else None}
 
 
 def _mindspeed_scaling(rotary: Rotary, is_latent: bool) -> Flags | None:
@@ -131,7 +128,8 @@ def _mindspeed_scaling(rotary: Rotary, is_latent: bool) -> Flags | None:
             "rope-scaling-mscale-all-dim": rotary.mscale[1],
             "rope-scaling-original-max-position-embeddings": rotary.original_len,
         }
-    return _plain_scaling(rotary)
+    # It takes --rotary-seq-len-interpolation-factor, and never hands it to the model.
+    return {"rope-scaling-type": None} if rotary.scaling == "default" else None
 
 
 def _router(router: Router, active: int) -> Iterator[Part]:

@@ -20,8 +20,10 @@ _HOLDS_FLAGS = re.compile(r"\$\w*(ARG|OPT|FLAG|EXTRA)", re.I)
 _LAUNCHERS_OWN = ("nproc_per_node", "nnodes", "master_addr", "master_port", "node_rank")
 
 
-def from_script(text: str, given: Mapping[str, str], path: PathLike) -> tuple[dict[str, Any], list[str]]:
-    """The arguments, and what is in doubt about them."""
+def from_script(
+    text: str, given: Mapping[str, str], path: PathLike
+) -> tuple[dict[str, Any], list[str], dict[str, list[str]]]:
+    """The arguments, what is in doubt about them, and the words in which each was typed."""
     command = training_command(text, given, path, _TELLING, "Megatron's flags, and no argument dump")
     words = command.words
     first = next(at for at, word in enumerate(words) if _TELLING.match(word))
@@ -30,6 +32,8 @@ def from_script(text: str, given: Mapping[str, str], path: PathLike) -> tuple[di
     if start is None:  # A module or a program, whose flags start after the last word that is no flag's value.
         start = max(at for at in range(first + 1) if not at or not _is_flag_or_value(words, at))
     arguments: dict[str, Any] = {PROGRAM: PurePosixPath(words[start]).name}
+    program = PurePosixPath(words[start]).name if unknowns_in(words[start]) else words[start]
+    typed = {PROGRAM: ["-m", program] if words[start - 1] == "-m" else [program]}
     rest = words[start + 1 :]
     while rest:
         word, *rest = rest
@@ -38,11 +42,14 @@ def from_script(text: str, given: Mapping[str, str], path: PathLike) -> tuple[di
             continue
         key, inline = key_of(flag[0]), word[flag.end() + 1 :]
         values = [inline] if "=" in word else _values(key, rest)
+        more = takewhile(lambda each: not _FLAG.match(each), rest if "=" in word else rest[len(values) :])
+        # What is unknown after a flag's value has been taken for more flags.
+        typed[key] = [word, *([] if "=" in word else values), *(each for each in more if without_marks(each))]
         rest = rest if "=" in word else rest[len(values) :]
         arguments[key] = as_value(" ".join(values)) if values else True
     if launcher:
         arguments = {key: value for key, value in arguments.items() if key not in _LAUNCHERS_OWN} | launcher
-    return arguments, command.doubts_with(stray)
+    return arguments, command.doubts_with(stray), typed
 
 
 def _is_flag_or_value(words: list[str], at: int) -> bool:

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from hf_autosettings._frameworks.megatron import hybrid
 from hf_autosettings._frameworks.megatron.setting_flags import mlp_of
+from hf_autosettings._frameworks.megatron.vocabulary import usual_padding
 from hf_autosettings._frameworks.words import Flags
 from hf_autosettings._model.blocks.attention import Attention
 from hf_autosettings._model.blocks.embedding import Embedding, Head
@@ -24,7 +25,7 @@ _KNOWN_BLOCKS = (Embedding, Residuals, Attention, LatentAttention, Mlp, Experts,
 _NEWER_BLOCKS = (GatedDeltaNet, SparseAttention)  # MindSpeed's Megatron has no flags for these.
 
 
-def model_flags(job: Job, empty_slots: Sequence[int] = ()) -> Flags:
+def model_flags(job: Job, empty_slots: Sequence[int] = (), tp: int = 1) -> Flags:
     model = job.model
     attention, mlp, embedding = model.stack.find(Attention), mlp_of(model), model.needs(Embedding)
     # One flag gives biases to attention and to the MLP. Experts that lack them must not get them, or lose tp.
@@ -39,6 +40,7 @@ def model_flags(job: Job, empty_slots: Sequence[int] = ()) -> Flags:
         **(_attention(model, attention) if attention else _without_attention(model)),
         **_windows(model, ascend),
         "vocab-size": embedding.vocab,
+        "padded-vocab-size": usual_padding(embedding.vocab, tp),  # Else the tokenizer decides.
         "max-position-embeddings": max(embedding.positions, job.seq_len),
         "position-embedding-type": "learned_absolute" if embedding.positions else unlearned,
         "normalization": "LayerNorm" if model.needs(Residuals).norm.layer_norm else "RMSNorm",
@@ -189,7 +191,7 @@ def inexpressible(model: Model, framework: str = "megatron") -> list[str]:
         ),
         "LayerNorm without a bias": residuals.norm.layer_norm and not residuals.norm.bias,
         "norms without weights": not residuals.norm.weight,
-        "biases on only some layers": (mlp and some(lambda each: each.out_bias != mlp.bias))
+        "biases on only some matmuls": (mlp and some(lambda each: each.out_bias != mlp.bias))
         or (experts and experts.dense.bias and experts.unbiased),
         "biases beside experts, other than on queries, keys and values": older
         and experts
@@ -201,6 +203,9 @@ def inexpressible(model: Model, framework: str = "megatron") -> list[str]:
         "experts in a latent space": older and experts and experts.latent,
         "attention sinks": older and some(lambda each: each.sinks),
         "gates on attention": some(lambda each: each.gate) and (older or not _gates_each_channel(model)),
+        "latent attention whose queries have no rank, and so no norm": not older
+        and model.flags is None
+        and some(lambda each: isinstance(each, LatentAttention) and not each.query_rank),
         "attention in both directions": some(lambda each: not each.causal),
         "values that are the keys": some(lambda each: each.values_are_keys),
         "values of another width than the keys": some(

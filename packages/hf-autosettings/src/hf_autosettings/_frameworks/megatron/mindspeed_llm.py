@@ -1,19 +1,21 @@
-"""Where MindSpeed-LLM, which builds on MindSpeed, takes other flags than MindSpeed itself."""
+"""The layers that MindSpeed-LLM must be told to build, or it takes a flag and ignores it."""
 
-from collections.abc import Iterator, Sequence
+from hf_autosettings._frameworks.words import Flags
 
-from hf_autosettings._spec.layout import Layout
+# The first flag that a command has decides.
+_SPECS = {
+    "multi-latent-attention": "deepseek_spec",
+    "shared-expert-gate": "qwen2_moe_spec",
+    "qk-layernorm": "qwen3_spec",
+}
+_OF_LOCAL_LAYERS = ("sliding-window", "add-rmsnorm-offset", "shared-expert-gate")
 
-_ITS_OWN = """
-    --sliding-window --shared-expert-gate --num-layer-list --o2-optimizer --lora-r --lora-target-modules --spec
-    --first-k-dense-replace --rope-scaling-type --geglu --gelu-tanh --add-rmsnorm-offset
-    --embedding-multiplier-scale --output-multiplier-scale
-"""
 
-
-def notes(layout: Layout, arguments: Sequence[str]) -> Iterator[str]:
-    needs = [flag for flag in _ITS_OWN.split() if flag in arguments]
-    if layout.mtp_layers and layout.cp > 1:
-        needs.append("--mtp-num-layers with cp above 1")
-    if needs:
-        yield f"This command needs MindSpeed-LLM, for {', '.join(needs)}."
+def layer_flags(flags: Flags) -> Flags:
+    found: Flags = {}
+    module = next((module for flag, module in _SPECS.items() if flags.get(flag)), None)
+    if module and not flags.get("spec"):
+        found["spec"] = (f"mindspeed_llm.tasks.models.spec.{module}", "layer_spec")
+    if any(map(flags.get, _OF_LOCAL_LAYERS)):
+        found["transformer-impl"] = "local"
+    return found

@@ -11,6 +11,7 @@ from hf_autosettings._input.notes import Caution
 from hf_autosettings._model.arithmetic import arithmetic_of
 from hf_autosettings._model.blocks.linear_attention import GatedDeltaNet, full_attention_period
 from hf_autosettings._model.blocks.mlp import Mlp
+from hf_autosettings._model.blocks.sparse_attention import SparseAttention
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._spec.layout import Layout
@@ -38,6 +39,10 @@ def _megatron(problem: Problem, layout: Layout) -> Iterator[str]:
     if layout.mtp_layers and stack.find(GatedDeltaNet) and not full_attention_period(stack):
         yield Caution(
             "With MTP, Megatron 0.19 stops on a list for --linear-attention-freq. Train with --mtp-layers 0."
+        )
+    if stack.find(SparseAttention) and problem.job.model.flags is None:
+        yield Caution(
+            "The config has no loss for the indexer, which so is not trained. To train it, add --dsa-indexer-loss-coeff."
         )
     if layout.zero > 1:
         yield "Megatron's FSDP saves and loads only fsdp_dtensor checkpoints. Convert any that you start from."
@@ -70,7 +75,7 @@ def _megatron(problem: Problem, layout: Layout) -> Iterator[str]:
 def _mindspeed(job: Job, layout: Layout) -> Iterator[str]:
     model = job.model
     if layout.lora_rank:
-        yield "LoRA needs peft. Add --lora-alpha."
+        yield "LoRA needs peft, and a --lora-alpha."
     flags = layout_flags(job, layout)
     if (
         layout_flags(job, replace(layout, layers_impl="mcore"))["overlap-param-gather"]

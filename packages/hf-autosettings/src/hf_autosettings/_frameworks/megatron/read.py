@@ -41,11 +41,17 @@ class Setup:
     layout: Layout
     notes: tuple[str, ...] = ()
     _flags: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    _words: Mapping[str, list[str]] = field(default_factory=dict, compare=False, repr=False)
 
 
 def flags_of(setup: Setup) -> Mapping[str, Any]:
     """A Megatron script's own flags, by their names in its namespace. A log has none."""
     return setup._flags
+
+
+def words_of(setup: Setup) -> Mapping[str, list[str]]:
+    """The program and each of those flags, as the script has them."""
+    return setup._words
 
 
 def setup_from(

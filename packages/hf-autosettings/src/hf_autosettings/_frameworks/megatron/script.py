@@ -8,7 +8,7 @@ from typing import Any
 from hf_autosettings._frameworks.launch import as_value
 from hf_autosettings._frameworks.megatron.command_line import from_script as _from_script
 from hf_autosettings._frameworks.megatron.known_flags import key_of, known_flags
-from hf_autosettings._frameworks.megatron.read import Setup, setup_from
+from hf_autosettings._frameworks.megatron.read import Setup, setup_from, words_of
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import MIB, PathLike, read_text
 from hf_autosettings._model.load import ModelSource, load_model
@@ -38,7 +38,8 @@ def noting_unused(read: Callable[[Mapping[str, str]], Setup], given: Mapping[str
 
     def matters(name: str) -> bool:
         try:
-            return read({key: given[key] for key in given if key != name}) != setup
+            other = read({key: given[key] for key in given if key != name})
+            return (other, words_of(other)) != (setup, words_of(setup))
         except InputError:
             return True
 
@@ -53,13 +54,18 @@ def read_megatron(
     dump = _from_log(text)
     if not dump and len(text) > MIB:
         raise InputError(f"{path} has no argument dump, and is over the limit of 1 MiB for a launch script.")
-    arguments, doubts = (dump, []) if dump else _from_script(text, given, path)
+    arguments, doubts, typed = (dump, [], {}) if dump else _from_script(text, given, path)
     flags = {key_of(name): as_value(value) for name, value in given.items() if _is_flag(name, dump)}
     try:
         setup = setup_from(arguments | flags, path, devices, model)
     except InputError as error:
         raise InputError(" ".join([shown(str(error)), *doubts])) from None
-    return replace(setup, notes=(*map(shown, setup.notes), *doubts), _flags={} if dump else arguments | flags)
+    return replace(
+        setup,
+        notes=(*map(shown, setup.notes), *doubts),
+        _flags={} if dump else arguments | flags,
+        _words={key: words for key, words in typed.items() if key not in flags},
+    )
 
 
 def _is_flag(name: str, dump: Mapping[str, Any]) -> bool:

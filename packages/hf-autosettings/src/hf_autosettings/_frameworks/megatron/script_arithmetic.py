@@ -19,7 +19,7 @@ _OF_BOTH = names("""
     moe_router_score_function moe_router_pre_softmax moe_router_topk_scaling_factor moe_router_num_groups
     moe_router_group_topk moe_router_enable_expert_bias moe_router_bias_update_rate moe_router_dtype
     moe_router_load_balancing_type moe_aux_loss_coeff moe_z_loss_coeff moe_input_jitter_eps
-    mtp_loss_scaling_factor
+    mtp_loss_scaling_factor moe_token_drop_policy max_position_embeddings
 """)
 # Those of one framework, each with its default if that is not empty: a log lists them all.
 _OF_ONE: dict[str, dict[str, Any]] = {
@@ -34,6 +34,7 @@ _OF_ONE: dict[str, dict[str, Any]] = {
             """)
         ),
         **dict.fromkeys(("mup_embedding_mult", "mup_output_mult", "mup_attn_scale_power"), 1),
+        "softmax_type": "vanilla",
     },
     "mindspeed": {
         **dict.fromkeys(
@@ -55,6 +56,8 @@ _OF_ONE: dict[str, dict[str, Any]] = {
         "longrope_freqs_type": "mul",
     },
 }
+# These choose another program, loss or data than pretrain_gpt.py has, so only the script's own command keeps them.
+FINE_TUNING = dict.fromkeys(("stage", "is_instruction_dataset", "sft"))
 # In a log or a namespace.
 _OTHER_NAMES = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
 _MINDSPEED_VALUES = re.compile(
@@ -63,7 +66,7 @@ _MINDSPEED_VALUES = re.compile(
 
 
 def arithmetic_in(values: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = _OF_ONE["megatron"] | _OF_ONE["mindspeed"]
+    defaults = _OF_ONE["megatron"] | _OF_ONE["mindspeed"] | FINE_TUNING
     found = {_OTHER_NAMES.get(key, key): value for key, value in values.items()}
     if found.get("yarn_correction_range_round_to_int") is False:
         found["no_yarn_correction_range_round_to_int"] = True

@@ -27,13 +27,19 @@ def tokenizer_vocabulary(values: Mapping[str, Any], source: object = NAMESPACE) 
     return None
 
 
+def usual_padding(tokens: int, tp: int) -> int:
+    return -(-tokens // (_USUAL_MULTIPLE * tp)) * _USUAL_MULTIPLE * tp
+
+
 def vocabulary_of(args: Arguments) -> int:
+    tp = args.integer("tensor_model_parallel_size", default=1)
     if args.has("padded_vocab_size"):  # The embedding's real size, whatever the tokenizer's is.
-        return args.integer("padded_vocab_size")
+        padded, stated = args.integer("padded_vocab_size"), args.values.get("vocab_size")
+        return stated if isinstance(stated, int) and usual_padding(stated, tp) == padded else padded
     tokens, multiple = _tokens(args), args.integer("make_vocab_size_divisible_by", default=1)
     if multiple <= _USUAL_MULTIPLE:
         return tokens
-    multiple *= args.integer("tensor_model_parallel_size", default=1)
+    multiple *= tp
     return -(-tokens // multiple) * multiple
 
 

@@ -11,6 +11,9 @@ from hf_autosettings._spec.columns import Amount, Layouts
 from hf_autosettings._spec.layout import DEEPEP, FP8, NONE, is_any
 from hf_autosettings._spec.rule import Rule
 
+# Each of its models has parallelism of its own, and these lack some.
+_UNSPLIT = {"qwen3": ["pp"], "qwen3_moe": ["pp"], "gpt_oss": ["pp", "cp"], "deepseek_v3": ["cp"]}
+
 
 def torchtitan_rules(model: Model) -> Iterator[Rule]:
     yield Rule(
@@ -36,6 +39,15 @@ def torchtitan_rules(model: Model) -> Iterator[Rule]:
         lambda x: (x.tp == 1) | (x.compile == 0) | ~is_any("fp8_recipe", x.fp8_recipe, "mxfp8"),
         "torchtitan compiles mxfp8 only with tp 1",
     )
+    family = model.keys.get("model_type")
+    for name in _UNSPLIT.get(str(family), ()):
+        yield Rule(name, partial(_is_one, name), f"torchtitan 0.2's {family} needs {name} 1")
+    if family == "deepseek_v3":
+        yield Rule(
+            "tp dtype fp8_recipe",
+            lambda x: (x.tp == 1) | (x.dtype != FP8) | is_any("fp8_recipe", x.fp8_recipe, "rowwise", "mxfp8"),
+            "torchtitan's deepseek_v3 in fp8 needs tp 1, or the recipe rowwise or mxfp8",
+        )
     if not model.experts:
         return
     yield Rule(
@@ -67,6 +79,10 @@ def torchtitan_rules(model: Model) -> Iterator[Rule]:
         ),
         "torchtitan's ep_overlap needs a pipeline under dualpipev, and no recompute",
     )
+
+
+def _is_one(name: str, x: Layouts) -> Amount:
+    return np.equal(getattr(x, name), 1)
 
 
 def _only_the_ends_are_short(layers: int, x: Layouts) -> Amount:
