@@ -24,6 +24,7 @@ _MINDSPEED_ONLY = names("""
     use_fused_moe_token_permute_and_unpermute context_parallel_algo schedules_method moe_fb_overlap
     moe_alltoall_overlap_comm moe_allgather_overlap_comm swap_attention swap_optimizer reuse_fp32_param
     recompute_norm recompute_activation_function o2_optimizer o2_gradient ai_framework
+    is_instruction_dataset tokenizer_name_or_path prompt_type stage
 """)
 _TP_OVERLAP = ("tp_comm_overlap", "use_ascend_mc2", "use_mc2", "use_ascend_coc", "coc_fused_kernel")
 
