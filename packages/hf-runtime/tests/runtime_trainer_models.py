@@ -181,3 +181,30 @@ def lightning_hooks(folder, notice_at=None, crash_at=None, *, zero=False, grows=
         model, DataLoader(Samples(24), 2, shuffle=True), ckpt_path=hf_runtime.attach(trainer, **attaching)
     )
     return seen, [each.tolist() for each in model.parameters()]
+
+
+def lightning_finetuning(folder, notice_at=None, crash_at=None, **attaching):
+    import lightning
+
+    journal = Journal(folder, notice_at, crash_at)
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.backbone, self.head = network().append(torch.nn.BatchNorm1d(2)), torch.nn.Linear(2, 2)
+
+        def training_step(self, batch):
+            journal.begin_step(self.global_step + 1, batch["ids"])
+            return loss_of(lambda x: self.head(self.backbone(x)), batch["x"], batch["labels"])
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.head.parameters(), 0.05)
+
+    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    unfreezing = lightning.pytorch.callbacks.BackboneFinetuning(1)
+    trainer = lightning.Trainer(
+        default_root_dir=folder, accelerator="cpu", max_epochs=3, callbacks=[unfreezing], **off
+    )
+    model = Model()
+    trainer.fit(model, DataLoader(Samples(6), 2), ckpt_path=hf_runtime.attach(trainer, **attaching))
+    return state_of(model)

@@ -46,6 +46,13 @@ def test_every_trained_weight_survives_in_a_snapshot(attempt, tmp_path, keeping)
     assert attempt(0, "adapted", tmp_path / "cut", **options).results == whole.results
 
 
+def test_a_backbone_that_a_callback_has_unfrozen_goes_on_training(attempt, tmp_path):
+    whole = attempt(0, "lightning_finetuning", tmp_path / "whole")
+    for step in (4, 7):
+        attempt(75, "lightning_finetuning", tmp_path / "cut", notice_at=step)
+    assert attempt(0, "lightning_finetuning", tmp_path / "cut").results == whole.results
+
+
 @pytest.mark.parametrize(("then", "now"), [(True, None), (None, True)])
 def test_a_model_may_be_compiled_in_one_attempt_only(attempt, tmp_path, then, now):
     whole = attempt(0, "adapted", tmp_path / "whole", adapter=None)

@@ -1,6 +1,5 @@
 """Makes a prepared loader count its batches, and carry on where a checkpoint left it."""
 
-import gc
 import inspect
 import itertools
 import sys
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 
 from accelerate import PartialState, skip_first_batches
 
+from hf_runtime._checkpoint.state.parts.epochs import is_held_by_cycle
 from hf_runtime._trainers import draws, order, script_loops, streams
 from hf_runtime._trainers.position import Position
 from hf_runtime._trainers.resume import Resume
@@ -111,12 +111,6 @@ class FollowedLoader:
         self._latest: Callable[[], Any] = weakref.ref(batches)  # a pass ends when the loop drops it
         return batches
 
-    def _is_held_by_cycle(self) -> bool:
-        batches = self._latest()
-        return batches is not None and any(
-            isinstance(each, itertools.cycle) for each in gc.get_referrers(batches)
-        )
-
     def _is_done(self, now: list[Any]) -> bool:
         """Whether the script asks for a pass that was trained on before the checkpoint."""
         lead, epochs = script_loops.compare(now, self._loops), vars(self.loader)["iteration"]
@@ -139,7 +133,7 @@ class FollowedLoader:
     def _pass(self) -> Iterator[Any]:
         loader, now = self.loader, self._loop.script.now()
         if self.is_resumed or not vars(loader)["iteration"]:
-            self._is_cycled = self._is_held_by_cycle()  # it searches the whole heap, so not at every pass
+            self._is_cycled = is_held_by_cycle(self._latest())  # too slow for every pass
         if self.is_resumed and self.has_trained:
             is_done = self._is_done(now)
             self._loop.pass_begins(now if is_done else None)

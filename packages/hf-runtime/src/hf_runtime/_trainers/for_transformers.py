@@ -114,7 +114,7 @@ class SuspendCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         start()
         trainer, note = self._trainer, self._note
-        self._polled_step = state.global_step
+        self._polled_step, self._switches = state.global_step, weights.Switches(trainer.model)
         progress.restored(state.global_step or None, first_rank=state.is_world_process_zero)
         if not self._chosen_snapshot:
             self._announce()
@@ -135,6 +135,7 @@ class SuspendCallback(TrainerCallback):
             trainer._total_loss_scalar = note["loss_logged"]
             trainer._globalstep_last_logged = note["step_logged"]
             self._logged = note.get("logged", {})
+            self._switches.load(note.get("switches", {}))
 
     def _announce(self) -> None:
         trainer, step = self._trainer, self._trainer.state.global_step
@@ -273,6 +274,7 @@ class SuspendCallback(TrainerCallback):
             "step_logged": trainer._globalstep_last_logged,
             "logged": self._logged,
             "callbacks": self._given,
+            "switches": self._switches.turned(),
             "outside_model": outside,
             # The Trainer clears only the model's.
             "gradients": {index: gradients[index].cpu() for index in outside.keys() & gradients.keys()},

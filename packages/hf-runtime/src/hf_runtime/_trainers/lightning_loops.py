@@ -36,6 +36,7 @@ class Loops:
         self._ranks: list[dict[str, Any]] = []  # what each rank saved
         self._shared: dict[str, Any] = {}
         self._schedules: list[Schedule | None] = []
+        self._switches: weights.Switches | None = None
         self._has_moved: dict[int, bool] = {}  # whether each manual optimiser has stepped in this batch
         self._step_before, self._first_accumulation = 0, trainer.accumulate_grad_batches
         self._made: dict[str, Any] = dict.fromkeys(("reload", "validation_reload"))  # when, and how
@@ -83,6 +84,7 @@ class Loops:
             "length": trainer.num_training_batches,
             # A callback may set it when an epoch starts.
             "accumulation": None if accumulation == self._first_accumulation else accumulation,
+            "switches": self._switches and self._switches.turned(),
             "metrics": lightning_metrics.capture(trainer),
             "should_stop": trainer.should_stop and self._is_resting,  # `min_epochs` is holding it back
         }
@@ -183,7 +185,7 @@ class Loops:
 
     def _begin_fit(self, original: Any) -> None:
         self._step_before, self._has_stepped = self._trainer.global_step, False
-        self._has_moved = {}
+        self._has_moved, self._switches = {}, weights.Switches(self._trainer.lightning_module)
         self._follow_optimizers()
         if self._saved is None:
             original()
@@ -203,6 +205,7 @@ class Loops:
             )
         weights.load_gradients(trainer.optimizers, [self._shared.get("gradients", {})], 1)
         weights.load_outside_models(trainer.optimizers, self._shared.get("outside_module", {}))
+        self._switches.load(saved.get("switches") or {})
         trainer.should_stop |= saved["should_stop"]
         ranks = [each["metrics"] for each in self._ranks]
         lightning_metrics.restore(trainer, saved["metrics"], ranks, within_epoch=self._point in _WITHIN_EPOCH)

@@ -84,3 +84,28 @@ def load_gradients(
             sums[index] = sums[index] + value if index in sums else value
     for index, value in sums.items():
         listed[index].grad = value.to(listed[index].device) * scale
+
+
+class Switches:
+    """What a callback turns on the way, as to unfreeze a layer. Those that only the script has set stay its own."""
+
+    def __init__(self, model: Any) -> None:
+        holders = (
+            (model.named_parameters(), "requires_grad"),
+            (model.named_modules(), "track_running_stats"),
+        )
+        self._as_built = {
+            f"{name.replace('_orig_mod.', '')}.{switch}": (each, switch, getattr(each, switch))
+            for named, switch in holders
+            for name, each in named
+            if hasattr(each, switch)
+        }
+
+    def turned(self) -> dict[str, bool]:
+        return {
+            key: not was for key, (each, name, was) in self._as_built.items() if getattr(each, name) != was
+        }
+
+    def load(self, turned: Mapping[str, bool]) -> None:
+        for key in turned.keys() & self._as_built.keys():
+            setattr(*self._as_built[key][:2], turned[key])

@@ -377,3 +377,56 @@ def test_megatrons_optimizers_resume_and_roll_back_bit_for_bit(tmp_path):
     first, second = on_ranks(2, megatron_resumes, tmp_path)
     assert first == ([], (True, True))
     assert (second[0], second[1][0]) == ([], True)
+
+
+@pytest.mark.parametrize("way", ["save", "snapshot"])
+def test_the_sums_of_metrics_come_back(tmp_path, way):
+    metrics = pytest.importorskip("torchmetrics")
+
+    def build():
+        pair = {"precision": metrics.Precision("binary"), "recall": metrics.Recall("binary")}
+        model = nn.ModuleDict({"layer": nn.Linear(2, 2), "all": metrics.CatMetric()})
+        return {"mean": metrics.MeanMetric(), "model": model, "pair": metrics.MetricCollection(pair)}
+
+    def update(state, value, guesses):
+        state["mean"].update(value)
+        state["model"]["all"].update(value)
+        state["pair"].update(torch.tensor(guesses), torch.tensor([1, 1, 0]))
+
+    update(state := build(), 1.0, [1, 0, 0])
+    update(state, 2.0, [1, 0, 0])
+    getattr(Checkpointer(tmp_path), way)(2, state)
+    Checkpointer(tmp_path).restore(state := build())
+    update(state, 6.0, [1, 0, 1])
+    assert state["mean"].compute() == 3
+    assert state["model"]["all"].compute().tolist() == [1, 2, 6]
+    assert state["pair"].compute() == {"precision": 0.75, "recall": 0.5}
+
+
+@pytest.mark.parametrize("way", ["save", "snapshot"])
+def test_a_lazy_model_resumes_with_its_optimiser(tmp_path, way):
+    def build():
+        model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def step(state):
+        state["model"](torch.arange(8.0).view(2, 4).sin()).pow(3).sum().backward()
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+        return by_name(state["model"], state["optimizer"])
+
+    state, other = build(), build()
+    assert Checkpointer(tmp_path).restore(state) is None
+    step(state)
+    getattr(Checkpointer(tmp_path), way)(1, state)
+    assert Checkpointer(tmp_path).restore(other) == 1
+    assert step(other) == step(state)
+
+
+def test_an_optimiser_that_gained_a_group_says_how_to_resume(tmp_path):
+    model = nn.Linear(2, 2)
+    state = {"model": model, "optimizer": torch.optim.Adam([model.weight])}
+    state["optimizer"].add_param_group({"params": [model.bias]})
+    Checkpointer(tmp_path).save(1, state)
+    state["optimizer"] = torch.optim.Adam([model.weight])
+    assert "had 2 parameter groups, and has 1 now" in refusal(Checkpointer(tmp_path).restore, state)

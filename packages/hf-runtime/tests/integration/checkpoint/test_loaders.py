@@ -117,6 +117,22 @@ def test_a_resumed_run_with_dropout_is_the_uninterrupted_one(tmp_path, kind, cap
     assert caplog.text == ""
 
 
+@pytest.mark.parametrize("kind", ["plain", "shuffled", "workers", "drawn stream"])
+def test_a_cycle_goes_round_the_whole_epoch_through_any_number_of_resumes(tmp_path, kind):
+    torch.manual_seed(0)
+    expected, seen = [each.tolist() for each in itertools.islice(itertools.cycle(LOADERS[kind]()), 17)], []
+    for attempt, batches in enumerate([2, 0, 2, 2, 7, 4]):
+        torch.manual_seed(attempt)
+        state = {"loader": LOADERS[kind]()}
+        Checkpointer(tmp_path).restore(state)
+        cycle = itertools.cycle(state["loader"])
+        seen += [next(cycle).tolist() for _ in range(batches)]
+        Checkpointer(tmp_path).save(attempt, state)
+    assert seen == expected
+    Checkpointer(tmp_path).restore(state := {"loader": LOADERS[kind]()})
+    assert [each.tolist() for each in state["loader"]] == expected[2:3]  # without a cycle, the epoch ends
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         worker = torch.utils.data.get_worker_info()

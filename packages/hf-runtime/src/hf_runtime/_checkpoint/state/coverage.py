@@ -15,6 +15,7 @@ import torch
 
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.state import attributes, outlines, overlaps, tree
+from hf_runtime._checkpoint.state.parts import metrics
 from hf_runtime._checkpoint.state.parts.base import Part, Stateful, is_a, is_scaler
 from hf_runtime._checkpoint.state.parts.loader import Loader
 from hf_runtime._checkpoint.state.parts.model import Model, Weights
@@ -103,7 +104,7 @@ class Coverage:
             for inner, value in attributes.reach(root, _is_near, lambda each: _opens(each, listed))
         ]
         self.held: dict[Path, Part] = {}
-        """The optimisers and loss scalers that `state` reaches and does not list, each under its nearest owner."""
+        """The optimisers, loss scalers and metrics that `state` reaches and does not list, each under its nearest owner."""
         for inner, owner, value in sorted(found, key=lambda each: len(each[0])):
             kind = next((each for each in (ZeroRedundancy, Optimizer) if each.handles(value)), None)
             if id(value) not in listed and (kind or is_scaler(value)):
@@ -112,6 +113,10 @@ class Coverage:
                 part.load_order, self.held[part.path] = 3, part  # after its owner, which may reset it
                 if isinstance(part, Optimizer):
                     part.is_held_by(_root(owner), inner)
+        for model in (each for each in self._owners if isinstance(each, Model)):
+            for name, metric in metrics.inside(model):
+                sums = metrics.Sums(metric, (HELD, dotted(model.path), name), state)
+                self.held[sums.path] = sums
 
     @property
     def _optimizers(self) -> list[Optimizer]:
@@ -166,6 +171,8 @@ class Coverage:
             for name, saved in entries.items():
                 if part := parts.get((HELD, owner, name)):
                     yield from self._chosen(part, owners[owner], source)
+                elif name.endswith(metrics.SUFFIX):
+                    continue  # the script has dropped that metric
                 elif _elements(saved) and owner in owners:
                     raise owners[owner].refuse(
                         f"held an optimiser's state at {name}, and has no optimiser there now. "

@@ -5,6 +5,7 @@ That is for what has no state to load: a plain DataLoader, a sampler that draws 
 
 import contextlib
 import functools
+import gc
 import itertools
 import logging
 import pickle
@@ -37,6 +38,13 @@ class Epoch:
     batches: int = 0
     last_indices: Any = None
     is_over: bool = False
+    is_cycled: bool = False
+    """Whether `itertools.cycle` reads it, and so goes round this epoch's batches for ever."""
+
+
+def is_held_by_cycle(iterator: Any) -> bool:
+    """It searches the whole heap."""
+    return any(isinstance(each, itertools.cycle) for each in gc.get_referrers(iterator))
 
 
 def sampler_of(loader: Any) -> Any:
@@ -135,6 +143,7 @@ class Watch:
         self.loaded: tuple[Any, Any] = None, {}
         """What a StatefulDataLoader keeps for its next iterator, and the state dict that a subclass made of that."""
         self._iterator: Callable[[], Any] = lambda: None
+        self._may_be_cycled = True
 
     @staticmethod
     def of(loader: Any) -> "Watch":
@@ -185,18 +194,29 @@ class Watch:
         """With no strong reference to it, so that its workers end when the program drops it."""
         self.epoch, self._iterator = epoch, weakref.ref(iterator)
         kind, me, its_loader = type(iterator), weakref.proxy(iterator), weakref.ref(loader)
-        this = self._iterator
+        this, seen = self._iterator, list[Any]()
+        is_repeating = False
 
         def next_data() -> Any:
+            nonlocal is_repeating
             if self.resume and self._iterator is this:
                 self._go_on_with(epoch)
             if len(epoch.draws) == 1 and not me._num_workers and (live := its_loader()) is not None:
                 epoch.draws.append(_draws(live))  # a sampler draws only when it is first asked
+            if self._may_be_cycled and not epoch.is_cycled:  # a look at one batch settles nothing
+                self._may_be_cycled = not epoch.batches
+                epoch.is_cycled = not epoch.batches and is_held_by_cycle(this())
             try:
-                batch = kind._next_data(this())
+                batch = None if is_repeating else kind._next_data(this())
             except StopIteration:
-                epoch.is_over = True
-                raise
+                if not (is_repeating := bool(seen) and is_held_by_cycle(this())):
+                    epoch.is_over = True
+                    raise
+            if is_repeating:  # what the cycle would do from here, but counted
+                epoch.batches %= len(seen)
+                batch = seen[epoch.batches]
+            elif epoch.is_cycled:
+                seen.append(batch)
             epoch.batches += 1
             return batch
 
@@ -233,7 +253,7 @@ class Watch:
         iterator = make() if saved.reuses_workers and loader.persistent_workers else None
         for draws in saved.draws[:1]:
             _set_draws(loader, draws)
-        epoch = Epoch(saved.draws[:1], saved.dataset, iterator is not None)
+        epoch = Epoch(saved.draws[:1], saved.dataset, iterator is not None, is_cycled=saved.is_cycled)
         if iterator is None:
             iterator = self.follow(loader, make(), epoch)
         else:
@@ -241,7 +261,9 @@ class Watch:
         for draws in saved.draws[1:]:
             _set_draws(loader, draws)
             epoch.draws.append(draws)
-        if not is_stream(loader):  # no sample is read, but for those that the workers have begun
+        if not (
+            is_stream(loader) or saved.is_cycled
+        ):  # no sample is read, but for those that workers have begun
             skipped = max(saved.batches - getattr(iterator, "_send_idx", 0), 0)
             for epoch.last_indices in itertools.islice(iterator._sampler_iter, skipped):
                 epoch.batches += 1

@@ -174,6 +174,15 @@ class Optimizer(Stateful):
             if "options" not in saved:
                 raise self.refuse("is no optimiser there. Leave it out of `state`")
         own = own or saved
+        if (
+            not source.partial
+            and len(own["groups"]) > len(self.groups or ())
+            and len(order) > len(self.slots)
+        ):
+            raise self.refuse(
+                f"had {len(own['groups'])} parameter groups, and has {len(self.groups or ())} now. If the script "
+                "calls add_param_group on the way, build the optimiser with those groups before `restore`"
+            )
         labels = self._match(saved, order)
         if (
             self._holder
@@ -272,7 +281,7 @@ class Optimizer(Stateful):
 
     def pattern(self, inner: Path) -> Any:
         is_state = self._is_by_name and inner[0] == "state" and inner[1] in self.slots
-        return self.slots[inner[1]].tensor if is_state else None
+        return self.slots[inner[1]].tensor if is_state and self.slots[inner[1]].kind else None
 
     def load(self, saved: Any) -> None:
         self._found_anew()

@@ -106,7 +106,7 @@ class TorchLoader(Loader):
     def _needs_replay(self, saved: Any) -> bool:
         """Whether its state dict falls short of its position."""
         loader = self.live
-        if self.shuffles:
+        if self.shuffles or (self._watch.epoch and self._watch.epoch.is_cycled):
             return True
         if self._is_plain:  # unless the program resumes it through one of these
             listed = (part.live for part in self.state.parts.values() if type(part) is Loader)
