@@ -9,7 +9,7 @@ from hf_spawn._history.report import read_report
 from hf_spawn._multiprocessing.api import ProcessContext, fork, spawn, start_processes
 from hf_spawn._rank.progress import finished, phase, progress
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ProcessContext",

@@ -13,11 +13,12 @@ from hf_spawn._cli import values
 from hf_spawn._cli.flags import explain
 from hf_spawn._cli.to_rendezvous import rendezvous_config
 from hf_spawn._errors import UsageError, warn
-from hf_spawn._launcher.config import ENDING_SIGNALS, HISTORY_VARIABLE, LaunchConfig, has_torch
+from hf_spawn._launcher.config import ENDING_SIGNALS, LaunchConfig, has_torch
 from hf_spawn._launcher.policy import RestartLimits
 from hf_spawn._monitor.supervisor import Grace
 from hf_spawn._monitor.watchdog import Limits
 from hf_spawn._output.log_files import LogOptions
+from hf_spawn._protocol import contract
 from hf_spawn._protocol.script import Script
 
 _MOST_RANKS = 1024
@@ -51,7 +52,9 @@ def _launch_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Lau
         role=flags.role or "default",
         restarts=_restart_limits(flags),
         limits=_limits(flags),
-        history_folder=Path(environ[HISTORY_VARIABLE]).absolute() if environ.get(HISTORY_VARIABLE) else None,
+        history_folder=Path(environ[contract.HISTORY_DIR]).absolute()
+        if environ.get(contract.HISTORY_DIR)
+        else None,
         grace=_grace(flags, environ),
         signals=ENDING_SIGNALS | {signal.SIGUSR2} | extra_signals,
         signals_flag=flags.signals_to_handle or "SIGTERM,SIGINT,SIGHUP,SIGQUIT",

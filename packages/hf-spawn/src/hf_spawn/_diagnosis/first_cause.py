@@ -8,7 +8,8 @@ from typing import Literal
 from hf_spawn._diagnosis.hang import Finding, examine, is_waiting
 from hf_spawn._diagnosis.peer_errors import complaint
 from hf_spawn._diagnosis.stacks import name_all
-from hf_spawn._protocol.results import SUSPENDED, NodeResult, RankExit, Snapshot
+from hf_spawn._protocol.contract import SUSPENDED
+from hf_spawn._protocol.results import NodeResult, RankExit, Snapshot
 
 # Why snapshots are taken after a peer error. A node that only hears of it gives the first.
 TIMED_OUT = "a collective timed out"

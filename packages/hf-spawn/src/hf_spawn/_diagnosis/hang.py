@@ -9,11 +9,12 @@ from functools import cache
 from hf_spawn._diagnosis.mismatch import Group, Groups, describe, find_mismatch, pending_calls
 from hf_spawn._diagnosis.stacks import name_all
 from hf_spawn._diagnosis.transfers import ANY_PEER
+from hf_spawn._protocol import contract
 from hf_spawn._protocol.results import Snapshot, Transfer
 
 _WAITS = re.compile(
     r"/torch(_npu)?/distributed/(distributed_c10d|rendezvous|_functional_collectives|elastic/utils/store)\.py"
-    r"|/hf_runtime/(_notice/|_peers/|_checkpoint/collective/ranks\.py)|in (timed_wait|post_transfer)$"
+    r"|in (timed_wait|post_transfer)$"
 )
 # A rank may wait for its peers here, or be stuck in its own work.
 _MAY_WAIT = re.compile(r"/torch(_npu)?/(distributed/|autograd/|nn/parallel/|futures/)|in synchronize$")
@@ -120,7 +121,7 @@ def is_waiting(snapshot: Snapshot) -> bool:
 
 def _in_wait(snapshot: Snapshot) -> bool:
     callers = [frame for frame in snapshot.stack.frames if not _BLOCKING_LIBRARY.search(frame)]
-    return bool(callers and _WAITS.search(callers[-1]))
+    return bool(callers and (_WAITS.search(callers[-1]) or contract.is_declared_wait(callers[-1])))
 
 
 def _waits(by_rank: dict[int, Snapshot], groups: Groups) -> dict[int, list[_Wait]]:

@@ -6,13 +6,15 @@ import re
 import traceback
 from typing import Literal
 
+from hf_spawn._protocol import contract
+
 # What became of the peer: it is late, it has gone, the way to it is broken, or it sent too much.
 Complaint = Literal["timeout", "gone", "network", "size"]
 
-# Their names, and sentences that only gloo and hf_runtime use.
+# Their names, and sentences that only they use.
 _COLLECTIVE_LIBRARY = re.compile(
     r"gloo|nccl|hccl|c10d|Dist(Network|Store|Backend)Error|Connection closed by peer"
-    r"|timed out waiting for rank|monitoredBarrier|Watchdog caught collective",
+    r"|monitoredBarrier|Watchdog caught collective",
     re.IGNORECASE,
 )
 # torch_npu names the running operator, often a collective, in every error.
@@ -37,7 +39,7 @@ _CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
 def is_peer_error(error: BaseException | str) -> bool:
-    """Whether this is how gloo, NCCL, HCCL or torch's store says that some other rank is dead or late.
+    """Whether this is how gloo, NCCL, HCCL, torch's store or a library says that some other rank is dead or late.
 
     Give the exception, or its text with the class name, as a traceback ends. An exception counts by what
     began its chain: a collective that fails in the clean-up after the rank's own error does not make it one.
@@ -49,6 +51,8 @@ def complaint(text: str) -> Complaint | None:
     """What a peer error says of the peer. None for any other text."""
     if text.startswith(("assert ", "AssertionError")):  # a test's own words
         return None
+    if declared := contract.declared_complaint(text):
+        return next((kind for kind in _COMPLAINTS if kind == declared), "gone")
     if _HCCL_TIMEOUT.search(text):
         return "timeout"
     if _DEVICE_FAULT.search(text) or not _COLLECTIVE_LIBRARY.search(_RUNNING_OPERATOR.sub("", text)):

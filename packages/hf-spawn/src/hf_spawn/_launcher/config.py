@@ -14,7 +14,6 @@ from hf_spawn._protocol.script import Script
 from hf_spawn._rendezvous.base import RendezvousConfig
 
 SAME_SIGNAL_S = 1.0  # Slurm signals every process of a job, one after another
-HISTORY_VARIABLE = "HF_SPAWN_HISTORY_DIR"
 ENDING_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 
 

@@ -1,6 +1,6 @@
-"""Processes that a rank starts and that may outlive its attempt, such as hf-runtime's keeper of snapshots.
+"""Processes that a rank starts and that may outlive its attempt, such as a keeper of snapshots.
 
-A process of the job becomes a keeper by connecting to the socket that `VARIABLE` names. When the job is over,
+A process of the job becomes a keeper by connecting to the socket of the contract. When the job is over,
 it is sent the launcher's exit status, which is 0 only if the work is done, and the launcher shows its messages
 until it hangs up. If the launcher is killed, it is killed too.
 """
@@ -16,7 +16,6 @@ import psutil
 
 from hf_spawn._os.loop import Loop
 
-VARIABLE = "HF_SPAWN_KEEPER_SOCKET"
 _LONGEST_WAIT_S = 3600.0  # as for any save
 _MOST_AT_ONCE = 64  # so that a flood leaves time for the ranks
 

@@ -23,7 +23,7 @@ from hf_spawn._history.events import Account, Started
 from hf_spawn._history.writer import HistoryWriter
 from hf_spawn._launcher import keepers, policy
 from hf_spawn._launcher.attempt import Attempt, NodeContext, fork_server_lost
-from hf_spawn._launcher.config import ENDING_SIGNALS, HISTORY_VARIABLE, SAME_SIGNAL_S, LaunchConfig, has_torch
+from hf_spawn._launcher.config import ENDING_SIGNALS, SAME_SIGNAL_S, LaunchConfig, has_torch
 from hf_spawn._launcher.decision import Decision, decide
 from hf_spawn._launcher.history import AttemptHistory
 from hf_spawn._monitor.watchdog import Pace
@@ -34,7 +34,9 @@ from hf_spawn._os.process_tree import ReapDeadline, descendants, is_alive, kill_
 from hf_spawn._os.signals import SignalPipe, signal_name
 from hf_spawn._output.console import close_consoles, open_consoles
 from hf_spawn._output.log_files import FAILURE_FILE, LogFolder, unless_stalled
-from hf_spawn._protocol.results import SUSPENDED, NodeResult, RankExit
+from hf_spawn._protocol import contract
+from hf_spawn._protocol.contract import SUSPENDED
+from hf_spawn._protocol.results import NodeResult, RankExit
 from hf_spawn._protocol.script import Script
 from hf_spawn._rank import binding
 from hf_spawn._rendezvous.base import JobAlreadyOver, Nodes, NodeUnhealthy, RendezvousFailed, RendezvousResult
@@ -245,8 +247,9 @@ class Launcher:
         environment = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **_flight_recorder_on(node), **os.environ}
         if isinstance(node.nodes, SingleNode) and node.nodes.is_private:
             environment = {**LOOPBACK_VARIABLES, **environment}
-        environment.pop(HISTORY_VARIABLE, None)  # a launcher inside a rank has a history of its own
-        environment[keepers.VARIABLE] = self._keepers.name
+        for name in (contract.HISTORY_DIR, contract.HEARTBEAT_FILE):  # not for a launcher inside a rank
+            environment.pop(name, None)
+        environment[contract.KEEPER_SOCKET] = self._keepers.name
         environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = config.signals_flag
         if threads := binding.thread_count(node.placements):
             environment.setdefault("OMP_NUM_THREADS", str(threads))

@@ -17,6 +17,7 @@ from hf_spawn._history.events import (
     event_to_json,
     from_json,
 )
+from hf_spawn._launcher import heartbeat
 from hf_spawn._launcher.history import AttemptHistory
 from hf_spawn._monitor.pages import RankPage
 from hf_spawn._monitor.stragglers import Stragglers
@@ -185,6 +186,7 @@ class Watch:
         history.stragglers = [from_json(Straggler, each) for each in view.get("stragglers", ())]
         for event in filter(None, map(event_from_json, view.get("news", ()))):
             history.report(event)
+        heartbeat.beat(view.get("idle_s", 0.0))
         history.update(view.get("excuse", ""), view.get("idle_s", 0.0), self.pace.stall_s)
 
 

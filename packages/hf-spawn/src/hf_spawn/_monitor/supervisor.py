@@ -21,8 +21,9 @@ from hf_spawn._os.loop import Loop, Timer
 from hf_spawn._os.process_tree import ReapDeadline
 from hf_spawn._os.signals import signal_name
 from hf_spawn._protocol.channel import Channel, find
+from hf_spawn._protocol.contract import SUSPENDED
 from hf_spawn._protocol.events import Answered, Exiting, NodeEvent, Raised, Warned
-from hf_spawn._protocol.results import SUSPENDED, Activity, Identity, NodeResult, RankExit, Snapshot, Stack
+from hf_spawn._protocol.results import Activity, Identity, NodeResult, RankExit, Snapshot, Stack
 
 _ECHO_WAIT_S = 2.0  # how long the cause of an echo has to show itself
 _SAVE_WAIT_S = 600.0  # how long the others may go on saving after one rank has exited 75

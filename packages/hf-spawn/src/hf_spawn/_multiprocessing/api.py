@@ -26,7 +26,8 @@ from hf_spawn._os.loop import Loop
 from hf_spawn._os.process_tree import open_exit_fd
 from hf_spawn._os.signals import forward_signals, signal_name
 from hf_spawn._protocol.channel import Channel
-from hf_spawn._protocol.results import SUSPENDED, Identity
+from hf_spawn._protocol.contract import SUSPENDED
+from hf_spawn._protocol.results import Identity
 from hf_spawn._rank import binding
 from hf_spawn._rank.client import RankClient
 from hf_spawn._rank.import_hook import when_imported

@@ -16,10 +16,11 @@ import psutil
 
 from hf_spawn._os.memfd import memfd_create
 from hf_spawn._os.process_tree import kill_all, open_exit_fd
+from hf_spawn._protocol import contract
 
 
 def new_mark() -> str:
-    return f"HF_SPAWN_JOB_{os.urandom(8).hex()}"
+    return contract.JOB_MARK_PREFIX + os.urandom(8).hex()
 
 
 def mark_process(mark: str) -> None:

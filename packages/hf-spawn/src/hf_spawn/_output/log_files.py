@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hf_spawn._errors import UsageError
 from hf_spawn._output.sink import Sink
+from hf_spawn._protocol import contract
 
 STREAM_NAMES = {1: "stdout", 2: "stderr"}  # the descriptor is also the stream's bit in --redirects and --tee
 FAILURE_FILE = "failure.json"
@@ -96,7 +97,7 @@ class LogFolder:
 
     def stop_mark(self, attempt: int, local_rank: int) -> Path:
         """Named after the error file, so that a rank finds it with no variable beyond torchrun's."""
-        return self.error_file(attempt, local_rank).with_suffix(".stopped")
+        return self.error_file(attempt, local_rank).with_suffix(contract.STOPPED_SUFFIX)
 
     def close(self) -> None:
         for path in self._temporary.parent.glob(f"{self._temporary.name}_*"):

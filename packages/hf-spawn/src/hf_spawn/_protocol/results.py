@@ -3,8 +3,6 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-SUSPENDED = 75  # EX_TEMPFAIL
-
 Kind = Literal["exception", "exit", "signal", "oom", "hang", "lost"]
 
 

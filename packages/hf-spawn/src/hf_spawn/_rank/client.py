@@ -16,6 +16,7 @@ from hf_spawn._diagnosis.activity import activity, main_thread_activity
 from hf_spawn._diagnosis.peer_errors import cut, first_error, summary, traceback_text
 from hf_spawn._diagnosis.transfers import record_transfers
 from hf_spawn._os.signals import start_deaf_thread
+from hf_spawn._protocol import contract
 from hf_spawn._protocol.channel import ASK_FOR_DUMP, STACK_SIGNAL, open_worker_file, sign, write_event
 from hf_spawn._protocol.events import Answered, Exiting, Raised, RankEvent, Warned
 from hf_spawn._protocol.results import Activity
@@ -109,9 +110,7 @@ def _answer(look: Callable[[], Activity], with_dump: bool) -> Answered:
 
 
 def _call_exception_hooks(error: Exception) -> None:
-    from importlib.metadata import entry_points  # slow, and only a failing rank needs it
-
-    for entry in entry_points(group="hf_spawn.exception_hooks"):
+    for entry in contract.declared(contract.EXCEPTION_HOOKS):
         try:
             entry.load()(error)
         except Exception:  # noqa: BLE001  # a broken hook must not replace the rank's own error

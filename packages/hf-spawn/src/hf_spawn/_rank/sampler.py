@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 
 from hf_spawn._os.signals import start_deaf_thread
+from hf_spawn._protocol import contract
 from hf_spawn._protocol.progress_page import Page
 
 # Each is searched in "FILE:FUNCTION" of every frame. The first that matches wins.
@@ -21,9 +22,7 @@ _ACTIVITIES = {
     "saving": re.compile(r":_?save_(checkpoint|pretrained|state|model)$"),
     "restoring": re.compile(r":_?(load_(checkpoint|from_checkpoint|state|file)|from_pretrained)$"),
 }
-_WAITING = re.compile(
-    r":(timed_wait|synchronize)$|/torch/(distributed/distributed_c10d|autograd/graph)\.py:|/hf_runtime/_peers/"
-)
+_WAITING = re.compile(r":(timed_wait|synchronize)$|/torch/(distributed/distributed_c10d|autograd/graph)\.py:")
 _BUILD_LOCK = "/torch/utils/file_baton.py:wait"
 _FUTURE = "/concurrent/futures/_base.py:result"
 _MODULE_CALL = "/torch/nn/modules/module.py:_call_impl"
@@ -54,7 +53,7 @@ def _is_in_collective(places: Sequence[str]) -> bool:
 
 
 def _is_waiting(places: Sequence[str]) -> bool:
-    return bool(places and _WAITING.search(places[0]))
+    return bool(places and (_WAITING.search(places[0]) or contract.is_declared_wait(places[0])))
 
 
 def _look(thread: int) -> tuple[list[str], bool]:

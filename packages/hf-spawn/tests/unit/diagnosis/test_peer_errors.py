@@ -24,7 +24,7 @@ OPERATOR = "RuntimeError: the current working operator name is HcclAllreduce.\n"
         (OPERATOR + "rtStreamSynchronizeWithTimeout execute failed", False),
         ("RuntimeError: ACL stream synchronize failed, error code:507048", True),
         ("RuntimeError: size mismatch, got 507048", False),
-        ("hf_runtime.PeerError: timed out waiting for rank 3", True),
+        ("undeclared.PeerError: timed out waiting for rank 3", False),
         ("RuntimeError: the download timed out", False),
         ("AssertionError: assert 'nccl' == 'timeout'", False),
     ],
