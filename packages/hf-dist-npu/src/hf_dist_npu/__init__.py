@@ -8,7 +8,7 @@ from hf_dist_npu._backend.accelerator import BackendError
 from hf_dist_npu._pypto.config import CustomProcessGroup, DistributedConfig
 from hf_dist_npu._pypto.process_errors import collect_process_errors, distributed_error_handler
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BackendError",

@@ -9,7 +9,7 @@ from hf_numa._read.discover import num_gpus, num_npus, read_topology, which_numa
 from hf_numa._read.npu_smi import find_npu_smi, npu_health
 from hf_numa._topology import Device, Node, Topology
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Device",

@@ -27,7 +27,7 @@ from hf_runtime._hai.enums import EXP_PRIORITY, WARN_TYPE
 from hf_runtime._notice.listener import receive_suspend_command, start
 from hf_runtime._trainers import attach
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "EXP_PRIORITY",

@@ -232,7 +232,7 @@ def loses_a_rank(rank, folder):
 
 
 def test_every_rank_hears_which_one_was_killed(tmp_path):
-    told = "Connection closed by peer: rank 3 has gone."
+    told = "Rank 3 has gone."
     assert on_ranks(4, loses_a_rank, tmp_path) == [told] * 3 + [signal.SIGKILL]
 
 

@@ -45,7 +45,7 @@ class _Relay:
             raise links.late(self._tree.awaited, timeout_s) from None
         if isinstance(verdict, PeerError):
             self._verdicts.put(verdict)
-            raise PeerError(str(verdict))
+            raise verdict.echo()
         return verdict
 
     def close(self) -> None:

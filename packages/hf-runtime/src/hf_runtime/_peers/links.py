@@ -29,20 +29,31 @@ _LONGEST_NAP_S = 0.02
 
 
 class PeerError(RuntimeError):
-    """Another rank has gone, or is late. hf-spawn knows such an echo by its text."""
+    """A link has failed. The subclasses, which pyproject.toml declares to hf-spawn, blame another rank."""
+
+    def echo(self) -> "PeerError":
+        """For another call or rank to raise. It has no frames, which would keep their objects alive."""
+        return (PeerTimeoutError if isinstance(self, PeerTimeoutError) else PeerGoneError)(str(self))
 
 
 class PeerGoneError(PeerError):
-    def __init__(self, rank: int) -> None:
-        super().__init__(f"Connection closed by peer: rank {rank} has gone.")
+    pass
+
+
+class PeerTimeoutError(PeerError):
+    pass
 
 
 class StoreGoneError(PeerError):
     pass
 
 
+def gone(rank: int) -> PeerError:
+    return PeerGoneError(f"Rank {rank} has gone.")
+
+
 def late(rank: int, timeout_s: float) -> PeerError:
-    return PeerError(f"hf_runtime timed out waiting for rank {rank} after {timeout_s:g} s.")
+    return PeerTimeoutError(f"hf_runtime timed out waiting for rank {rank} after {timeout_s:g} s.")
 
 
 def slices(rank: int, timeout_s: float) -> Iterator[float]:
@@ -84,7 +95,7 @@ class Link(ABC):
         self._read_so_far += 1
         data = self._read_signed(size, 0 if is_last_word else self._read_so_far, timeout_s)
         if is_last_word:
-            raise PeerError(data.decode())
+            raise (PeerTimeoutError if data[0] else PeerGoneError)(data[1:].decode())
         return data
 
     def _frame(self, data: bytes, number: int) -> bytes:
@@ -114,7 +125,7 @@ class Link(ABC):
     def close(self, error: PeerError) -> None:
         """The peer's `receive` will raise `error`. Ours, in any thread, ends too."""
         with contextlib.suppress(PeerError):
-            self._write(self._frame(str(error).encode(), 0), 0)
+            self._write(self._frame(bytes([isinstance(error, PeerTimeoutError)]) + str(error).encode(), 0), 0)
         self.hang_up()
 
     @abstractmethod
@@ -154,12 +165,12 @@ class SocketLink(Link):
             while rest:
                 try:
                     if not (count := self._socket.recv_into(rest)):
-                        raise PeerGoneError(self.rank)
+                        raise gone(self.rank)
                     rest = rest[count:]
                 except BlockingIOError:
                     self._wait(select.POLLIN, TIMEOUT_S)
         except OSError:
-            raise PeerGoneError(self.rank) from None
+            raise gone(self.rank) from None
 
     def _write(self, data: bytes | memoryview, timeout_s: float) -> None:
         rest = memoryview(data)
@@ -170,19 +181,19 @@ class SocketLink(Link):
                 except BlockingIOError:
                     self._wait(select.POLLOUT, timeout_s)
         except OSError:
-            raise PeerGoneError(self.rank) from None
+            raise gone(self.rank) from None
 
     def _read(self, size: int, timeout_s: float) -> bytes:
         try:
             while len(self._received) < size:
                 try:
                     if not (chunk := self._socket.recv(1 << 16)):
-                        raise PeerGoneError(self.rank)
+                        raise gone(self.rank)
                     self._received += chunk
                 except BlockingIOError:
                     self._wait(select.POLLIN, timeout_s)
         except OSError:
-            raise PeerGoneError(self.rank) from None
+            raise gone(self.rank) from None
         return _take(self._received, size)
 
     def _wait(self, event: int, timeout_s: float) -> None:
@@ -225,7 +236,7 @@ class StoreLink(Link):
             with store_errors():
                 for _ in naps(self.rank, timeout_s):
                     if not self._is_open:
-                        raise PeerGoneError(self.rank)
+                        raise gone(self.rank)
                     if self._store.check([key]):
                         break
                 self._received += self._mask(key, self._store.get(key))
@@ -244,7 +255,7 @@ def store_errors() -> Iterator[None]:
     except (PeerError, ClusterError):
         raise
     except RuntimeError as error:
-        raise StoreGoneError(f"Connection closed by peer: the job's store has gone ({error}).") from None
+        raise StoreGoneError(f"The job's store has gone ({error}).") from None
 
 
 def _take(received: bytearray, size: int) -> bytes:

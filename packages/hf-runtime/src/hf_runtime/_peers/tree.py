@@ -14,7 +14,7 @@ from typing import Any
 
 from hf_runtime._peers import links
 from hf_runtime._peers.joining import join
-from hf_runtime._peers.links import PeerError, PeerGoneError, StoreLink
+from hf_runtime._peers.links import PeerError, StoreLink
 from hf_runtime._peers.secrets import Secrets
 
 _LINGER_S = 5.0
@@ -118,7 +118,7 @@ class Tree:
         if os.getpid() != self._pid:
             return
         has_failed = self._error is not None
-        self._fail(PeerGoneError(self.rank))
+        self._fail(links.gone(self.rank))
         store, self._store = self._store, None
         if store is not None and not has_failed:
             with contextlib.suppress(RuntimeError):
@@ -138,7 +138,7 @@ class Tree:
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
         if self._error is not None:
-            raise PeerError(str(self._error))
+            raise self._error.echo()
         try:
             yield
         except PeerError as error:
@@ -147,7 +147,7 @@ class Tree:
 
     def _fail(self, error: PeerError) -> None:
         if self._error is None:
-            self._error = PeerError(str(error))  # without the frames, which would keep our owner alive
+            self._error = error.echo()
             for link in self._links.values():
                 link.close(error)
 

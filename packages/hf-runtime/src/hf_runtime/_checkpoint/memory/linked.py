@@ -41,11 +41,11 @@ class _Guarded:
 
     def __getattr__(self, name: str) -> Any:
         if self._stopping.is_set():
-            raise PeerError("Connection closed by peer: replication has stopped.")
+            raise PeerError("Replication has stopped.")
         if name == "check" and time.monotonic() - self._looked_at > _PAUSE_S:
             self._looked_at = time.monotonic()
             if self._whole.check([_BROKEN]):
-                raise PeerError("Connection closed by peer: another rank has lost a link.")
+                raise PeerError("Another rank has lost a link.")
         return getattr(self._store, name)
 
 

@@ -15,7 +15,7 @@ from hf_runtime._checkpoint.memory.client import Client
 from hf_runtime._checkpoint.memory.linked import LinkedThread
 from hf_runtime._checkpoint.memory.records import Mark, Record, Run
 from hf_runtime._peers.joining import join
-from hf_runtime._peers.links import Link, PeerGoneError, StoreLink
+from hf_runtime._peers.links import Link, StoreLink, gone
 from hf_runtime._peers.secrets import Secrets
 from hf_runtime._peers.tree import Tree
 
@@ -112,7 +112,7 @@ class Replicator(LinkedThread):
             if record:
                 return keeper.sealed(_HOLD, self._rank, record.mark)
             self._stopping.wait(_PATIENCE_S)  # it has just made room for the next
-        raise PeerGoneError(self._rank)
+        raise gone(self._rank)
 
     def _exchange(self, keeper: Client, record: Record, outgoing: Link, incoming: list[Link]) -> bool:
         keeper.call("name_chunks", _HOLD, record.rank, record.mark)
