@@ -45,7 +45,7 @@ def memory_of(pid):
     return [each for each in paths if os.path.realpath(each).startswith("/dev/shm/#")]
 
 def keeper():
-    return hf_runtime._checkpoint.memory.snapshots.of(checkpointer.directory)._keeper
+    return hf_runtime._checkpoint.memory.rank.writer.of(checkpointer.directory)._keeper
 
 def kill_keeper():
     import psutil

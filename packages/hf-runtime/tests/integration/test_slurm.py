@@ -110,7 +110,7 @@ def test_a_limit_nearer_than_the_last_save_took_is_a_notice(scontrol):
     scontrol.show(left_s=600)
     code = """
         print(400 < time_left() <= 600, receive_suspend_command())
-        hf_runtime._checkpoint.progress.saved(1, "", began_at=time.time() - 400, first_rank=False)
+        hf_runtime._checkpoint.reporting.saved(1, "", began_at=time.time() - 400, first_rank=False)
         until(receive_suspend_command)
     """
     assert run(python(code), **scontrol.env).stdout == "True False\n"

@@ -7,7 +7,7 @@ import types
 import pytest
 
 import hf_runtime
-from hf_runtime._notice import watchers
+from hf_runtime import _progress
 from runtime_harness import CLI, recording_launcher, run, started, unshare
 
 hf_spawn = pytest.importorskip("hf_spawn")
@@ -30,10 +30,10 @@ def launcher(monkeypatch):
 
     def install(module):
         monkeypatch.setitem(sys.modules, "hf_spawn", module)
-        watchers._launcher.cache_clear()
+        _progress._launcher.cache_clear()
 
     yield install
-    watchers._launcher.cache_clear()
+    _progress._launcher.cache_clear()
 
 
 def test_a_release_that_does_not_watch_is_left_alone(launcher):

@@ -8,12 +8,13 @@ import threading
 import time
 from typing import Any, NoReturn
 
+from hf_runtime import _progress as progress
 from hf_runtime._api.requests import succeeds
 from hf_runtime._backends.activity import Task
 from hf_runtime._backends.base import SUSPENDED_STATUS
 from hf_runtime._checkpoint import wait_for_saves
 from hf_runtime._errors import as_seconds
-from hf_runtime._notice import signals, watchers
+from hf_runtime._notice import signals
 from hf_runtime._notice.agreement import agreement_of, widest_reached
 from hf_runtime._notice.listener import listener
 
@@ -29,21 +30,21 @@ def should_suspend(group: Any = None) -> bool:
     noticed = process.poll()
     now = time.monotonic()
     process.last_step_s, _last_call_at = now - (_last_call_at or now), now
-    watchers.polled()
+    progress.polled()
     agreement = agreement_of(group)
     is_due = noticed if agreement is None else agreement.vote(noticed)
     if is_due:
         process.hear_from_peer()
         process.has_told = True
         process.backend.show_task(Task.SUSPEND, True)
-        watchers.suspending()
+        progress.suspending()
     return is_due
 
 
 def finished() -> None:
     """This rank's work is done, so its exit status 0 is a success even after a request to stop."""
     listener().is_finished = True
-    watchers.exiting(is_finished=True)
+    progress.exiting(is_finished=True)
 
 
 def go_suspend(timeout: float = 500, raise_exception: bool = False) -> None:
@@ -55,8 +56,8 @@ def go_suspend(timeout: float = 500, raise_exception: bool = False) -> None:
     if not listener().backend.can_suspend() or signals.in_loader_worker():
         _log.warning("go_suspend did nothing: this process is not part of a training task on a cluster.")
         return
-    watchers.suspending()
-    with watchers.phase("saving"):
+    progress.suspending()
+    with progress.phase("saving"):
         status = _hand_over(deadline, raise_exception)
         _flush()
         while status is None:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from hf_runtime._notice import watchers
+from hf_runtime import _progress as progress
 
 _log = logging.getLogger("hf_runtime")
 _pending: list["_Save"] = []
@@ -48,9 +48,9 @@ def start_save(directory: Path, write: Callable[[], None]) -> None:
 def wait_for_saves(directory: Path | None = None) -> None:
     """Waits for those to `directory`, or for all, and raises the first error."""
     for save in [save for save in _pending if directory in (None, save.directory)]:
-        with watchers.phase("saving"):
+        with progress.phase("saving"):
             save.join()
-            watchers.tell_of_background_saves()
+            progress.tell_of_background_saves()
         _pending.remove(save)
         if save.error is not None:
             raise save.error

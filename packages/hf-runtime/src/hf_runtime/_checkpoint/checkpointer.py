@@ -8,24 +8,24 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hf_runtime._checkpoint import progress
+from hf_runtime import _progress as progress
+from hf_runtime._checkpoint import reporting
 from hf_runtime._checkpoint.background import start_save, wait_for_saves
-from hf_runtime._checkpoint.garbage import uncollected
-from hf_runtime._checkpoint.rollback import Rollback
-from hf_runtime._checkpoint.storage import meeting
+from hf_runtime._checkpoint.gc_pause import gc_paused
+from hf_runtime._checkpoint.memory import file_rendezvous
 from hf_runtime._checkpoint.storage.base import Entry, Storage
 from hf_runtime._checkpoint.storage.history import History, Point
 from hf_runtime._checkpoint.storage.manifest import readable
-from hf_runtime._checkpoint.storage.shared import SharedFolder
+from hf_runtime._checkpoint.storage.posix import PosixStorage
+from hf_runtime._checkpoint.tiers.rollback import Rollback
 from hf_runtime._errors import CheckpointError, as_integer
 from hf_runtime._files import NewerFormatError
-from hf_runtime._notice import watchers
 from hf_runtime._peers.tree import World
 
 if TYPE_CHECKING:
     from hf_runtime._checkpoint.collective.ranks import Ranks
-    from hf_runtime._checkpoint.memory.loan import Loan
-    from hf_runtime._checkpoint.memory.snapshots import Snapshots
+    from hf_runtime._checkpoint.memory.rank.pinned import PinnedSnapshot
+    from hf_runtime._checkpoint.memory.rank.writer import SnapshotWriter
     from hf_runtime._checkpoint.resuming import Resumed
 
 _log = logging.getLogger("hf_runtime")
@@ -56,13 +56,13 @@ class Checkpointer:
         self._buffers: list[Any] = []
         self._warned: set[str] = set()
         self._ranks: Ranks | None = None
-        self._storage: Storage = SharedFolder(self.directory)
+        self._storage: Storage = PosixStorage(self.directory)
 
     def save(self, step: int, state: Mapping[str, Any], *, background: bool = False) -> None:
         """Returns when the checkpoint is on disk; with `background`, when `state` has been copied."""
         step = _as_step(step)
         _check_state(state, Mapping)
-        with watchers.phase("saving"):
+        with progress.phase("saving"):
             self._save(step, state, background)
 
     def snapshot(self, step: int, state: Mapping[str, Any]) -> None:
@@ -72,7 +72,7 @@ class Checkpointer:
         """
         step = _as_step(step)
         _check_state(state, Mapping)
-        with watchers.phase("snapshotting"), uncollected():
+        with progress.phase("snapshotting"), gc_paused():
             self._snapshot(step, state)
 
     def wait(self) -> None:
@@ -89,19 +89,19 @@ class Checkpointer:
         _check_state(state, MutableMapping)
         step = None if step is None else _as_step(step)
         self.wait()
-        with watchers.phase("restoring"):
+        with progress.phase("restoring"):
             ranks = self._join()
             from hf_runtime._checkpoint.state.capture import check
 
             try:
                 restored = self._restore(ranks, state, step, partial)
                 if not partial:  # afterwards, since placeholders have their real values only now
-                    ranks.each(lambda: check(state, is_fresh=restored.step is None))
+                    ranks.gather_apply(lambda: check(state, is_fresh=restored.step is None))
             except CheckpointError as error:
                 raise CheckpointError(f"Cannot resume from {self.directory}: {error}.") from error
-            progress.restored(restored.step, first_rank=ranks.rank == 0, is_resume=not partial)
+            reporting.restored(restored.step, first_rank=ranks.rank == 0, is_resume=not partial)
         if ranks.rank == 0:
-            progress.announce(
+            reporting.announce(
                 f"There is no step to restore in {self.directory}."
                 if restored.step is None
                 else f"Restored {'part of ' * partial}step {restored.step} from {restored.source}."
@@ -115,10 +115,10 @@ class Checkpointer:
             self._ranks = Ranks.of_world(self.directory)
         return self._ranks
 
-    def _memory(self) -> "Snapshots":
+    def _memory(self) -> "SnapshotWriter":
         with _needing_torch():
-            from hf_runtime._checkpoint.memory import snapshots
-        return snapshots.of(self.directory)
+            pass
+        return writer.of(self.directory)
 
     def _snapshot(self, step: int, state: Mapping[str, Any]) -> None:
         memory, rank = self._memory(), World().rank
@@ -131,7 +131,7 @@ class Checkpointer:
                 self._rollback.mark(self._storage)
             last = memory.newest
             if memory.take(step, taken, (self._keep, self._keep_every)):
-                watchers.snapshotted(step)
+                progress.snapshotted(step)
             if rank == 0 and (last is None or step < last.step) and memory.history:
                 with contextlib.suppress(OSError, CheckpointError):  # a snapshot needs no disk
                     self._warn_of_others(Point(memory.history, step))
@@ -149,7 +149,7 @@ class Checkpointer:
         from hf_runtime._checkpoint.state.capture import capture, on_host
 
         captures = {}
-        loans: list[Loan] = []
+        loans: list[PinnedSnapshot] = []
 
         def take() -> tuple[int, list[str], bool]:
             captures[ranks.rank] = taken = capture(state, ranks.rank)
@@ -164,30 +164,30 @@ class Checkpointer:
 
         def copy() -> None:
             live = captures[ranks.rank]
-            loans.extend(filter(None, [memory.lend(step, live)]))
+            loans.extend(filter(None, [memory.pin(step, live)]))
             captures[ranks.rank] = loans[0].capture if loans else on_host(live, self._buffers)
 
         def check() -> None:
             for loan in loans:
                 loan.check()
 
-        def take_back() -> None:
+        def unpin() -> None:
             for loan in loans:
-                loan.take_back()
+                loan.unpin()
 
         try:
-            warnings, has_gone_back, history = ranks.each(take, compare)
+            warnings, has_gone_back, history = ranks.gather_apply(take, compare)
             memory.history = history
             with contextlib.suppress(DiskFullError):  # the write meets it again, and knows the size
-                ranks.first(self._lock)
+                ranks.on_rank_0(self._lock)
             if has_gone_back:  # the partial restore left the later snapshots in force
                 with memory.survey(ranks):
                     memory.resume(ranks, None, history)
             memory.saved(step, (self._keep, self._keep_every))
             if background:  # after this, training may go on, and no step of the save touches a device
-                ranks.each(copy)
+                ranks.gather_apply(copy)
         except CheckpointError as error:
-            take_back()
+            unpin()
             raise self._not_saved(step, str(error)) from error
         self._warn(ranks.rank, self._unheard(warnings))
         resumed_at = time.time() if background else None
@@ -201,10 +201,10 @@ class Checkpointer:
             except CheckpointError as error:
                 raise self._not_saved(step, str(error)) from error
             finally:
-                take_back()
-            ranks.first(lambda: self._tidy(saved, point, save.not_finite))
+                unpin()
+            ranks.on_rank_0(lambda: self._tidy(saved, point, save.not_finite))
             if not save.not_finite:
-                progress.saved(step, saved.path, began_at, first_rank=ranks.rank == 0, resumed_at=resumed_at)
+                reporting.saved(step, saved.path, began_at, first_rank=ranks.rank == 0, resumed_at=resumed_at)
 
         if background:
             start_save(self.directory, write)
@@ -212,7 +212,7 @@ class Checkpointer:
             write()
 
     def _lock(self) -> None:
-        meeting.wait_for_all(self.directory)
+        file_rendezvous.wait_for_all(self.directory)
         self._storage.lock()
 
     def _warn_of_others(self, point: Point) -> None:

@@ -14,8 +14,8 @@ from hf_runtime._checkpoint.storage.manifest import (
     readable,
     verify_files,
 )
-from hf_runtime._checkpoint.storage.retry import patiently
-from hf_runtime._checkpoint.storage.shared import SharedFolder
+from hf_runtime._checkpoint.storage.posix import PosixStorage
+from hf_runtime._checkpoint.storage.retry import with_retries
 from hf_runtime._errors import CheckpointError
 from hf_runtime._files import NewerFormatError
 
@@ -39,7 +39,7 @@ def found_in(directory: Path) -> list[Entry]:
         raise CheckpointError(f"{directory} is not a folder. Name the one that Checkpointer was given")
     if is_checkpoint(directory):
         raise CheckpointError(f"{directory} is a single checkpoint. Name the folder above it")
-    return SharedFolder(directory).entries()
+    return PosixStorage(directory).entries()
 
 
 def refuse_parted(entries: list[Entry], step: int | None) -> None:
@@ -54,7 +54,7 @@ def _describe(entry: Entry, verify: bool) -> dict[str, Any]:
     try:
         manifest = read_manifest(entry)
         row["size_bytes"] = sum(int(each["bytes"]) for each in manifest.files.values())
-        row["ranks"], row["saved_at"] = manifest.ranks, patiently(entry.manifest.stat).st_mtime
+        row["ranks"], row["saved_at"] = manifest.ranks, with_retries(entry.manifest.stat).st_mtime
         row["job"] = manifest.point.history.job or None
         verify_files(entry, manifest, sizes_only=not verify)
     except DamagedError as error:

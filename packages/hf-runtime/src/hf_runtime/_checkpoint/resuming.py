@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from hf_runtime._checkpoint.collective import restoring
 from hf_runtime._checkpoint.collective.ranks import Ranks
 from hf_runtime._checkpoint.collective.saving import Save
-from hf_runtime._checkpoint.garbage import uncollected
+from hf_runtime._checkpoint.gc_pause import gc_paused
+from hf_runtime._checkpoint.memory import file_rendezvous, step_note
+from hf_runtime._checkpoint.memory.protocol import SnapshotId
+from hf_runtime._checkpoint.memory.rank.writer import SnapshotWriter
 from hf_runtime._checkpoint.memory.reading import Snapshot
-from hf_runtime._checkpoint.memory.records import Mark
 from hf_runtime._checkpoint.memory.recovery import Candidate, Survey
-from hf_runtime._checkpoint.memory.snapshots import Snapshots
-from hf_runtime._checkpoint.storage import meeting, step_note
 from hf_runtime._checkpoint.storage.base import Entry, Storage, candidates
 from hf_runtime._checkpoint.storage.history import History, Point, parting
 from hf_runtime._checkpoint.storage.manifest import Manifest, last_points, manifest_or_damage, readable
@@ -25,7 +25,7 @@ from hf_runtime._notice.listener import listener
 class Resumed(NamedTuple):
     step: int | None
     source: str
-    base: Mark | None
+    base: SnapshotId | None
     """The snapshot, if it was one."""
     history: History
     entries: list[Entry]
@@ -45,7 +45,7 @@ class Resume:
         ranks: Ranks,
         directory: Path,
         storage: Storage,
-        memory: Snapshots,
+        memory: SnapshotWriter,
         warn: Callable[[list[str]], None],
     ) -> None:
         self._ranks, self._directory, self._storage = ranks, directory, storage
@@ -66,8 +66,8 @@ class Resume:
 
     def _load_first_sound(self, survey: Survey) -> Resumed:
         if not survey.candidates:  # the last job's may be on its way to the disk
-            self._ranks.first(lambda: meeting.wait_for_all(self._directory))
-        entries, history = self._ranks.first(lambda: self._follow_history(survey))
+            self._ranks.on_rank_0(lambda: file_rendezvous.wait_for_all(self._directory))
+        entries, history = self._ranks.on_rank_0(lambda: self._follow_history(survey))
         held, problems = [each.step for each in survey.candidates], []
         for each in _in_order(entries, survey.candidates, self._step):
             if isinstance(each, Entry):
@@ -78,7 +78,7 @@ class Resume:
                 problems.append(f"{each.path.name}: {problem}")
                 self.unsound.add(each.path)
             else:
-                with uncollected():
+                with gc_paused():
                     if source := self._from_memory(each, history):
                         return Resumed(each.step, source, each.mark, history, entries, held)
             self._passed_over.add(each.step)
@@ -144,11 +144,13 @@ class Resume:
             mine.update(memory.read_by_me(candidate))
             return min(set(candidate.reads) - set(mine), default=None)
 
-        if changed := ranks.each(read, lambda by_rank: [each for each in by_rank if each is not None]):
+        if changed := ranks.gather_apply(
+            read, lambda by_rank: [each for each in by_rank if each is not None]
+        ):
             self._warn([f"Skipping a copy of {name}: that of rank {changed[0]} has changed in memory."])
             self._passed_over.add(candidate.step)
             raise _ChangedError
-        not_finite = ranks.each(
+        not_finite = ranks.gather_apply(
             lambda: restoring.first(each.not_finite() for each in mine.values()), restoring.first
         )
         if self._passes_over(name, not_finite and f"its parameter {not_finite} is not finite"):
@@ -171,7 +173,7 @@ class Resume:
         """To split it anew. A look at part of it leaves nothing that would count towards `keep`."""
         ranks = self._ranks
         save = Save(ranks, {rank: each.capture for rank, each in mine.items()})
-        ranks.first(lambda: meeting.wait_for_all(self._directory))
+        ranks.on_rank_0(lambda: file_rendezvous.wait_for_all(self._directory))
         with self._storage.aside() if self._partial else contextlib.nullcontext(self._storage) as storage:
             try:
                 save.plan()
@@ -193,7 +195,7 @@ class Resume:
             self._warn([f"Skipping the damaged checkpoint {entry.path}: {problem}"])
             return problem
 
-        manifest: Manifest | str = ranks.first(lambda: manifest_or_damage(entry))
+        manifest: Manifest | str = ranks.on_rank_0(lambda: manifest_or_damage(entry))
         if isinstance(manifest, str):
             return damaged(manifest)
         if self._passes_over(name, manifest.objection):

@@ -15,10 +15,10 @@ import time
 import tty
 from collections.abc import Mapping, Sequence
 
-from hf_runtime._checkpoint.memory import keeper
+from hf_runtime._checkpoint.memory.server import main
 from hf_runtime._errors import ClusterError
-from hf_runtime._manager import processes, stacks, wills
-from hf_runtime._manager.output import Outlet
+from hf_runtime._manager import on_kill, processes, stacks
+from hf_runtime._manager.output import OutputStream
 
 _DEBUGGER_PROMPT = re.compile(rb"\(Pdb\+*\) |ipdb> ")
 _LONGEST_SAVE_S = 3600.0
@@ -32,14 +32,14 @@ class Child:
         command: Sequence[str],
         environment: Mapping[str, str],
         file_limits: tuple[int, int],
-        outlets: list[Outlet],
+        streams: list[OutputStream],
     ) -> None:
         def prepare() -> None:
             processes.terminate_with_parent()  # a notice, so the job saves if the manager is killed
             resource.setrlimit(resource.RLIMIT_NOFILE, file_limits)
 
-        self._outlets, self._wills = outlets, contextlib.ExitStack()
-        read_ends, write_ends = zip(*map(self._channel, outlets), strict=True)
+        self._streams, self._on_kill = streams, contextlib.ExitStack()
+        read_ends, write_ends = zip(*map(self._channel, streams), strict=True)
         # After `sidecar & exec hf-runtime run`, the manager has children that are not the job's.
         self._foreign_processes = set(processes.descendants())
         try:
@@ -53,7 +53,7 @@ class Child:
                 preexec_fn=prepare,
             )
         except OSError as error:
-            self._wills.close()
+            self._on_kill.close()
             fix = "Put `python` before it." if command[0].endswith(".py") else "Check its path and mode."
             raise ClusterError(f"Cannot run {command[0]!r}: {error.strerror}. {fix}") from None
         finally:
@@ -65,11 +65,11 @@ class Child:
         self._killed_at = math.inf
         self._written, self._counted_at, self._wrote_at = 0, -math.inf, -math.inf
         self._has_prompted = False
-        self._blocked: set[Outlet] = set()
+        self._blocked: set[OutputStream] = set()
         self._signalled = False
         self._relays = [
             threading.Thread(target=self._relay, args=pair, daemon=True)
-            for pair in zip(read_ends, outlets, strict=True)
+            for pair in zip(read_ends, streams, strict=True)
         ]
         for relay in self._relays:
             relay.start()
@@ -140,42 +140,44 @@ class Child:
             while relay.is_alive() and (self._blocked or heard != self.bytes_heard):
                 heard = self.bytes_heard
                 relay.join(1)
-        self._wills.close()
+        self._on_kill.close()
 
-    def _channel(self, outlet: Outlet) -> tuple[int, int]:
+    def _channel(self, stream: OutputStream) -> tuple[int, int]:
         """A terminal for a terminal: behind a pipe, a launcher holds back a debugger's unfinished line."""
-        if outlet.is_terminal:
+        if stream.is_terminal:
             with contextlib.suppress(OSError):
                 read_end, write_end = os.openpty()
                 tty.setraw(write_end)  # the real terminal translates line ends
-                _copy_size(outlet.descriptor, read_end)
+                _copy_size(stream.descriptor, read_end)
                 # A terminal holds only a few lines, so the job could not save with nobody to read them.
-                self._wills.enter_context(wills.if_killed("cat <&2 2>&-", {}, outlet.descriptor, read_end))
+                self._on_kill.enter_context(
+                    on_kill.if_killed("cat <&2 2>&-", {}, stream.descriptor, read_end)
+                )
                 return read_end, write_end
         read_end, write_end = os.pipe()
         with contextlib.suppress(OSError):
             fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, 1 << 20)
         return read_end, write_end
 
-    def _relay(self, source: int, outlet: Outlet) -> None:
+    def _relay(self, source: int, stream: OutputStream) -> None:
         tail = b""
         with (
             open(source, "rb", buffering=0) as channel,
             contextlib.suppress(OSError),
         ):  # a terminal ends in EIO
             while data := channel.read(1 << 16):
-                self._blocked.add(outlet)
+                self._blocked.add(stream)
                 self.bytes_heard += len(data)
                 tail = (tail + data)[-4096:]  # readline may write its prompt a letter at a time
                 self._has_prompted = self._has_prompted or bool(_DEBUGGER_PROMPT.search(tail))
-                if outlet.is_terminal:
-                    _copy_size(outlet.descriptor, source)
-                outlet.relay(data)
-                self._blocked.discard(outlet)
+                if stream.is_terminal:
+                    _copy_size(stream.descriptor, source)
+                stream.relay(data)
+                self._blocked.discard(stream)
 
 
 def _is_keeper(pid: int) -> bool:
-    return f"import {keeper.__name__} as k" in processes.command_of(pid)
+    return f"import {main.__name__} as k" in processes.command_of(pid)
 
 
 def _copy_size(terminal: int, to: int) -> None:

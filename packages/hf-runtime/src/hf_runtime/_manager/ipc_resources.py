@@ -15,7 +15,7 @@ import sysv_ipc
 from hf_runtime._backends import activity
 from hf_runtime._errors import ClusterError
 from hf_runtime._hai.segments import LOWERED, RAISED
-from hf_runtime._manager import wills
+from hf_runtime._manager import on_kill
 from hf_runtime._manager.state_file import Resources
 
 _PREFIX = "hf-runtime-"
@@ -71,7 +71,7 @@ def held() -> Iterator[IpcResources]:
     """Released at the end, even if that is a SIGKILL."""
     ipc = IpcResources()
     values = {"PYTHON": sys.executable, "CODE": _RELEASE.format(*astuple(ipc.resources))}
-    with wills.if_killed('"$PYTHON" -c "$CODE"', values):
+    with on_kill.if_killed('"$PYTHON" -c "$CODE"', values):
         try:
             yield ipc
         finally:

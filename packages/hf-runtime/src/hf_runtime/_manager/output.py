@@ -18,7 +18,7 @@ STALL_S = 2.0
 _RETRY_S = 0.2
 
 
-class Outlet:
+class OutputStream:
     """One destination. Past the backlog, a writer waits for a reader that moves, and for a file that has room."""
 
     def __init__(self, descriptor: int, name: str) -> None:
@@ -119,30 +119,30 @@ class Outlet:
 
 
 class _Messages(logging.Handler):
-    def __init__(self, outlets: list[Outlet]) -> None:
+    def __init__(self, streams: list[OutputStream]) -> None:
         super().__init__()
-        self._outlets = outlets
+        self._streams = streams
 
     def emit(self, record: logging.LogRecord) -> None:
-        outlet = self._outlets[0 if self._outlets[-1].has_failed else -1]
-        outlet.put(f"hf-runtime: {self.format(record)}\n".encode(errors="backslashreplace"))
+        stream = self._streams[0 if self._streams[-1].has_failed else -1]
+        stream.put(f"hf-runtime: {self.format(record)}\n".encode(errors="backslashreplace"))
 
 
 @contextlib.contextmanager
-def outlets(patience_s: Callable[[], float]) -> Iterator[list[Outlet]]:
+def streams(patience_s: Callable[[], float]) -> Iterator[list[OutputStream]]:
     """For stdout and stderr, or one for both where they are the same file, which keeps their order.
 
     At the end, a reader that has stalled for `patience_s()` is given up.
     """
-    opened = [Outlet(1, "stdout"), *([] if os.path.sameopenfile(1, 2) else [Outlet(2, "stderr")])]
+    opened = [OutputStream(1, "stdout"), *([] if os.path.sameopenfile(1, 2) else [OutputStream(2, "stderr")])]
     _log.addHandler(handler := _Messages(opened))
     _log.propagate = False
     try:
         yield opened
     finally:
-        for outlet in opened:
-            outlet.finish(patience_s)
-        for outlet in opened:  # for the words about what was lost
-            outlet.wait_briefly()
+        for stream in opened:
+            stream.finish(patience_s)
+        for stream in opened:  # for the words about what was lost
+            stream.wait_briefly()
         _log.removeHandler(handler)
         _log.propagate = True

@@ -61,7 +61,7 @@ def run(options: Options) -> int:
                     stopping.set()
             return output.STALL_S if stopping.is_set() else options.grace_s
 
-        outlets = stack.enter_context(output.outlets(patience_s))
+        streams = stack.enter_context(output.streams(patience_s))
         if Hai.detected() and Hai().can_suspend():
             raise ClusterError(
                 "Under `hf-runtime run`, the job would not hear the HAI platform's requests to suspend. "
@@ -75,7 +75,7 @@ def run(options: Options) -> int:
         ipc = stack.enter_context(ipc_resources.held())
         processes.adopt_orphans()  # only now, so that what releases them is not one of our descendants
         server = stack.enter_context(contextlib.closing(Server(ipc.resources.socket, signals)))
-        return _Supervisor(options, history, ipc, server, signals, outlets, stopping).run()
+        return _Supervisor(options, history, ipc, server, signals, streams, stopping).run()
 
 
 @contextlib.contextmanager
@@ -127,7 +127,7 @@ class _Supervisor:
         ipc: ipc_resources.IpcResources,
         server: Server,
         signals: int,
-        outlets: list[output.Outlet],
+        streams: list[output.OutputStream],
         stopping: threading.Event,
     ) -> None:
         self._options = options
@@ -136,7 +136,7 @@ class _Supervisor:
         self._server = server
         self._signals = signals
         self._history_dir = options.state_dir or ipc.folder
-        self._outlets = outlets
+        self._streams = streams
         self._stopping = stopping
         self._clock = AwakeClock()
         self._is_stored = True
@@ -201,7 +201,7 @@ class _Supervisor:
         self._hurry(False)
         self._save()  # before the job exists, so that a later manager can always find it
         started_at = time.time()
-        child = Child(options.command, self._environment(suspend_at), self._file_limits, self._outlets)
+        child = Child(options.command, self._environment(suspend_at), self._file_limits, self._streams)
         watchdog = Watchdog(child, self._ipc, self._history_dir, self._clock, options.grace_s)
         requests = Requests(self._history, state_file.Attempt(len(self._history.attempts) + 1, started_at))
         self._history.attempts.append(requests.attempt)
@@ -290,8 +290,8 @@ class _Supervisor:
             self._server.reply(connection, success, message)
 
     def _hurry(self, is_hurried: bool) -> None:
-        for outlet in self._outlets:
-            outlet.is_hurried = is_hurried
+        for stream in self._streams:
+            stream.is_hurried = is_hurried
 
     def _on_signal(self, number: int, requests: Requests, child: Child | None) -> None:
         name = signal.Signals(number).name

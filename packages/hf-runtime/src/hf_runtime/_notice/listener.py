@@ -8,10 +8,11 @@ import threading
 import time
 
 from hf_runtime import _environment
+from hf_runtime import _progress as progress
 from hf_runtime._backends import Backend, current, detect
 from hf_runtime._errors import ClusterError, as_seconds
 from hf_runtime._hai.segments import LOWERED, RAISED
-from hf_runtime._notice import signals, watchers
+from hf_runtime._notice import signals
 
 _log = logging.getLogger("hf_runtime")
 _POLL_S = 0.02
@@ -106,9 +107,9 @@ class Listener:
             return
         if self.has_told:
             if self.backend.can_suspend() and self.backend.exit_status != 0:  # a simulated suspend exits 0
-                watchers.exiting(is_finished=False)
+                progress.exiting(is_finished=False)
         elif not self._has_shared_signal and signals.are_ours_alone():
-            watchers.exiting(is_finished=True)  # it had no way to learn of the notice, so it ran to its end
+            progress.exiting(is_finished=True)  # it had no way to learn of the notice, so it ran to its end
 
     def _look(self) -> None:
         try:

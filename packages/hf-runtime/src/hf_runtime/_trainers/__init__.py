@@ -22,23 +22,23 @@ def attach(trainer: Any, *, snapshot_every: int | None = None, exact: bool = Tru
         raise ValueError(f"`snapshot_every` must be a number of steps from 1 up, not {snapshot_every}.")
     kinds = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(trainer).__mro__}
     if ("transformers", "Trainer") in kinds:
-        from hf_runtime._trainers import for_transformers
+        from hf_runtime._trainers.transformers import callback
 
-        return for_transformers.attach(trainer, snapshot_every, exact)
+        return callback.attach(trainer, snapshot_every, exact)
     if ("accelerate", "Accelerator") in kinds:
-        from hf_runtime._trainers import for_accelerate
+        from hf_runtime._trainers.accelerate import loop
 
         if snapshot_every is not None:
             raise ValueError(
                 "`snapshot_every` is for the Trainers of transformers and Lightning. In a loop of your own, "
                 "call `Checkpointer.snapshot`."
             )
-        return for_accelerate.attach(trainer, exact)
+        return loop.attach(trainer, exact)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if (package.partition(".")[0], "Trainer") in kinds:
-            from hf_runtime._trainers import for_lightning
+            from hf_runtime._trainers.lightning import callback
 
-            return for_lightning.attach(trainer, package, snapshot_every, exact)
+            return callback.attach(trainer, package, snapshot_every, exact)
     raise TypeError(
         f"Pass a Trainer of transformers or Lightning, or an Accelerator, not a {type(trainer).__name__}."
     )

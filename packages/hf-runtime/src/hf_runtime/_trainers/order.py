@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from hf_runtime._trainers import draws
+from hf_runtime._trainers import rng
 
 # Only these classes themselves are known to give each sample once, in one order for all ranks.
 _SEQUENTIAL = "torch.SequentialSampler"
@@ -59,7 +59,7 @@ def is_known(loader: Any) -> bool:
     if _kind(sampler) in (_RANDOM, _SEEDABLE, _STATEFUL):
         return not sampler.replacement and len(sampler) == len(loader.dataset)
     if _kind(sampler) in _DISTRIBUTED:  # under Accelerate it would be split twice
-        return draws.inner(loader) is loader and len(sampler.dataset) == len(loader.dataset)
+        return rng.inner(loader) is loader and len(sampler.dataset) == len(loader.dataset)
     return _kind(sampler) == _SEQUENTIAL and len(sampler) == len(loader.dataset)
 
 
@@ -77,7 +77,7 @@ def describe(loader: Any, before: dict[str, Any], *, starts_pass: bool) -> dict[
     """
     if not is_known(loader):
         return None
-    sampler, base = _batching(loader).sampler, draws.inner(loader)
+    sampler, base = _batching(loader).sampler, rng.inner(loader)
     kind, generator = _kind(sampler), torch.Generator()
     if wrapped_by_lightning(sampler):
         generator.manual_seed(sampler.seed + sampler.epoch)
@@ -98,7 +98,7 @@ def describe(loader: Any, before: dict[str, Any], *, starts_pass: bool) -> dict[
             return None
         generator.set_state(indices.generator_state)  # type: ignore[union-attr]
     else:
-        generator.set_state(draws.state_of(sampler.generator, before, loader))
+        generator.set_state(rng.state_of(sampler.generator, before, loader))
         if starts_pass and base.generator is sampler.generator and not before["running"]:
             _seed_from(generator)
         if sampler.generator is None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hf_runtime._trainers import draws, order
+from hf_runtime._trainers import order, rng
 
 
 @dataclasses.dataclass
@@ -79,7 +79,7 @@ class Position:
     # The rest is for Accelerate's loaders, which start a pass in the first fetch, and read one batch ahead.
 
     def take(self, loader: Any, batches: Iterator[Any], ranks: int) -> Any:
-        before = draws.capture([loader])
+        before = rng.capture([loader])
         batch = next(batches)
         if not self.has_begun:
             self.cut, self.shuffle = (
@@ -105,7 +105,7 @@ class Position:
         The first fetch shuffles, and the latest had already made the batch that comes next. So two fetches
         are made again, each with the random state of its time, and their batches are dropped.
         """
-        now = draws.capture([loader])
+        now = rng.capture([loader])
         replayed = [self.draws_at_first, self.draws_at_latest][: self.taken]
         count = self.taken - len(replayed)
         # Of a sampler's batches, Accelerate skips `count` even where one rank reads for all.
@@ -115,12 +115,12 @@ class Position:
         elif self.skipped and self.cut:
             source.base_dataloader = _Later(source.base_dataloader, self, loader)
         if replayed and replayed[0] and replayed[0]["running"] and not order.is_stream(loader):
-            iter(draws.inner(source))  # persistent workers had drawn their seed before that pass shuffled
+            iter(rng.inner(source))  # persistent workers had drawn their seed before that pass shuffled
         batches = iter(source)
         for state in replayed:
-            draws.restore(state or now, [loader])
+            rng.restore(state or now, [loader])
             next(batches, None)
-        draws.restore(now, [loader])
+        rng.restore(now, [loader])
         return source, batches
 
 
@@ -138,11 +138,11 @@ class _Later:
         return getattr(self._base, name)
 
     def __iter__(self) -> Iterator[Any]:
-        position, now = self._position, draws.capture([self._loader])
+        position, now = self._position, rng.capture([self._loader])
         assert position.cut is not None
-        draws.restore(position.draws_at_first or now, [self._loader])
+        rng.restore(position.draws_at_first or now, [self._loader])
         batches = iter(self._base)
         for _ in range(position.skipped // position.cut["batch"]):
             next(batches, None)
-        draws.restore(now, [self._loader])
+        rng.restore(now, [self._loader])
         yield from batches

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_runtime._checkpoint import progress
+from hf_runtime._checkpoint import reporting
 from hf_runtime._errors import CheckpointError
 from hf_runtime._files import NewerFormatError, read_document, write_document
 from hf_runtime._trainers import files
@@ -82,7 +82,7 @@ class Resume:
     def loaded(self, path: Any, step: int) -> None:
         """The trainer has loaded one of its own files. `Checkpointer` speaks for a snapshot."""
         if self.is_first_rank:
-            progress.announce(f"Restored step {step} from disk, {path}.")
+            reporting.announce(f"Restored step {step} from disk, {path}.")
 
     def drops_snapshot(self, step: int) -> None:
         self.warn(

@@ -9,11 +9,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from hf_runtime import _progress as progress
 from hf_runtime._checkpoint.checkpointer import Checkpointer
-from hf_runtime._checkpoint.storage import meeting
+from hf_runtime._checkpoint.memory import file_rendezvous
 from hf_runtime._errors import CheckpointError
-from hf_runtime._notice import watchers
-from hf_runtime._trainers import notes
+from hf_runtime._trainers import resume_state
 
 _log = logging.getLogger("hf_runtime")
 FOLDER = "_snapshots"  # `push_to_hub` leaves out names that begin so
@@ -32,7 +32,7 @@ class Snapshots(Checkpointer):
         return step // self._every != self._last_step // self._every
 
     def take(self, step: int, live: dict[str, Any], note: bytes) -> None:
-        self.snapshot(step, {**live, "note": note, "version": notes.VERSION})
+        self.snapshot(step, {**live, "note": note, "version": resume_state.VERSION})
         self._last_step = step
 
     def newest(self, *, has_checkpoint: bool) -> tuple[int, bytes] | None:
@@ -50,13 +50,13 @@ class Snapshots(Checkpointer):
             raise
         if step is None:
             return None
-        notes.check_version(found, self.directory)
+        resume_state.check_version(found, self.directory)
         return step, found["note"]
 
     def load_part(self, part: dict[str, Any]) -> int | None:
         """Only `load` tells of the resume."""
         try:
-            with watchers.phase("restoring"):
+            with progress.phase("restoring"):
                 return self._restore(self._join(), part, None, partial=True).step
         except CheckpointError as error:
             raise CheckpointError(f"Cannot resume from {self.directory}: {error}.") from error
@@ -72,7 +72,7 @@ class Snapshots(Checkpointer):
         """The trainer starts from something else, so no later attempt may resume from these."""
 
         def clear_folder() -> None:
-            meeting.wait_for_all(self.directory)
+            file_rendezvous.wait_for_all(self.directory)
             for entry in self._storage.entries():
                 if is_outdated and entry.path not in self._unsound:
                     shutil.rmtree(entry.path)
@@ -86,7 +86,7 @@ class Snapshots(Checkpointer):
 
         ranks, memory = self._join(), self._memory()
         with memory.survey(ranks):
-            ranks.first(clear_folder)
+            ranks.on_rank_0(clear_folder)
             memory.resume(ranks, None)
 
     def _warn(self, rank: int, warnings: list[str]) -> None:

@@ -18,7 +18,7 @@ class Job(Checkpointer):
     """As if each were a process of its own."""
 
     def __init__(self, folder, **options):
-        from hf_runtime._checkpoint.memory.snapshots import Snapshots
+        from hf_runtime._checkpoint.memory.rank.writer import Snapshots
 
         super().__init__(folder, **options)
         self._own = Snapshots(folder)

@@ -53,7 +53,7 @@ def test_changed_bytes_a_killed_keeper_and_stray_connections(job, tmp_path, hf_s
 def test_a_background_save_refuses_a_snapshot_that_changed_under_it(tmp_path):
     code = f"""
         import torch
-        from hf_runtime._checkpoint.memory.loan import Loan
+        from hf_runtime._checkpoint.memory.rank.pinned import Loan
         def seal_and_flip(loan, seal=Loan.seal):
             seal(loan)
             loan._keeper.arena.view(*loan._record.extents[0])[0] ^= 1
@@ -158,7 +158,7 @@ def until_replicated(step):
     return step
 
 def cut():
-    for thread in hf_runtime._checkpoint.memory.snapshots.of(checkpointer.directory)._threads:
+    for thread in hf_runtime._checkpoint.memory.rank.writer.of(checkpointer.directory)._threads:
         for link in thread._links[:1]:
             link._socket.shutdown(socket.SHUT_RDWR)
 """

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_runtime._checkpoint.memory.pool import WINDOW_BYTES, Pool
+from hf_runtime._checkpoint.memory.server.pool import WINDOW_BYTES, Pool
 
 pytest.importorskip("torch")
 

@@ -46,23 +46,23 @@ class Ranks:
     def outdated(self) -> bool:
         return self._world.outdated
 
-    def everywhere(self, step: Callable[[], _T]) -> _T:
+    def on_each_rank(self, step: Callable[[], _T]) -> _T:
         """Runs `step` on every rank, and gives each its own result."""
         results = []
-        self.each(lambda: results.append(step()))
+        self.gather_apply(lambda: results.append(step()))
         return results[0]
 
-    def each(self, step: Callable[[], _T], then: Callable[[list[_T]], Any] = lambda _: None) -> Any:
+    def gather_apply(self, step: Callable[[], _T], then: Callable[[list[_T]], Any] = lambda _: None) -> Any:
         """Runs `step` everywhere and `then` on rank 0 with the results; all ranks get what `then` returns."""
         return self.exchange(step, lambda results: [then(results)] * self.size)
 
-    def first(self, step: Callable[[], _T]) -> _T:
+    def on_rank_0(self, step: Callable[[], _T]) -> _T:
         """Runs `step` on rank 0, and gives every rank its result."""
-        result: _T = self.each(lambda: None, lambda _: step())
+        result: _T = self.gather_apply(lambda: None, lambda _: step())
         return result
 
     def exchange(self, step: Callable[[], _T], then: Callable[[list[_T]], list[Any]]) -> Any:
-        """Like `each`, where `then` returns one answer for each rank."""
+        """Like `gather_apply`, where `then` returns one answer for each rank."""
         result, cause = _attempt(step)
         if self.rank > 0:
             self._tree.gather(pickle.dumps((result, self._describe(cause))))

@@ -32,7 +32,7 @@ def damage(ranks: Ranks, entry: Entry, manifest: Manifest) -> str | None:
             return str(error)
         return None
 
-    found: str | None = ranks.each(check_share, first)
+    found: str | None = ranks.gather_apply(check_share, first)
     return found
 
 
@@ -94,8 +94,8 @@ class Restore:
                 randomness.restore(source.file.random)
             return source.warnings
 
-        self._ranks.each(read)
-        warnings: list[str] = self._ranks.each(
+        self._ranks.gather_apply(read)
+        warnings: list[str] = self._ranks.gather_apply(
             apply, lambda by_rank: list(dict.fromkeys(each for own in by_rank for each in own))
         )
         return warnings
@@ -118,8 +118,8 @@ class FromMemory(Restore):
             if any(tensors.sharding(target) != stored.sharding for stored, target in self._targets):
                 raise NeedsAllRanksError
 
-        ranks.each(begin)
-        ranks.each(prepare)
+        ranks.gather_apply(begin)
+        ranks.gather_apply(prepare)
 
 
 class FromFolder(Restore):
@@ -143,13 +143,13 @@ class FromFolder(Restore):
                 return True
             return self._source.resized or (self._source.is_version_1 and saved_ranks > 1)
 
-        if ranks.each(begin, any):
-            self._source.all_ranks = ranks.each(self._merge_share, self._merge)
-            ranks.each(self._choose_again, self._check_claims)
-        ranks.each(self._prepare)
+        if ranks.gather_apply(begin, any):
+            self._source.all_ranks = ranks.gather_apply(self._merge_share, self._merge)
+            ranks.gather_apply(self._choose_again, self._check_claims)
+        ranks.gather_apply(self._prepare)
         if self._source.is_version_1:
-            self.not_finite = ranks.each(self._not_finite, first)
-            ranks.each(self._meshes, self._warn_of_losses)
+            self.not_finite = ranks.gather_apply(self._not_finite, first)
+            ranks.gather_apply(self._meshes, self._warn_of_losses)
 
     def _merge_share(self) -> tuple[bytes, list[list[Stored]]]:
         numbers = range(self._ranks.rank, self._source.saved_ranks, self._ranks.size)

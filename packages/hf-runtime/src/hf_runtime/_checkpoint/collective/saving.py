@@ -64,19 +64,19 @@ class Save:
         """Call after `plan`. Once all is written, `check` may still refuse what it was written from."""
         ranks, scratch = self._ranks, None
         try:
-            scratch = folder = ranks.first(storage.begin)
+            scratch = folder = ranks.on_rank_0(storage.begin)
             sealed = self._write(folder)
-            ranks.each(check)
-            return ranks.first(
+            ranks.gather_apply(check)
+            return ranks.on_rank_0(
                 lambda: storage.commit(folder, point, sealed, time.time() - began_at, self.not_finite)
             )
         except CheckpointError as error:
-            ranks.first(lambda: storage.discard(scratch) if scratch else None)
+            ranks.on_rank_0(lambda: storage.discard(scratch) if scratch else None)
             if not isinstance(error, DiskFullError):
                 raise
             raise DiskFullError(
                 f"{error}. It needs about {self.size_bytes:,} bytes, and the disk has "
-                f"{ranks.first(storage.free_bytes):,} bytes free. "
+                f"{ranks.on_rank_0(storage.free_bytes):,} bytes free. "
                 "Make room, raise the quota or lower `keep`: old steps go only once a new one is whole"
             ) from error
 
@@ -102,5 +102,5 @@ class Save:
                 sealed.update(files)
             tensor_files.write_index(scratch, self._wholes, everywhere)
 
-        self._ranks.each(lambda: [write_share(*each) for each in self._shares.items()], write_index)
+        self._ranks.gather_apply(lambda: [write_share(*each) for each in self._shares.items()], write_index)
         return sealed

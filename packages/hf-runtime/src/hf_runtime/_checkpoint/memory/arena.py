@@ -11,8 +11,8 @@ from collections import Counter
 import torch
 import xxhash
 
-from hf_runtime._checkpoint.memory.pool import WINDOW_BYTES, in_pages
-from hf_runtime._checkpoint.memory.records import Record
+from hf_runtime._checkpoint.memory.protocol import Record
+from hf_runtime._checkpoint.memory.server.pool import WINDOW_BYTES, in_pages
 from hf_runtime._errors import CheckpointError
 
 _log = logging.getLogger("hf_runtime")

@@ -22,7 +22,7 @@ class Owner(NamedTuple):
     address: str
 
 
-def find(run: int | None) -> Owner | None:
+def find(generation: int | None) -> Owner | None:
     """Without a launcher there is no keeper until there is a run."""
     if name := _environment.text("HF_SPAWN_KEEPER_SOCKET"):
         return _owner("hf-spawn", name)
@@ -34,7 +34,7 @@ def find(run: int | None) -> Owner | None:
                     space = os.stat("/proc/self/ns/pid").st_ino
                     return _owner("torchrun", str(process.pid), f"-{space}")
                 break
-    return None if run is None else _owner("ranks", str(run))
+    return None if generation is None else _owner("ranks", str(generation))
 
 
 def _owner(kind: str, detail: str, suffix: str = "") -> Owner:

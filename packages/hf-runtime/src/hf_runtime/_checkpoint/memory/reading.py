@@ -9,10 +9,10 @@ import torch
 
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.memory.arena import Arena
-from hf_runtime._checkpoint.memory.pool import WINDOW_BYTES
-from hf_runtime._checkpoint.memory.records import Place, Record
+from hf_runtime._checkpoint.memory.protocol import Place, Record
+from hf_runtime._checkpoint.memory.server.pool import WINDOW_BYTES
 from hf_runtime._checkpoint.state import outlines
-from hf_runtime._checkpoint.state.capture import Capture, Taken
+from hf_runtime._checkpoint.state.capture import Capture, CapturedTensor
 from hf_runtime._checkpoint.tensors import Piece, Stored
 from hf_runtime._errors import CheckpointError
 
@@ -75,7 +75,7 @@ class Snapshot:
         self.capture = Capture(pickled, {}, [])
         for stored, leader, placed, is_parameter, is_trained in pickle.loads(taken):
             pieces = [(at, _Chunked(arena, record, place, stored.dtype)) for at, place in placed]
-            self.capture.taken[stored.key] = Taken(stored, leader, pieces, is_parameter, is_trained)
+            self.capture.taken[stored.key] = CapturedTensor(stored, leader, pieces, is_parameter, is_trained)
 
     def not_finite(self) -> str | None:
         for name, taken in self.capture.taken.items():

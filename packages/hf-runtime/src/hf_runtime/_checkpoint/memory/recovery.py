@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from hf_runtime._checkpoint.memory.records import Inventory, Mark, whole_marks
+from hf_runtime._checkpoint.memory.protocol import Inventory, SnapshotId, whole_ids
 from hf_runtime._checkpoint.storage.history import History
 
 
 class Candidate(NamedTuple):
     """One whole snapshot, and one rank's part in restoring it."""
 
-    mark: Mark
+    snapshot_id: SnapshotId
     ranks: int
     is_superseded: bool
     reads: list[int]
@@ -20,7 +20,7 @@ class Candidate(NamedTuple):
 
     @property
     def step(self) -> int:
-        return self.mark.step
+        return self.snapshot_id.step
 
 
 class Survey(NamedTuple):
@@ -43,10 +43,10 @@ def survey(inventories: list[Inventory | None]) -> list[list[Candidate]]:
     """Given what each rank sees on its node, each rank's candidates, newest first."""
     nodes = {each.node: each for each in inventories if each}
     by_rank: list[list[Candidate]] = [[] for _ in inventories]
-    for mark, size in whole_marks(list(nodes.values())):
+    for snapshot_id, size in whole_ids(list(nodes.values())):
         seen_by = defaultdict(list)
         for rank, inventory in enumerate(inventories):
-            for saved in inventory.held.get(mark, ()) if inventory else ():
+            for saved in inventory.held.get(snapshot_id, ()) if inventory else ():
                 seen_by[saved].append(rank)
         load: Counter[int] = Counter()
         readers = {}
@@ -56,7 +56,7 @@ def survey(inventories: list[Inventory | None]) -> list[list[Candidate]]:
         reads = defaultdict(list)
         for saved, reader in readers.items():
             reads[reader].append(saved)
-        is_superseded = any(mark in each.superseded for each in nodes.values())
+        is_superseded = any(snapshot_id in each.superseded for each in nodes.values())
         for rank, candidates in enumerate(by_rank):
-            candidates.append(Candidate(mark, size, is_superseded, reads[rank], readers.get(rank)))
+            candidates.append(Candidate(snapshot_id, size, is_superseded, reads[rank], readers.get(rank)))
     return by_rank

@@ -23,7 +23,7 @@ _HIDDEN_LOADER = (
 )
 
 
-class Taken(NamedTuple):
+class CapturedTensor(NamedTuple):
     stored: Stored
     leader: int
     pieces: list[Any]
@@ -34,7 +34,7 @@ class Taken(NamedTuple):
 
 class Capture(NamedTuple):
     pickled: bytes
-    taken: dict[str, Taken]
+    taken: dict[str, CapturedTensor]
     warnings: list[str]
 
 
@@ -75,7 +75,7 @@ class _Outline:
 
     def __init__(self, state: State, rank: int, trained: Mapping[Any, bool]) -> None:
         self._state, self._rank, self._trained = state, rank, trained
-        self.taken: dict[str, Taken] = {}
+        self.taken: dict[str, CapturedTensor] = {}
         self.saved = Saved()
         self._has_objects = False
         """Whether the outline has more than the values of which we know that they unpickle."""
@@ -95,7 +95,7 @@ class _Outline:
         stored = Stored(name, tuple(leaf.shape), leaf.dtype, device_type, sharding)
         self.saved.by_identity[identity := tensors.identity(leaf)] = leaf
         trained = is_trained or self._trained.get(identity, is_trained)
-        self.taken[name] = Taken(stored, leader, pieces, trained is not None, bool(trained))
+        self.taken[name] = CapturedTensor(stored, leader, pieces, trained is not None, bool(trained))
         return stored
 
     def _packed(self, path: tree.Path, value: Any) -> Any:

@@ -15,7 +15,7 @@ import torch
 
 from hf_runtime._checkpoint.state import tree
 from hf_runtime._checkpoint.storage.manifest import rank_file
-from hf_runtime._checkpoint.storage.retry import patiently
+from hf_runtime._checkpoint.storage.retry import with_retries
 from hf_runtime._checkpoint.tensors import Sharding, Stored
 from hf_runtime._errors import CheckpointError
 
@@ -103,7 +103,7 @@ def dumps(value: Any, look: Callable[[Any], None] = lambda _: None) -> bytes:
 
 
 def read(folder: Path, rank: int) -> RankFile:
-    own = loads(patiently((folder / rank_file(rank)).read_bytes))
+    own = loads(with_retries((folder / rank_file(rank)).read_bytes))
     if "keys" not in own:
         return RankFile(own["outline"], own["random"], None)
     return decode(own["state"], own["keys"])

@@ -12,7 +12,7 @@ from hf_runtime._checkpoint.storage import checksums
 from hf_runtime._checkpoint.storage.base import MANIFEST_FILE, Entry
 from hf_runtime._checkpoint.storage.checksums import Checksums
 from hf_runtime._checkpoint.storage.history import History, Point, heads
-from hf_runtime._checkpoint.storage.retry import patiently
+from hf_runtime._checkpoint.storage.retry import with_retries
 from hf_runtime._files import NewerFormatError, read_document, write_document
 
 _VERSION = 3
@@ -62,8 +62,8 @@ def write_manifest(
 
 def read_manifest(entry: Entry) -> Manifest:
     with _damage():
-        document = patiently(lambda: read_document(entry.manifest, _VERSION))
-        names = patiently(lambda: os.listdir(entry.path))
+        document = with_retries(lambda: read_document(entry.manifest, _VERSION))
+        names = with_retries(lambda: os.listdir(entry.path))
     files, save_s = document.get("files"), document.get("save_s")
     job, continues = document.get("job", ""), document.get("continues", {})
     if not (
@@ -111,7 +111,7 @@ def verify_files(
     """Reads that share of the files, and raises `DamagedError` unless each is as it was sealed."""
     for name in sorted(manifest.files)[share]:
         with _damage():
-            patiently(
+            with_retries(
                 partial(checksums.verify, entry.path / name, manifest.files[name], size_only=sizes_only)
             )
 

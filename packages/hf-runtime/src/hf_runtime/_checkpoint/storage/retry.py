@@ -12,7 +12,7 @@ _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
 _PAUSES_S = (0.1, 0.5, 1.5, 4.0)
 
 
-def patiently(read: Callable[[], _T]) -> _T:
+def with_retries(read: Callable[[], _T]) -> _T:
     pauses_s = iter(_PAUSES_S)
     while True:
         try:

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.storage import checksums
-from hf_runtime._checkpoint.storage.retry import patiently
+from hf_runtime._checkpoint.storage.retry import with_retries
 from hf_runtime._checkpoint.tensors import Piece, Stored, Whole
 from hf_runtime._errors import CheckpointError
 
@@ -104,7 +104,7 @@ class Reader:
 
     def __init__(self, folder: Path) -> None:
         self._reader = dcp.FileSystemReader(folder)
-        self._index = patiently(self._reader.read_metadata)
+        self._index = with_retries(self._reader.read_metadata)
         self._reader.set_up_storage_reader(self._index, False)
 
     def chunks(self, stored: Stored) -> list[md.ChunkStorageMetadata]:
@@ -147,7 +147,7 @@ class Reader:
         target: Any = SimpleNamespace(
             resolve_tensor=lambda item: reads[int(item.dest_index.fqn)][2], commit_tensor=lambda *_: None
         )
-        patiently(lambda: self._reader.read_data(planner.LoadPlan(items), target).wait())
+        with_retries(lambda: self._reader.read_data(planner.LoadPlan(items), target).wait())
 
     def whole(self, stored: Stored) -> torch.Tensor:
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from hf_runtime import _progress as progress
 from hf_runtime._checkpoint.state import outlines
 from hf_runtime._checkpoint.state.parts import epochs, loader_counts, streams
 from hf_runtime._checkpoint.state.parts.base import Stateful, is_a
@@ -16,7 +17,6 @@ from hf_runtime._checkpoint.state.parts.epochs import Epoch, Watch
 from hf_runtime._checkpoint.state.parts.loader import NO_POSITION, TO_ACCEPT, Loader
 from hf_runtime._checkpoint.state.source import Source
 from hf_runtime._checkpoint.state.tree import dotted
-from hf_runtime._notice import watchers
 
 _log = logging.getLogger("hf_runtime")
 _KNOWN = ("torch.", "torchdata.", "builtins")
@@ -304,7 +304,7 @@ def _replay(epoch: Epoch, order: epochs.Order, warning: str, loader: Any, make: 
         return watch.begin_after(loader, make, epoch)
     if epochs.is_stream(loader):
         _log.info("Reading the first %d batches of a stream again, to find its place.", epoch.batches)
-    with watchers.phase("restoring"), epochs.without_a_trace(loader):
+    with progress.phase("restoring"), epochs.without_a_trace(loader):
         iterator = watch.replay(loader, make, epoch)
     assert watch.epoch is not None
     if epoch.last_indices is not None and repr(watch.epoch.last_indices) != repr(epoch.last_indices):

@@ -1,0 +1,1 @@
+"""Where a job's steps are kept, and how a restore chooses among them."""
