@@ -94,9 +94,8 @@ def recording_launcher():
         yield
         inside.pop()
 
-    return types.SimpleNamespace(
-        phase=phase, progress=lambda step=None: told.append((inside[-1], step))
-    ), told
+    calls = {"progress": lambda step=None: told.append((inside[-1], step)), "finished": lambda _: None}
+    return types.SimpleNamespace(__version__="0.3.0", phase=phase, **calls), told
 
 
 def torch_context():

@@ -45,23 +45,23 @@ def memory_of(pid):
     return [each for each in paths if os.path.realpath(each).startswith("/dev/shm/#")]
 
 def keeper():
-    return hf_runtime._checkpoint.memory.rank.writer.of(checkpointer.directory)._keeper
+    return checkpointer._store.writer._keeper
 
 def kill_keeper():
     import psutil
     ours = os.fstat(keeper().descriptor)
     for each in psutil.Process().parent().parent().children(recursive=True):
-        if "memory.keeper" in " ".join(each.cmdline()) and any(os.path.samestat(os.stat(f), ours) for f in memory_of(each.pid)):
+        if "memory.server.main" in " ".join(each.cmdline()) and any(os.path.samestat(os.stat(f), ours) for f in memory_of(each.pid)):
             each.kill()
 
 def flip(step, of=None):
     # One bit of this node's copy of a rank's own values, once the keeper has its digests. False if it has none.
     of = rank if of is None else of
-    marks = [mark for mark, held in keeper().call("hold_all", "test").held.items() if mark.step == step and of in held]
+    marks = [mark for mark, held in keeper().calls.hold_all("test").held.items() if mark.step == step and of in held]
     for mark in marks:
-        offset, size = keeper().sealed("test", of, mark).extents[-1]
+        offset, size = keeper().sealed("test", (of, mark)).extents[-1]
         keeper().arena.view(offset, size)[size // 2] ^= 1
-    keeper().call("release", "test")
+    keeper().calls.release("test")
     return bool(marks)
 
 def die():

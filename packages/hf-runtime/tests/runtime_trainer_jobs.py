@@ -147,7 +147,8 @@ def with_transformers(
         callbacks=[Epochs(), *([transformers.EarlyStoppingCallback(patience)] if patience else [])],
     )
     checkpoint = hf_runtime.attach(trainer, snapshot_every=snapshot_every, exact=exact) if attached else None
-    trainer.train(resume_from_checkpoint=checkpoint if resumes else None)
+    output = trainer.train(resume_from_checkpoint=checkpoint if resumes else None)
+    assert not attached or output.training_loss == trainer.state.log_history[-1]["train_loss"]
     timed = ("_runtime", "_per_second")
     history = [
         {k: v for k, v in entry.items() if not k.endswith(timed)} for entry in trainer.state.log_history

@@ -13,10 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from hf_runtime import __version__, _environment
+from hf_runtime._backends.slurm import Slurm
 from hf_runtime._checkpoint import listing
 from hf_runtime._errors import CheckpointError, ClusterError
 from hf_runtime._files import NewerFormatError
-from hf_runtime._manager import status, supervisor
+from hf_runtime._manager import lifecycle, status, supervisor
 
 _USUAL_GRACE_S = 300
 _EXAMPLES = {
@@ -67,9 +68,12 @@ def _run(arguments: argparse.Namespace) -> int:
         life_state=arguments.life_state,
         watchdog_s=arguments.watchdog or inherited_s or 1800,
         max_restarts=arguments.max_restarts,
-        grace_s=arguments.grace or _USUAL_GRACE_S,
-        is_killed_by_scheduler=arguments.grace is None and _is_scheduled(),
-        waits_for_saves=arguments.grace is None,
+        policy=lifecycle.Policy(
+            arguments.grace or _USUAL_GRACE_S,
+            is_killed_by_scheduler=arguments.grace is None and _is_scheduled(),
+            waits_for_saves=arguments.grace is None,
+            is_under_slurm=Slurm.detected(),
+        ),
     )
     return supervisor.run(options)
 
@@ -170,7 +174,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.set_defaults(action=action)
         if name in ("checkpoints", "export"):
-            command.add_argument("directory", type=Path, metavar="DIR", help="the folder of a Checkpointer")
+            command.add_argument("directory", metavar="DIR", help="the folder of a Checkpointer")
         else:
             command.add_argument(
                 "--state-dir",

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -15,6 +16,10 @@ class UnsupportedError(ClusterError):
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved or restored. Earlier checkpoints are untouched."""
+
+
+def missing_step(step: int, steps: Iterable[int]) -> CheckpointError:
+    return CheckpointError(f"there is no step {step}; it has {sorted(set(steps)) or 'none'}")
 
 
 def as_integer(value: Any, what: str) -> int:

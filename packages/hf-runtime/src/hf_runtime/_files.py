@@ -31,7 +31,11 @@ def write_document(path: Path, document: dict[str, Any], version: int) -> None:
 
 def read_document(path: Path, version: int) -> dict[str, Any]:
     """Raises `OSError`, `ValueError` for a damaged file, or `NewerFormatError`."""
-    document = json.loads(path.read_bytes())
+    return parse_document(path.read_bytes(), path, version)
+
+
+def parse_document(raw: bytes, path: object, version: int) -> dict[str, Any]:
+    document = json.loads(raw)
     if not isinstance(document, dict) or type(document.get("version")) is not int:
         raise ValueError("it states no format version")
     found = document.pop("version")

@@ -5,13 +5,11 @@ All but `saved_in_background` are for the training thread.
 
 import collections
 import contextlib
-import functools
-import importlib
 import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hf_runtime import _launcher
 from hf_runtime._backends import current
 from hf_runtime._backends.activity import Task
 
@@ -22,23 +20,12 @@ _untold_saves: collections.deque[int] = collections.deque()
 os.register_at_fork(after_in_child=_untold_saves.clear)
 
 
-@functools.cache
-def _launcher() -> Any:
-    """hf_spawn, if it may have started this process and is of a release that watches."""
-    if "hf_spawn" in sys.modules or "TORCHELASTIC_RUN_ID" in os.environ:  # the second, for --no-python
-        with contextlib.suppress(ImportError):
-            module = importlib.import_module("hf_spawn")
-            if hasattr(module, "progress") and hasattr(module, "phase"):
-                return module
-    return None
-
-
 def polled() -> None:
     """hf-spawn tells sources of steps apart by the calling code, so this one has a function of its own."""
     _suspending.close()
     current().show_life()
     tell_of_background_saves()
-    if launcher := _launcher():
+    if launcher := _launcher.parent():
         launcher.progress()
 
 
@@ -47,7 +34,7 @@ def suspending() -> None:
     global _is_suspending
     _is_suspending = True
     _suspending.close()
-    if launcher := _launcher():
+    if launcher := _launcher.parent():
         _suspending.enter_context(launcher.phase("saving"))
 
 
@@ -58,14 +45,14 @@ def is_suspending() -> bool:
 def reached(step: int) -> None:
     """A trainer has finished `step`."""
     _suspending.close()
-    if launcher := _launcher():
+    if launcher := _launcher.parent():
         launcher.progress(step)
 
 
 def exiting(is_finished: bool) -> None:
     """Whether an exit with status 0 means that the work is done, although the job was asked to stop."""
-    if finished := getattr(_launcher(), "finished", None):  # the two packages are upgraded apart
-        finished(is_finished)
+    if launcher := _launcher.parent():
+        launcher.finished(is_finished)
     current().report({"source": "exiting", "finished": is_finished})
 
 
@@ -73,11 +60,11 @@ def exiting(is_finished: bool) -> None:
 def phase(name: str) -> Iterator[None]:
     """For "saving", "snapshotting" and "restoring". Inside a phase of the same name it adds nothing."""
     with contextlib.ExitStack() as stack:
-        if not _phases:
+        if not _phases and not (_launcher.keeper_socket() and _launcher.parent()):  # or hf-spawn judges it
             task = Task.SNAPSHOT if name == "snapshotting" else Task.CHECKPOINT
             current().show_task(task, True)
             stack.callback(current().show_task, task, False)
-        if _phases[-1:] != [name] and (launcher := _launcher()):
+        if _phases[-1:] != [name] and (launcher := _launcher.parent()):
             stack.enter_context(launcher.phase(name))
         _phases.append(name)
         stack.callback(_phases.pop)
@@ -111,6 +98,6 @@ def tell_of_background_saves() -> None:
 
 
 def _tell(name: str, step: int) -> None:
-    if launcher := _launcher():
+    if launcher := _launcher.parent():
         with phase(name):
             launcher.progress(step)

@@ -52,7 +52,7 @@ def test_every_rank_has_one_parent_and_few_links(size):
 
 def test_each_rank_gets_its_own_answer_however_large(store):
     def rank_main(rank):
-        tree = Tree(store, SECRETS, rank, 7)
+        tree = Tree.join(store, SECRETS, rank, 7)
         gathered = tree.gather(bytes([rank]) * (9 << 20 if rank == 3 else rank))
         answer = tree.scatter([each + b"!" for each in gathered])
         return set(answer), len(answer)
@@ -63,7 +63,7 @@ def test_each_rank_gets_its_own_answer_however_large(store):
 
 def test_votes_agree_and_leave_no_keys_behind(store):
     def rank_main(rank):
-        agreement = Agreement(store, rank, 7)
+        agreement = Agreement(Tree.join(store, Secrets(None), rank, 7))
         return [agreement.vote(rank == 5 and call == 20) for call in range(23)], agreement.meet(60)
 
     assert together(7, rank_main) == [([False] * 21 + [True] * 2, True)] * 7
@@ -71,7 +71,7 @@ def test_votes_agree_and_leave_no_keys_behind(store):
 
 
 def test_a_late_rank_is_named(store, monkeypatch):
-    agreements = together(4, lambda rank: Agreement(store, rank, 4))
+    agreements = together(4, lambda rank: Agreement(Tree.join(store, Secrets(None), rank, 4)))
     monkeypatch.setattr(links, "TIMEOUT_S", 0.5)
     for rank in range(3):
         agreements[rank].vote(False)
@@ -87,7 +87,7 @@ def test_an_offer_left_by_an_earlier_attempt_is_outlived():
         store.set("offer/0", f'{{"host": "127.0.0.1", "port": {port}, "name": "00"}}')
         child = pool.submit(Tree, store, SECRETS, 1, 2)
         until(lambda: store.check(["00/1/asks"]))
-        assert isinstance(Tree(store, SECRETS, 0, 2).children[0], links.SocketLink)
+        assert isinstance(Tree.join(store, SECRETS, 0, 2).children[0], links.SocketLink)
         child.result()
 
 
@@ -114,8 +114,8 @@ def test_a_rank_without_the_secret_is_turned_away_and_the_port_closes(store, one
         parent = pool.submit(Tree, store, SECRETS, 0, 2)
         address = offered(store)
         with pytest.raises(hf_runtime.ClusterError, match=r"cannot prove to rank 0.*set HF_RUNTIME_SECRET"):
-            Tree(store, Guessed(Path("/proc/no-folder")), 1, 2)
-        Tree(store, SECRETS, 1, 2).gather(b"real")
+            Tree.join(store, Guessed(Path("/proc/no-folder")), 1, 2)
+        Tree.join(store, SECRETS, 1, 2).gather(b"real")
         assert parent.result().gather(b"") == [b"", b"real"]
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
@@ -137,7 +137,7 @@ def test_nodes_that_share_only_the_checkpoint_folder_or_a_given_secret_can_link(
 ):
     def link(*secrets):
         store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-        return together(2, lambda rank: Tree(store, secrets[rank], rank, 2).gather(b"x"))[0]
+        return together(2, lambda rank: Tree.join(store, secrets[rank], rank, 2).gather(b"x"))[0]
 
     nodes = [Secrets(tmp_path / "saved") for _ in range(2)]
     for node, secrets in enumerate(nodes):
@@ -194,7 +194,7 @@ def test_idle_and_stray_connections_are_not_waited_for(monkeypatch):
         for number in range(300):
             stray = stack.enter_context(socket.create_connection(address))
             stray.sendall([b"", b"G", b"GET / HTTP/1.1\r\n" * 9][number % 3])
-        Tree(store, SECRETS, 1, 2)
+        Tree.join(store, SECRETS, 1, 2)
         assert isinstance(parent.result().children[0], links.SocketLink)
 
 
@@ -216,14 +216,14 @@ def loses_a_rank(rank, folder):
     store = dist.FileStore(f"{folder}/votes", -1)
     if rank == 3:
         if (pid := os.fork()) == 0:
-            agreement = Agreement(store, rank, 4)
+            agreement = Agreement(Tree.join(store, Secrets(None), rank, 4))
             agreement.vote(False)
             if os.fork() == 0:  # a data-loader worker that outlives it
                 until(lambda: store.add("told", 0) == 3)
                 os._exit(0)
             signal.raise_signal(signal.SIGKILL)
         return os.waitpid(pid, 0)[1]
-    agreement = Agreement(store, rank, 4)
+    agreement = Agreement(Tree.join(store, Secrets(None), rank, 4))
     with pytest.raises(RuntimeError) as caught:
         for _ in range(3):
             agreement.vote(False)

@@ -7,7 +7,7 @@ import types
 import pytest
 
 import hf_runtime
-from hf_runtime import _progress
+from hf_runtime import _launcher
 from runtime_harness import CLI, recording_launcher, run, started, unshare
 
 hf_spawn = pytest.importorskip("hf_spawn")
@@ -30,15 +30,16 @@ def launcher(monkeypatch):
 
     def install(module):
         monkeypatch.setitem(sys.modules, "hf_spawn", module)
-        _progress._launcher.cache_clear()
+        _launcher.installed.cache_clear()
 
     yield install
-    _progress._launcher.cache_clear()
+    _launcher.installed.cache_clear()
 
 
-def test_a_release_that_does_not_watch_is_left_alone(launcher):
-    launcher(types.SimpleNamespace())
-    assert hf_runtime.should_suspend() is False
+def test_an_older_hf_spawn_is_refused(launcher):
+    launcher(types.SimpleNamespace(__version__="0.2.0"))
+    with pytest.raises(hf_runtime.ClusterError, match=r"hf-spawn 0\.2\.0 is too old"):
+        hf_runtime.should_suspend()
 
 
 def test_steps_saves_and_restores_are_told_in_their_phases(launcher, tmp_path):

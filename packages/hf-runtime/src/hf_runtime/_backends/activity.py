@@ -1,6 +1,6 @@
 """A file through which a job shows the embedded manager's watchdog what it is doing, without a message.
 
-A step touches it. A process that saves or restores locks a byte of it, which the kernel frees if it dies.
+A step touches it, as does hf-spawn's heartbeat. A process that saves or restores locks a byte of it, which the kernel frees if it dies.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ def path_beside(socket: str) -> str:
 
 
 class Activity:
-    """Never raises: the manager may be gone, or of an earlier release."""
+    """Never raises: the manager may be gone."""
 
     def __init__(self, socket: str) -> None:
         self._touched_at = 0.0

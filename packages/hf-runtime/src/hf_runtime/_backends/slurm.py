@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from hf_runtime import _environment
+from hf_runtime import _environment, _launcher
 from hf_runtime._backends import life_file
 from hf_runtime._backends.base import Backend, Identity, local_identity
 from hf_runtime._errors import ClusterError, UnsupportedError
@@ -75,7 +75,8 @@ class Slurm(Backend):
             if signal_number == signal.SIGTERM:
                 raise  # it may have been scancel, and a cancelled job must stay cancelled
             job = {}
-        by_launcher = signal_number == signal.SIGTERM and _stopped_by_launcher()
+        # Or a crash that repeats would requeue its job for ever.
+        by_launcher = signal_number == signal.SIGTERM and _launcher.has_stopped_this_rank()
         if reason := reason_not_to_requeue(job, _attempt(), by_launcher, _grace_time_s):
             _log.info("Job %s is not requeued from here: %s.", _job(), reason)
         else:
@@ -139,12 +140,6 @@ def _grace_time_s(partition: str) -> int:
     with contextlib.suppress(ClusterError, KeyError, ValueError):
         return int(parse_job(_scontrol(["show", "partition", partition], _QUERY_TIMEOUT_S))["GraceTime"])
     return 0
-
-
-def _stopped_by_launcher() -> bool:
-    """hf-spawn leaves this mark. Without it, a crash that repeats would requeue its job for ever."""
-    error_file = _environment.text("TORCHELASTIC_ERROR_FILE")
-    return error_file.endswith(".json") and os.path.exists(error_file.removesuffix(".json") + ".stopped")
 
 
 def end_time(job: Mapping[str, str]) -> float | None:

@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from hf_runtime import _progress as progress
 
@@ -17,9 +16,9 @@ os.register_at_fork(after_in_child=_pending.clear)
 
 
 class _Save(threading.Thread):
-    def __init__(self, directory: Path, write: Callable[[], None]) -> None:
+    def __init__(self, location: str, write: Callable[[], None]) -> None:
         super().__init__(name="hf-runtime-save", daemon=False)
-        self.directory, self._write = directory, write
+        self.location, self._write = location, write
         self.error: Exception | None = None
 
     def run(self) -> None:
@@ -32,7 +31,7 @@ class _Save(threading.Thread):
             del self._write  # frees the copy of the state
 
 
-def start_save(directory: Path, write: Callable[[], None]) -> None:
+def start_save(location: str, write: Callable[[], None]) -> None:
     global _guarded_pid
     if _guarded_pid != os.getpid():
         from multiprocessing.util import Finalize
@@ -40,14 +39,14 @@ def start_save(directory: Path, write: Callable[[], None]) -> None:
         # Unlike `atexit`, this also runs at the end of a `multiprocessing` child.
         Finalize(None, _fail_if_unsaved, exitpriority=-100)
         _guarded_pid = os.getpid()
-    save = _Save(directory, write)
+    save = _Save(location, write)
     save.start()
     _pending.append(save)
 
 
-def wait_for_saves(directory: Path | None = None) -> None:
-    """Waits for those to `directory`, or for all, and raises the first error."""
-    for save in [save for save in _pending if directory in (None, save.directory)]:
+def wait_for_saves(location: str | None = None) -> None:
+    """Waits for those to `location`, or for all, and raises the first error."""
+    for save in [save for save in _pending if location in (None, save.location)]:
         with progress.phase("saving"):
             save.join()
             progress.tell_of_background_saves()

@@ -16,50 +16,54 @@ from hf_runtime._checkpoint.state.outlines import RankFile
 from hf_runtime._checkpoint.state.parts.model import Weights, is_statistic
 from hf_runtime._checkpoint.state.source import HELD
 from hf_runtime._checkpoint.state.tree import dotted
-from hf_runtime._checkpoint.storage.base import Entry, candidates
-from hf_runtime._checkpoint.storage.manifest import DamagedError, Manifest, read_manifest, verify_files
+from hf_runtime._checkpoint.storage import manifest as manifests
+from hf_runtime._checkpoint.storage.base import Entry
 from hf_runtime._checkpoint.storage.tensor_files import Reader
 from hf_runtime._checkpoint.tensors import Stored
-from hf_runtime._errors import CheckpointError
+from hf_runtime._errors import CheckpointError, missing_step
 from hf_runtime._files import sync
 
 _log = logging.getLogger("hf_runtime")
 
 
-def export(directory: Path, step: int | None, model: str | None, output: Path) -> str:
+def export(directory: str, step: int | None, model: str | None, output: Path) -> str:
     """Returns a line that says what was written."""
     if output.is_dir() or not output.parent.is_dir():
         raise CheckpointError(f"--output must name a file in a folder that exists, not {output}")
     problems = []
     listing.refuse_parted(entries := listing.found_in(directory), step)
-    for entry in candidates(entries, step):
+    if step is not None and step not in (steps := [entry.step for entry in entries]):
+        raise missing_step(step, steps)
+    for entry in (each for each in entries if step in (None, each.step)):
         try:
-            manifest = read_manifest(entry)
+            manifest = manifests.read_manifest(entry)
             problem = manifest.objection
             if step is not None or not problem:
-                verify_files(entry, manifest)
+                manifests.verify_files(entry, manifest)
                 weights, not_finite = _read(entry, manifest, model)
-                problem = problem or (not_finite and f"its parameter {not_finite} is not finite")
-        except DamagedError as error:
+                problem = problem or manifests.why_not_finite(not_finite)
+        except manifests.DamagedError as error:
             problem = str(error)
         else:
             if step is not None or not problem:
                 if problem:
-                    _log.warning("Exporting %s as asked, although %s.", entry.path, problem)
+                    _log.warning("Exporting %s as asked, although %s.", entry, problem)
                 _write(weights, entry.step, output)
                 return f"Wrote {len(weights)} tensors of step {entry.step} to {output}."
-        _log.warning("Skipping the checkpoint %s: %s", entry.path, problem)
-        problems.append(f"{entry.path.name}: {problem}")
+        _log.warning("Skipping the checkpoint %s: %s", entry, problem)
+        problems.append(f"{entry.name}: {problem}")
     raise CheckpointError(
         f"{directory} holds no sound checkpoint" + (f" ({'; '.join(problems)})" if problems else "")
     )
 
 
-def _read(entry: Entry, manifest: Manifest, model: str | None) -> tuple[dict[str, torch.Tensor], str | None]:
+def _read(
+    entry: Entry, manifest: manifests.Manifest, model: str | None
+) -> tuple[dict[str, torch.Tensor], str | None]:
     """The weights by name, and in version 1, whose manifest does not say, a parameter with a NaN."""
-    files = [outlines.read(entry.path, rank) for rank in range(manifest.ranks)]
+    files = [outlines.read(entry, rank) for rank in range(manifest.ranks)]
     merged = outlines.merge(file.outline for file in files)
-    reader, is_version_1 = Reader(entry.path), files[0].facts is None
+    reader, is_version_1 = Reader(entry), files[0].facts is None
     paths = _choose(merged, model)
     buffers = _buffers(files, paths)
     weights, not_finite = {}, None
@@ -80,7 +84,7 @@ def _read(entry: Entry, manifest: Manifest, model: str | None) -> tuple[dict[str
         stored = [outlines.stored_in([tree.at(file.outline, path) for path in paths]) for file in files]
         collided = version_1.with_too_few_shards(reader, stored)
         for warning in version_1.warnings(collided, version_1.only_sampled(merged, reader)):
-            _log.warning("%s: %s", entry.path, warning)
+            _log.warning("%s: %s", entry, warning)
     return weights, not_finite
 
 

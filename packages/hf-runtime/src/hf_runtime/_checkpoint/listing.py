@@ -4,23 +4,22 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hf_runtime._checkpoint.storage.base import Entry
+from hf_runtime._checkpoint.storage import open_storage
+from hf_runtime._checkpoint.storage.base import MANIFEST_FILE, Entry
 from hf_runtime._checkpoint.storage.history import History, Point, parting
 from hf_runtime._checkpoint.storage.manifest import (
     DamagedError,
-    is_checkpoint,
     last_points,
+    rank_file,
     read_manifest,
     readable,
     verify_files,
 )
-from hf_runtime._checkpoint.storage.posix import PosixStorage
-from hf_runtime._checkpoint.storage.retry import with_retries
 from hf_runtime._errors import CheckpointError
 from hf_runtime._files import NewerFormatError
 
 
-def summarize(directory: Path, *, verify: bool) -> dict[str, Any]:
+def summarize(directory: str, *, verify: bool) -> dict[str, Any]:
     """Without `verify`, it compares each file's size and reads only the manifests."""
     rows = [_describe(entry, verify) for entry in found_in(directory)]
     resumes_from = next((row["step"] for row in rows if row["health"] == "ok"), None)
@@ -34,12 +33,16 @@ def summarize(directory: Path, *, verify: bool) -> dict[str, Any]:
     }
 
 
-def found_in(directory: Path) -> list[Entry]:
-    if not directory.is_dir():
+def found_in(directory: str) -> list[Entry]:
+    try:
+        storage = open_storage(directory)
+    except ValueError as error:
+        raise CheckpointError(str(error)) from None
+    if not storage.folder.is_dir():
         raise CheckpointError(f"{directory} is not a folder. Name the one that Checkpointer was given")
-    if is_checkpoint(directory):
+    if rank_file(0) in storage.names():
         raise CheckpointError(f"{directory} is a single checkpoint. Name the folder above it")
-    return PosixStorage(directory).entries()
+    return storage.entries()
 
 
 def refuse_parted(entries: list[Entry], step: int | None) -> None:
@@ -49,12 +52,15 @@ def refuse_parted(entries: list[Entry], step: int | None) -> None:
 
 
 def _describe(entry: Entry, verify: bool) -> dict[str, Any]:
-    row: dict[str, Any] = {"step": entry.step, "path": str(entry.path)}
+    row: dict[str, Any] = {"step": entry.step, "path": str(entry)}
     row |= dict.fromkeys(("size_bytes", "ranks", "saved_at", "job"))
     try:
         manifest = read_manifest(entry)
         row["size_bytes"] = sum(int(each["bytes"]) for each in manifest.files.values())
-        row["ranks"], row["saved_at"] = manifest.ranks, with_retries(entry.manifest.stat).st_mtime
+        row["ranks"], row["saved_at"] = manifest.ranks, manifest.saved_at
+        row["saved_at"] = (
+            row["saved_at"] or Path(str(entry), MANIFEST_FILE).stat().st_mtime
+        )  # versions 1 and 2
         row["job"] = manifest.point.history.job or None
         verify_files(entry, manifest, sizes_only=not verify)
     except DamagedError as error:

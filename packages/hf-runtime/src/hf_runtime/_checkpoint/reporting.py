@@ -3,7 +3,6 @@
 import logging
 import sys
 import time
-from pathlib import Path
 
 from hf_runtime import _environment
 from hf_runtime import _progress as progress
@@ -20,8 +19,10 @@ def announce(text: str) -> None:
         sys.stderr.write(f"hf-runtime: {text}\n")
 
 
-def restored(step: int | None, *, first_rank: bool, is_resume: bool = True) -> None:
+def restored(step: int | None, *, first_rank: bool, is_resume: bool = True, line: str = "") -> None:
     """A partial restore, as of another job's weights, says nothing of where this job resumes."""
+    if first_rank and line:
+        announce(line)
     if is_resume:
         progress.restored(step)
     if first_rank or _environment.leads_its_node():
@@ -29,7 +30,7 @@ def restored(step: int | None, *, first_rank: bool, is_resume: bool = True) -> N
 
 
 def saved(
-    step: int, path: Path, began_at: float, *, first_rank: bool, resumed_at: float | None = None
+    step: int, path: object, began_at: float, *, first_rank: bool, resumed_at: float | None = None
 ) -> None:
     """`resumed_at` is when training went on, for a save that finished in the background."""
     now = time.time()

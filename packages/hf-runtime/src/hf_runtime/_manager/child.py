@@ -5,7 +5,6 @@ import fcntl
 import functools
 import math
 import os
-import re
 import resource
 import signal
 import subprocess
@@ -15,13 +14,12 @@ import time
 import tty
 from collections.abc import Mapping, Sequence
 
-from hf_runtime._checkpoint.memory.server import main
+from hf_runtime._checkpoint.memory.protocol import KEEPER_MODULE
 from hf_runtime._errors import ClusterError
 from hf_runtime._manager import on_kill, processes, stacks
+from hf_runtime._manager.lifecycle import LONGEST_SAVE_S
 from hf_runtime._manager.output import OutputStream
 
-_DEBUGGER_PROMPT = re.compile(rb"\(Pdb\+*\) |ipdb> ")
-_LONGEST_SAVE_S = 3600.0
 _LEAST_BYTES_PER_S = 256 << 10  # more than logs and metrics take
 _LULL_S = 5.0
 
@@ -64,7 +62,6 @@ class Child:
         """Some process of it cannot be ended."""
         self._killed_at = math.inf
         self._written, self._counted_at, self._wrote_at = 0, -math.inf, -math.inf
-        self._has_prompted = False
         self._blocked: set[OutputStream] = set()
         self._signalled = False
         self._relays = [
@@ -77,9 +74,6 @@ class Child:
     @property
     def waits_for_reader(self) -> bool:
         return bool(self._blocked)
-
-    def is_at_debugger_prompt(self) -> bool:
-        return self._has_prompted and any(map(processes.may_wait_for_stdin, self._pids()))
 
     def poll(self) -> int | None:
         """The command's return code once it has ended. Reaps every orphan too, as PID 1 must."""
@@ -131,7 +125,7 @@ class Child:
         self.kill()
         # A keeper of snapshots ends by itself, once it has written the last one to disk.
         everyone = functools.partial(processes.descendants, self._foreign_processes)
-        processes.wait_until(lambda: not any(map(_is_keeper, everyone())), _LONGEST_SAVE_S)
+        processes.wait_until(lambda: not any(map(_is_keeper, everyone())), LONGEST_SAVE_S)
         self.is_stuck |= not processes.kill_all(everyone)
         self.poll()
         for relay in self._relays:
@@ -160,16 +154,11 @@ class Child:
         return read_end, write_end
 
     def _relay(self, source: int, stream: OutputStream) -> None:
-        tail = b""
-        with (
-            open(source, "rb", buffering=0) as channel,
-            contextlib.suppress(OSError),
-        ):  # a terminal ends in EIO
+        # A terminal ends in EIO.
+        with open(source, "rb", buffering=0) as channel, contextlib.suppress(OSError):
             while data := channel.read(1 << 16):
                 self._blocked.add(stream)
                 self.bytes_heard += len(data)
-                tail = (tail + data)[-4096:]  # readline may write its prompt a letter at a time
-                self._has_prompted = self._has_prompted or bool(_DEBUGGER_PROMPT.search(tail))
                 if stream.is_terminal:
                     _copy_size(stream.descriptor, source)
                 stream.relay(data)
@@ -177,7 +166,7 @@ class Child:
 
 
 def _is_keeper(pid: int) -> bool:
-    return f"import {main.__name__} as k" in processes.command_of(pid)
+    return KEEPER_MODULE in processes.command_of(pid).split()
 
 
 def _copy_size(terminal: int, to: int) -> None:

@@ -4,11 +4,9 @@ import contextlib
 import ctypes
 import logging
 import os
-import platform
 import signal
 import time
 from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
 
 import psutil
 
@@ -16,8 +14,6 @@ _log = logging.getLogger("hf_runtime")
 REAP_WAIT_S = 30.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-# System calls, each with its first argument: read(0), and the select of descriptor 0 alone that readline makes.
-_WAITS_FOR_STDIN = {"x86_64": ("0 0x0 ", "23 0x1 ", "270 0x1 "), "aarch64": ("63 0x0 ", "72 0x1 ")}
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -91,15 +87,6 @@ def command_of(pid: int) -> str:
     with contextlib.suppress(psutil.Error):
         return " ".join(_living_thread(pid).cmdline())
     return ""
-
-
-def may_wait_for_stdin(pid: int) -> bool:
-    """True also where the kernel does not tell."""
-    try:
-        calls = [(task / "syscall").read_text() for task in Path(f"/proc/{pid}/task").iterdir()]
-    except OSError:
-        return not has_ended(pid)
-    return any(call.startswith(_WAITS_FOR_STDIN.get(platform.machine(), "")) for call in calls)
 
 
 def has_ended(pid: int) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_runtime._hai.enums import EXP_PRIORITY
+from hf_runtime._manager.lifecycle import Event
 from hf_runtime._manager.state_file import Attempt, Checkpoint, Record
 
 _CHECKPOINTS_REMEMBERED = 32
@@ -20,33 +21,28 @@ class Requests:
     """Answers what the job's ranks ask during one attempt, and records it."""
 
     def __init__(self, record: Record, attempt: Attempt) -> None:
-        self.record = record
-        self.attempt = attempt
-        self.asked: str | None = None
-        """Why the manager raised the flag."""
+        self.record, self.attempt = record, attempt
         self.said_saved = False
         self.said_finished: bool | None = None
         """Of all the ranks that have said whether they were."""
-        self.time_is_up = False
         self.failure: str | None = None
         self._training_since: float | None = None
         self._noticed_at: float | None = None
         self._checkpointed = False
 
-    @property
-    def is_suspending(self) -> bool:
-        return self.asked is not None or self._noticed_at is not None
-
-    def handle(self, request: Mapping[Any, Any]) -> None:
+    def handle(self, request: Mapping[Any, Any], *, is_asked: bool = False) -> Event | str | None:
+        """Returns what it means for the attempt's life, if anything."""
         match request.get("source"):
             case "set_whole_life_state":
                 self.record.life_state = _integer(request, "whole_life_state")
             case "receive_suspend_command":
                 self._noticed_at = self._noticed_at or time.time()
+                return Event.NOTICED
             case "go_suspend":
                 self._noticed_at = self._noticed_at or time.time()
                 # A launcher sends SIGTERM to the ranks left after a failure, and they save in good faith.
-                self.said_saved |= self.asked is not None or request.get("signalled") is not True
+                self.said_saved |= is_asked or request.get("signalled") is not True
+                return Event.SAVED if self.said_saved else Event.NOTICED
             case "set_priority":
                 if (priority := _integer(request, "priority")) not in list(EXP_PRIORITY):
                     raise RefusedError(f"the priority must be one of {list(map(int, EXP_PRIORITY))}")
@@ -54,9 +50,9 @@ class Requests:
             case "disable_warn":
                 self.record.disabled_warnings = _integer(request, "warn_type")
             case "suspend":
-                self.asked = self.asked or "`hf-runtime suspend`"
+                return "`hf-runtime suspend`"
             case "time_is_up":
-                self.time_is_up = True
+                return Event.TIME_IS_UP
             case "exiting":
                 self.said_finished = self.said_finished is not False and request.get("finished") is True
             case "listening":
@@ -71,9 +67,9 @@ class Requests:
                 if not self.said_saved:  # later ones are echoes of the ranks that have left
                     self.failure = self.failure or _text(request, "message")
             case other:
-                raise RefusedError(
-                    f"unknown source {reprlib.repr(other) if isinstance(other, str) else 'type'}"
-                )
+                name = reprlib.repr(other) if isinstance(other, str) else "type"
+                raise RefusedError(f"unknown source {name}")
+        return None
 
     def close(self, outcome: str, reason: str, exit_status: int) -> None:
         attempt = self.attempt

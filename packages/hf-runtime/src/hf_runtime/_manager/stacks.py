@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 
+from hf_runtime import _launcher
 from hf_runtime._manager import processes
 
 _log = logging.getLogger("hf_runtime")
@@ -14,20 +15,12 @@ _DUMP_WAIT_S = 2.0
 
 def show(root: int, pids: list[int]) -> None:
     """May end the processes."""
-    grouped = _ask_hf_spawn(root)
+    # hf-spawn's ranks send their dumps to it, not to stderr, and it folds equal stacks into one.
+    grouped = _launcher.installed().collect_stacks(root) if _launcher.installed() else ""
     if 'File "' in grouped:
         _log.warning("%s", grouped)
     else:
         _abort_each(pids)
-
-
-def _ask_hf_spawn(root: int) -> str:
-    """Its ranks send their dumps to it, not to stderr, and it folds equal stacks into one."""
-    try:
-        import hf_spawn
-    except ImportError:
-        return ""
-    return hf_spawn.collect_stacks(root)
 
 
 def _abort_each(pids: list[int]) -> None:

@@ -7,9 +7,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from hf_runtime import _launcher
 from hf_runtime._errors import ClusterError
 from hf_runtime._hai import client
-from hf_runtime._manager import launcher_history, state_file
+from hf_runtime._manager import state_file
 
 
 def request_suspend(folder: Path) -> None:
@@ -28,7 +29,8 @@ def summarize(folder: Path) -> dict[str, Any]:
     end = time.time() if running or not attempts else attempts[-1].ended_at or history.updated_at
     wall_s = end - attempts[0].started_at if attempts else 0.0
     kept_s = sum(attempt.kept_s for attempt in attempts)
-    report = _launchers_report(folder, history, running)
+    # hf-spawn sees every node, and the restarts inside an attempt.
+    report = _launcher.report(folder, 0 if running else attempts[-1].started_at) if attempts else {}
     if report.get("steps"):
         wall_s, kept_s = report["wall_s"], report["time_s"]["training"]
     failures = sum(attempt.outcome in ("failed", "watchdog", "lost") for attempt in attempts[:-1])
@@ -47,16 +49,6 @@ def summarize(folder: Path) -> dict[str, Any]:
         "restarts": report.get("restarts", failures),
         "incidents": report.get("incidents", []),
     }
-
-
-def _launchers_report(folder: Path, history: state_file.Record, running: bool) -> dict[str, Any]:
-    """Empty unless the job runs under hf-spawn, which sees every node and the restarts inside an attempt."""
-    report = launcher_history.report(folder)
-    if not report or not report["attempts"] or not history.attempts:
-        return {}
-    ended_at = report["attempts"][-1]["end"]
-    # Else the folder has since been used for a command without it.
-    return report if running or ended_at is None or ended_at >= history.attempts[-1].started_at else {}
 
 
 def render(summary: dict[str, Any]) -> str:

@@ -64,11 +64,10 @@ class _Relay:
 
 
 class Agreement:
-    def __init__(self, store: Any, rank: int, size: int) -> None:
-        tree = Tree(store, Secrets(None), rank, size)
+    def __init__(self, tree: Tree) -> None:
         self._ballot = _Relay(tree) if tree.children else tree
         self._is_pending = False
-        self.leads = rank == 0
+        self.leads = tree.rank == 0
         self.reached = False
         weakref.finalize(self, self._ballot.close)
 
@@ -104,7 +103,8 @@ def agreement_of(group: Any) -> Agreement | None:
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"`group` must be a process group that this rank belongs to, not {group!r}.")
     if group not in _agreements and group.size() > 1:
-        _agreements[group] = Agreement(private_store(group, "votes"), group.rank(), group.size())
+        tree = Tree.join(private_store(group, "votes"), Secrets(None), group.rank(), group.size())
+        _agreements[group] = Agreement(tree)
     return _agreements.get(group)
 
 

@@ -114,13 +114,11 @@ class Link(ABC):
         return hashlib.blake2b(data, key=self._key, salt=salt, digest_size=_SIGNATURE_BYTES).digest()
 
     def send_from(self, data: memoryview) -> None:
-        """For large data, whose size and digest the peer knows. End such a link with `hang_up`: a last word would pass for data."""
-        self.send(bytes(data))
-        self.receive()  # so that a store holds one at a time
+        """Unsigned, for large data whose size and digest the peer knows. End such a link with `hang_up`."""
+        self._write(data, TIMEOUT_S)
 
     def receive_into(self, buffer: memoryview) -> None:
-        buffer[:] = self.receive()
-        self.send(b"")
+        buffer[:] = self._read(len(buffer), TIMEOUT_S)
 
     def close(self, error: PeerError) -> None:
         """The peer's `receive` will raise `error`. Ours, in any thread, ends too."""
@@ -129,7 +127,7 @@ class Link(ABC):
         self.hang_up()
 
     @abstractmethod
-    def _write(self, data: bytes, timeout_s: float) -> None: ...
+    def _write(self, data: bytes | memoryview, timeout_s: float) -> None: ...
 
     @abstractmethod
     def _read(self, size: int, timeout_s: float) -> bytes: ...
@@ -154,9 +152,6 @@ class SocketLink(Link):
         self._received = bytearray()
         _sockets.add(connection)
         weakref.finalize(self, connection.close).atexit = False
-
-    def send_from(self, data: memoryview) -> None:
-        self._write(data, TIMEOUT_S)
 
     def receive_into(self, buffer: memoryview) -> None:
         early = _take(self._received, len(buffer))
@@ -217,11 +212,11 @@ class StoreLink(Link):
         self._received = bytearray()
         self._is_open = True
 
-    def _write(self, data: bytes, timeout_s: float) -> None:
+    def _write(self, data: bytes | memoryview, timeout_s: float) -> None:
         with store_errors():
             for start in range(0, len(data), _STORE_CHUNK):
                 name = next(self._outbox)
-                self._store.set(name, self._mask(name, data[start : start + _STORE_CHUNK]))
+                self._store.set(name, self._mask(name, bytes(data[start : start + _STORE_CHUNK])))
 
     def _mask(self, name: str, data: bytes) -> bytes:
         """Enciphers or deciphers, since anyone can read the store."""

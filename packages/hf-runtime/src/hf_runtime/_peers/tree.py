@@ -59,24 +59,26 @@ def children_of(rank: int, size: int) -> list[int]:
 
 
 class Tree:
-    """All ranks make it together, and then make the same calls. One thread uses it at a time."""
+    """All ranks join it together, and then make the same calls. One thread uses it at a time."""
 
-    def __init__(
-        self, store: Any, secrets: Secrets, rank: int, size: int, *, is_patient: bool = False
-    ) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, rank: int, size: int, joined: dict[int, links.Link]) -> None:
+        self.rank, self.size, self._links = rank, size, joined
         self._pid = os.getpid()
         self._error: PeerError | None = None
         self._store = None
-        parent, children = rank & (rank - 1) if rank else None, children_of(rank, size)
-        self._links = join(store, secrets, rank, parent, children, is_patient=is_patient)
-        self._parent = None if parent is None else self._links[parent]
-        self.children = [self._links[child] for child in children]
-        self.awaited = children[0] if parent is None and children else parent or 0
+        self._parent = next((link for peer, link in joined.items() if peer < rank), None)
+        self.children = [joined[child] for child in children_of(rank, size)]
+        self.awaited = min(joined, default=0)
         """The rank that this one is waiting for, or last did."""
-        self.offer(any(isinstance(link, StoreLink) for link in self._links.values()))
-        if self.verdict():
-            self._store = store  # rank 0 may be its server, which must outlast the messages in it
+
+    @classmethod
+    def join(cls, store: Any, secrets: Secrets, rank: int, size: int, *, is_patient: bool = False) -> "Tree":
+        parent, children = rank & (rank - 1) if rank else None, children_of(rank, size)
+        tree = cls(rank, size, join(store, secrets, rank, parent, children, is_patient=is_patient))
+        tree.offer(any(isinstance(link, StoreLink) for link in tree._links.values()))
+        if tree.verdict():
+            tree._store = store  # rank 0 may be its server, which must outlast the messages in it
+        return tree
 
     def offer(self, value: bool, timeout_s: float | None = None) -> None:
         """The first half of an `any` over all ranks. Only a rank with children waits in it."""

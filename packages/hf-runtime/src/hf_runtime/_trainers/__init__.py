@@ -1,8 +1,10 @@
 """One line for users of the `transformers` Trainer, Lightning and Accelerate."""
 
+import importlib
 from typing import Any
 
 from hf_runtime._errors import as_integer
+from hf_runtime._trainers import releases
 
 
 def attach(trainer: Any, *, snapshot_every: int | None = None, exact: bool = True) -> str | None:
@@ -16,29 +18,21 @@ def attach(trainer: Any, *, snapshot_every: int | None = None, exact: bool = Tru
     returns, it then resumes from its last snapshot, unless the checkpoint is newer.
 
     A new job whose resume would skip or repeat samples, or lose state, gets a `ValueError`. `exact=False`
-    accepts that loss, with a warning.
+    accepts that loss, with a warning. A release that `attach` cannot work with is always refused.
     """
     if snapshot_every is not None and as_integer(snapshot_every, "`snapshot_every`") < 1:
         raise ValueError(f"`snapshot_every` must be a number of steps from 1 up, not {snapshot_every}.")
-    kinds = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(trainer).__mro__}
-    if ("transformers", "Trainer") in kinds:
-        from hf_runtime._trainers.transformers import callback
+    ours, package = releases.find(trainer)
+    from hf_runtime._trainers.base import StepBoundary
+    from hf_runtime._trainers.resume import Resume
+    from hf_runtime._trainers.snapshots import SnapshotStore
 
-        return callback.attach(trainer, snapshot_every, exact)
-    if ("accelerate", "Accelerator") in kinds:
-        from hf_runtime._trainers.accelerate import loop
-
-        if snapshot_every is not None:
-            raise ValueError(
-                "`snapshot_every` is for the Trainers of transformers and Lightning. In a loop of your own, "
-                "call `Checkpointer.snapshot`."
-            )
-        return loop.attach(trainer, exact)
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if (package.partition(".")[0], "Trainer") in kinds:
-            from hf_runtime._trainers.lightning import callback
-
-            return callback.attach(trainer, package, snapshot_every, exact)
-    raise TypeError(
-        f"Pass a Trainer of transformers or Lightning, or an Accelerator, not a {type(trainer).__name__}."
-    )
+    adapter = importlib.import_module(f"{ours}.adapter").TrainerAdapter(trainer, package)
+    if snapshot_every and (reason := adapter.why_no_snapshots()):
+        raise ValueError(f"`snapshot_every` {reason}.")
+    resume = Resume(search := adapter.checkpoints(), exact=exact)
+    snapshots = SnapshotStore(search.root.absolute(), snapshot_every) if snapshot_every else None
+    if not snapshots:
+        resume.without_snapshot(takes_snapshots=False)
+    adapter.install(StepBoundary(adapter, resume, snapshots))
+    return resume.offered

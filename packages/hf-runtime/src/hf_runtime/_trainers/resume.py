@@ -32,14 +32,12 @@ class Saved:
 
 
 class Search(NamedTuple):
+    root: Path
+    is_first_rank: bool
     found: list[Saved]
     """The preferred one first."""
     had_whole: bool
     """Whether more than a first save was finished."""
-
-
-def not_finite(name: str | None) -> str | None:
-    return name and f"its parameter {name} is not finite"
 
 
 def is_same(first: Any, second: Any) -> bool:
@@ -50,11 +48,11 @@ def is_same(first: Any, second: Any) -> bool:
 class Resume:
     """What one call of `attach` offers, and what the trainer then makes of it."""
 
-    def __init__(self, root: Any, search: Search, *, exact: bool, is_first_rank: bool) -> None:
-        self.exact, self.is_first_rank = exact, is_first_rank
+    def __init__(self, search: Search, *, exact: bool) -> None:
+        self.exact, self.is_first_rank = exact, search.is_first_rank
         self.offered: str | None = None
         self.offered_step = 0
-        self._root = Path(root).absolute()
+        self._root = search.root.absolute()
         self._dead_end: str | None = None
         self._earlier_run: Callable[[], Search] | None = None
         self._choose(search)
@@ -84,17 +82,19 @@ class Resume:
         if self.is_first_rank:
             reporting.announce(f"Restored step {step} from disk, {path}.")
 
+    def on_other_ranks(self, path: Any, then: int, now: int) -> None:
+        self.warn(
+            "%s was saved by %d rank(s), and this run has %d. Random draws will differ.", path, then, now
+        )
+
     def drops_snapshot(self, step: int) -> None:
         self.warn(
             "Passing over the snapshot of step %d: the trainer was not given what `attach` returned.", step
         )
 
     def diverged(self, path: Any, name: str) -> None:
-        _log.warning(
-            "%s is saved, but %s is not finite. A restart will pass over it, and the last finite step is kept.",
-            path,
-            name,
-        )
+        outcome = "A restart will pass over it, and the last finite step is kept"
+        _log.warning("%s is saved, but %s is not finite. %s.", path, name, outcome)
 
     def trains_on(self, path: Any, step: int, search: Callable[[], Search]) -> None:
         """The job goes on from `path`, which is None at step 0. Checkpoints that lie ahead of it are left."""
@@ -131,12 +131,8 @@ class Resume:
         if path:
             names.pop(self._name(path), None)
         for each in left:
-            self.warn(
-                "%s (step %s) counts as rolled back, since the job went on from %s.",
-                each.path,
-                each.step,
-                path or "step 0",
-            )
+            since = f"since the job went on from {path or 'step 0'}"
+            self.warn("%s (step %s) counts as rolled back, %s.", each.path, each.step, since)
         if names != known:
             write_document(self._root / _ROLLBACKS, {"rolled_back": names, "base": base}, _VERSION)
 

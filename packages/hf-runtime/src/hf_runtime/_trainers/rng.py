@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from hf_runtime._checkpoint.state import randomness
+from hf_runtime._checkpoint.state.parts.base import Generator
 
 _log = logging.getLogger("hf_runtime")
 _PARTS = ("generator", "sampler", "batch_sampler", "_sampler", "dataset")
@@ -19,7 +20,9 @@ def capture(loaders: Sequence[Any] = ()) -> dict[str, Any]:
     parts = list(_parts(loaders))
     return {
         "global": randomness.capture(),
-        "generators": {name: _state_of(part) for name, part in parts if isinstance(part, _GENERATORS)},
+        "generators": {
+            name: Generator.state_of(part) for name, part in parts if isinstance(part, _GENERATORS)
+        },
         "running": [index for index, loader in enumerate(loaders) if workers_run(loader)],
         "epochs": {name: part.epoch for name, part in parts if type(getattr(part, "epoch", None)) is int},
         # Accelerate's seedable sampler takes this from the process, which need not be seeded.
@@ -40,7 +43,7 @@ def restore_loaders(state: dict[str, Any], loaders: Sequence[Any]) -> None:
     """Leaves the global generators, of which each rank needs its own."""
     for name, part in _parts(loaders):
         if name in state["generators"]:
-            _set_state(part, state["generators"][name])
+            Generator.put(part, state["generators"][name])
         if name in state.get("seeds", {}):
             part.initial_seed = state["seeds"][name]
         if (epoch := state.get("epochs", {}).get(name)) not in (None, getattr(part, "epoch", None)):
@@ -94,21 +97,6 @@ def _persists(loader: Any) -> bool:
 
 def _is_seedable(part: Any) -> bool:
     return type(part).__name__ == "SeedableRandomSampler"
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, numpy.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, numpy.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, torch.Generator | numpy.random.RandomState):
-        generator.set_state(state)
 
 
 def _parts(loaders: Sequence[Any]) -> Iterator[tuple[str, Any]]:

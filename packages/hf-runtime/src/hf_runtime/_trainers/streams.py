@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from hf_runtime._checkpoint.state.parts.base import Stateful
 from hf_runtime._trainers import order
 from hf_runtime._trainers.resume import Resume
 
+has_state = Stateful.handles
 _FEW = 10_000  # a longer list holds samples, not other streams
-
-
-def has_state(part: Any) -> bool:
-    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
 
 
 def state_suffices(loader: Any, resume: Resume) -> bool:

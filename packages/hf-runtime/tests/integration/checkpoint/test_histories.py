@@ -18,13 +18,15 @@ class Job(Checkpointer):
     """As if each were a process of its own."""
 
     def __init__(self, folder, **options):
-        from hf_runtime._checkpoint.memory.rank.writer import Snapshots
+        from hf_runtime._checkpoint.memory.rank.writer import SnapshotWriter
+        from hf_runtime._checkpoint.tiered import TieredStore
+
+        class Apart(TieredStore):
+            writer = None
 
         super().__init__(folder, **options)
-        self._own = Snapshots(folder)
-
-    def _memory(self):
-        return self._own
+        self._store = Apart(self._storage, self._retention)
+        self._store.writer = SnapshotWriter(self._storage)
 
     def saves(self, owner, *steps):
         for step in steps:

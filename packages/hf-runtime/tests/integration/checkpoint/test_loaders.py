@@ -133,6 +133,19 @@ def test_a_cycle_goes_round_the_whole_epoch_through_any_number_of_resumes(tmp_pa
     assert [each.tolist() for each in state["loader"]] == expected[2:3]  # without a cycle, the epoch ends
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_loop_that_begins_again_with_epochs_that_are_done_is_named(tmp_path, caplog, first):
+    def train(first):
+        Checkpointer(tmp_path).restore(state := {"loader": Plain(SAMPLES, 8)})
+        for epoch in range(first, 2):
+            for _ in state["loader"]:
+                Checkpointer(tmp_path).save(epoch, state)
+
+    train(0)
+    train(first)
+    assert ("(train: for epoch) begins again" in caplog.text) == (first == 0)
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         worker = torch.utils.data.get_worker_info()

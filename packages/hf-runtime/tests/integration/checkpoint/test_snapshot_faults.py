@@ -53,11 +53,11 @@ def test_changed_bytes_a_killed_keeper_and_stray_connections(job, tmp_path, hf_s
 def test_a_background_save_refuses_a_snapshot_that_changed_under_it(tmp_path):
     code = f"""
         import torch
-        from hf_runtime._checkpoint.memory.rank.pinned import Loan
-        def seal_and_flip(loan, seal=Loan.seal):
-            seal(loan)
-            loan._keeper.arena.view(*loan._record.extents[0])[0] ^= 1
-        Loan.seal = seal_and_flip
+        from hf_runtime._checkpoint.memory.rank.client import Client
+        def seal_and_flip(keeper, *which, sealed=Client.sealed):
+            keeper.arena.view(*(record := sealed(keeper, *which)).extents[0])[0] ^= 1
+            return record
+        Client.sealed = seal_and_flip
         checkpointer = Checkpointer({str(tmp_path)!r})
         checkpointer.snapshot(1, state := {{"x": torch.ones(9)}})
         checkpointer.save(2, state, background=True)
@@ -144,8 +144,8 @@ def replicated(step):
     train(step)
     deadline = time.monotonic() + 2
     while time.monotonic() < deadline:
-        held = keeper().call("hold_all", "test").held
-        keeper().call("release", "test")
+        held = keeper().calls.hold_all("test").held
+        keeper().calls.release("test")
         if found := any(mark.step == step and len(each) == 2 for mark, each in held.items()):
             break
         time.sleep(0.02)
@@ -158,7 +158,7 @@ def until_replicated(step):
     return step
 
 def cut():
-    for thread in hf_runtime._checkpoint.memory.rank.writer.of(checkpointer.directory)._threads:
+    for thread in checkpointer._store.writer._threads:
         for link in thread._links[:1]:
             link._socket.shutdown(socket.SHUT_RDWR)
 """
@@ -195,6 +195,25 @@ die()
     assert resumes(said) == [0, int(re.search(r"last (\d+)", said)[1])]
     assert "A replica of rank 1 is not kept" in said
     assert "that of rank 0 has changed in memory" in said
+
+
+def test_where_nodes_cannot_reach_each_other_the_job_is_told_and_resumes_without_replicas(job, hf_spawn):
+    script = job("""
+        import socket
+        def blocked(*_):
+            raise TimeoutError("a firewall")
+        socket.create_connection = blocked
+        if not resume():
+            train(1)
+            checkpointer._store.writer._threads[0]._thread.join()
+            train(2, 3); die()
+    """)
+    said = on_two_nodes("--max-restarts", 1, *script)
+    assert resumes(said) == [0, 3]
+    assert (
+        "Snapshots are not replicated, so the loss of a node will lose them. Rank 0 cannot reach rank 1"
+        in said
+    )
 
 
 CAMPAIGN = """

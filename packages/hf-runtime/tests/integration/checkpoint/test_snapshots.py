@@ -273,7 +273,7 @@ def replicated_job(rank, folder):
     newest, saved = {}, {}
     assert (checkpointer.restore(newest), checkpointer.restore(saved, step=6)) == (7, 6)
     values = newest["x"][-1].item(), saved["x"].unique().tolist()
-    return held, oct(shared_file().st_mode), checkpointer._buffers, values
+    return held, oct(shared_file().st_mode), checkpointer._store._buffers, values
 
 
 def test_replicas_are_held_once_and_a_background_save_reads_the_same_memory(tmp_path):

@@ -11,9 +11,12 @@ from hf_runtime._checkpoint.memory.protocol import (
     Inventory,
     Sharing,
     SnapshotId,
-    whole_ids,
 )
-from hf_runtime._checkpoint.memory.server.index import Session, SnapshotIndex
+from hf_runtime._checkpoint.memory.recovery import whole_ids
+from hf_runtime._checkpoint.memory.server.index import SnapshotIndex
+from hf_runtime._checkpoint.memory.server.session import Session
+from hf_runtime._checkpoint.storage import open_storage
+from hf_runtime._checkpoint.storage.retention import Retention
 
 RANKS, CHUNKS, SIZE = 3, 4, 4096
 
@@ -25,27 +28,27 @@ def content(rank, step, number):
 
 def snapshot(session, memory, rank, snapshot_id):
     """Yields wherever the rank may be killed."""
-    session.begin(rank, snapshot_id, {SIZE})
+    session.begin((rank, snapshot_id), {SIZE})
     written = []
     for number in range(CHUNKS):
         yield
         wanted = [(number, value := content(rank, snapshot_id.step, number), SIZE)]
-        ((action, offset),) = session.claim(rank, snapshot_id, written, wanted, Sharing.NOW_OR_NEVER)
+        ((action, offset),) = session.claim((rank, snapshot_id), written, wanted, Sharing.NOW_OR_NEVER)
         written = []
         if action is Action.WRITE:
             memory[offset] = "torn"
             yield
             memory[offset], written = value, [number]
-    session.commit(rank, snapshot_id, written, RANKS, b"")
+    session.commit((rank, snapshot_id), written, RANKS, b"", [])
 
 
 @pytest.snapshot_id.parametrize("seed", range(20))
 def test_a_kill_at_any_moment_leaves_the_last_step_that_all_ranks_took(tmp_path, seed):
-    dice, index, memory, base = random.Random(seed), SnapshotIndex(tmp_path, "node"), {}, None
+    dice, index, memory, base = random.Random(seed), SnapshotIndex(open_storage(tmp_path), "node"), {}, None
     for number in range(1, 9):
-        sessions = [Session(index) for _ in range(RANKS)]
+        sessions = [Session(index, lambda: True) for _ in range(RANKS)]
         for rank, session in enumerate(sessions):
-            session.join(rank, Generation(number, RANKS, base), False)
+            session.join(rank, Generation(number, RANKS, base), None)
         done, under_way = [base.step if base else 0] * RANKS, {}
         for _ in range(dice.randrange(120)):
             rank = dice.choice([rank for rank in range(RANKS) if done[rank] == min(done)])
@@ -58,7 +61,7 @@ def test_a_kill_at_any_moment_leaves_the_last_step_that_all_ranks_took(tmp_path,
         base = next((snapshot_id for snapshot_id, _ in whole_ids([index.inventory()])), None)
         assert (base.step if base else 0) == min(done)
         for rank in range(RANKS) if base else ():
-            found = [memory[offset] for offset, _ in index.record(rank, base).extents]
+            found = [memory[offset] for offset, _ in index.snapshots[rank, base].record((rank, base)).extents]
             assert found == [content(rank, base.step, chunk) for chunk in range(CHUNKS)]
         assert len(memory) <= 2 * RANKS * CHUNKS
     os.close(index.pool.descriptor)
@@ -67,10 +70,13 @@ def test_a_kill_at_any_moment_leaves_the_last_step_that_all_ranks_took(tmp_path,
 @pytest.snapshot_id.parametrize("nodes", [1, 3])
 @pytest.snapshot_id.parametrize("seed", range(10))
 def test_ranks_that_run_steps_apart_keep_the_last_step_that_all_took(tmp_path, seed, nodes):
-    dice, indexes = random.Random(seed), [SnapshotIndex(tmp_path, str(node)) for node in range(nodes)]
-    sessions, done = [Session(indexes[rank % nodes]) for rank in range(RANKS)], [0] * RANKS
+    dice, indexes = (
+        random.Random(seed),
+        [SnapshotIndex(open_storage(tmp_path), str(node)) for node in range(nodes)],
+    )
+    sessions, done = [Session(indexes[rank % nodes], lambda: True) for rank in range(RANKS)], [0] * RANKS
     for rank, session in enumerate(sessions):
-        session.join(rank, Generation(1, RANKS), False)
+        session.join(rank, Generation(1, RANKS), None)
     for _ in range(200):
         rank = dice.choice([rank for rank in range(RANKS) if done[rank] < min(done) + 1 + seed % 5])
         done[rank] += 1
@@ -85,10 +91,10 @@ def test_ranks_that_run_steps_apart_keep_the_last_step_that_all_took(tmp_path, s
 
 
 def test_a_rank_far_ahead_holds_a_bounded_number_and_a_common_step_still_advances(tmp_path):
-    index = SnapshotIndex(tmp_path, "node")
-    sessions = [Session(index) for _ in range(RANKS)]
+    index = SnapshotIndex(open_storage(tmp_path), "node")
+    sessions = [Session(index, lambda: True) for _ in range(RANKS)]
     for rank, session in enumerate(sessions):
-        session.join(rank, Generation(1, RANKS), False)
+        session.join(rank, Generation(1, RANKS), None)
     for step in range(1, 200):
         for rank, session in enumerate(sessions):
             if (own := step - 30 * (rank > 0)) > 0:
@@ -99,13 +105,13 @@ def test_a_rank_far_ahead_holds_a_bounded_number_and_a_common_step_still_advance
 
 
 def test_a_lone_process_cannot_take_over_from_a_writer_until_that_has_gone(tmp_path):
-    index, is_running = SnapshotIndex(tmp_path, "node"), True
-    first, second = Session(index, lambda: is_running), Session(index)
-    assert first.join(0, Generation(1, 1), False, True)
-    assert not second.join(0, Generation(2, 1), False, True)
+    index, is_running = SnapshotIndex(open_storage(tmp_path), "node"), True
+    first, second = Session(index, lambda: is_running), Session(index, lambda: True)
+    assert first.join(0, Generation(1, 1), Retention())
+    assert not second.join(0, Generation(2, 1), Retention())
     assert index.generation == Generation(1, 1)
     is_running = False
-    assert second.join(0, Generation(2, 1), False, True)
+    assert second.join(0, Generation(2, 1), Retention())
     os.close(index.pool.descriptor)
 
 

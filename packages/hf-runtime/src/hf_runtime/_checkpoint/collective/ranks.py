@@ -36,7 +36,7 @@ class Ranks:
         world = World()
         store = private_store(dist.group.WORLD, "checkpoint") if world.size > 1 else None
         try:
-            ranks = cls(tree := Tree(store, Secrets(directory), world.rank, world.size))
+            ranks = cls(tree := Tree.join(store, Secrets(directory), world.rank, world.size))
         except ClusterError as error:
             raise CheckpointError(str(error)) from None
         weakref.finalize(ranks, tree.close)

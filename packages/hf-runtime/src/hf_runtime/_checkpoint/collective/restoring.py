@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, MutableMapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from hf_runtime._checkpoint import tensors
@@ -48,15 +47,15 @@ def mergeable(outline: Any) -> Any:
 
 
 class Restore:
-    """What a restore from memory and one from a folder have in common."""
+    """What a restore from memory and one from a store have in common. Call `plan`, and then `load`."""
 
     _state: State
     _source: Source
     _reader: Any
     _chosen: dict[str, Any]
 
-    def __init__(self, ranks: Ranks, state: MutableMapping[str, Any]) -> None:
-        self._ranks, self._live = ranks, state
+    def __init__(self, ranks: Ranks, state: MutableMapping[str, Any], *, partial: bool) -> None:
+        self._ranks, self._live, self._partial = ranks, state, partial
         self._reads: list[Any] = []
         self._first_reads: list[Any] = []
         self._made: dict[tree.Path, Any] = {}
@@ -102,15 +101,13 @@ class Restore:
 
 
 class FromMemory(Restore):
-    def __init__(
-        self, ranks: Ranks, snapshot: Any, state: MutableMapping[str, Any], *, partial: bool
-    ) -> None:
+    def plan(self, snapshot: Any) -> None:
         """Raises unless each rank finds all that it needs, split as it needs it, in its own snapshot."""
-        super().__init__(ranks, state)
+        ranks = self._ranks
 
         def begin() -> None:
-            self._state, self._reader = State(state).read(), snapshot
-            self._source = Source(snapshot.rank_file(), ranks.size, ranks.size, partial)
+            self._state, self._reader = State(self._live).read(), snapshot
+            self._source = Source(snapshot.rank_file(), ranks.size, ranks.size, self._partial)
             self._chosen = self._state.choose(self._source)
 
         def prepare() -> None:
@@ -122,21 +119,14 @@ class FromMemory(Restore):
         ranks.gather_apply(prepare)
 
 
-class FromFolder(Restore):
-    def __init__(
-        self, ranks: Ranks, folder: Path, saved_ranks: int, state: MutableMapping[str, Any], *, partial: bool
-    ) -> None:
-        super().__init__(ranks, state)
-        self._folder = folder
-        self.not_finite: str | None = None
-        """Found only in version 1. Later manifests say it."""
+class FromStorage(Restore):
+    def plan(self, entry: Entry, saved_ranks: int) -> str | None:
+        """For version 1, whose manifest does not say, it returns a parameter that is not finite."""
+        ranks, self._entry = self._ranks, entry
 
         def begin() -> bool:
-            self._state = State(state).read()
-            self._source = Source(
-                outlines.read(folder, ranks.rank % saved_ranks), saved_ranks, ranks.size, partial
-            )
-            self._reader = Reader(folder)
+            self._state, file = State(self._live).read(), outlines.read(entry, ranks.rank % saved_ranks)
+            self._source, self._reader = Source(file, saved_ranks, ranks.size, self._partial), Reader(entry)
             try:
                 self._chosen = self._state.choose(self._source)
             except NeedsAllRanksError:
@@ -147,13 +137,14 @@ class FromFolder(Restore):
             self._source.all_ranks = ranks.gather_apply(self._merge_share, self._merge)
             ranks.gather_apply(self._choose_again, self._check_claims)
         ranks.gather_apply(self._prepare)
-        if self._source.is_version_1:
-            self.not_finite = ranks.gather_apply(self._not_finite, first)
-            ranks.gather_apply(self._meshes, self._warn_of_losses)
+        if not self._source.is_version_1:
+            return None
+        ranks.gather_apply(self._meshes, self._warn_of_losses)
+        return first([ranks.gather_apply(self._not_finite, first)])
 
     def _merge_share(self) -> tuple[bytes, list[list[Stored]]]:
         numbers = range(self._ranks.rank, self._source.saved_ranks, self._ranks.size)
-        share = [outlines.read(self._folder, number).outline for number in numbers]
+        share = [outlines.read(self._entry, number).outline for number in numbers]
         stored = list(map(outlines.stored_in, share)) if self._source.is_version_1 else []
         return outlines.dumps(outlines.merge(map(mergeable, share)) if share else {}), stored
 

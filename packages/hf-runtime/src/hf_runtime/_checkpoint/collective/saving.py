@@ -1,8 +1,8 @@
 """One save. Every process takes each step. A process writes its own rank's state, or snapshots of several."""
 
+import shutil
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from hf_runtime._checkpoint import tensors
@@ -13,15 +13,16 @@ from hf_runtime._checkpoint.state.capture import Capture
 from hf_runtime._checkpoint.storage import checksums, tensor_files
 from hf_runtime._checkpoint.storage.base import Entry, Storage
 from hf_runtime._checkpoint.storage.history import Point
-from hf_runtime._checkpoint.storage.manifest import rank_file
+from hf_runtime._checkpoint.storage.manifest import rank_file, write_manifest
 from hf_runtime._errors import CheckpointError
 
 _Findings = tuple[list[replicas.Offer], str | None, int]
 
 
 class Save:
-    def __init__(self, ranks: Ranks, captures: Mapping[int, Capture]) -> None:
-        self._ranks, self._captures = ranks, captures
+    def __init__(self, ranks: Ranks, captures: Mapping[int, Capture], *, is_aside: bool = False) -> None:
+        """One that `is_aside` takes no lock, and is never listed."""
+        self._ranks, self._captures, self._is_aside = ranks, captures, is_aside
         self._by_digest: dict[bytes, Any] = {}
 
     def plan(self) -> None:
@@ -59,48 +60,55 @@ class Save:
         return offers, not_finite, len(capture.pickled)
 
     def store(
-        self, storage: Storage, point: Point, began_at: float, check: Callable[[], None] = lambda: None
+        self, storage: Storage, point: Point, began_at: float, check: Callable[[], None] | None
     ) -> Entry:
         """Call after `plan`. Once all is written, `check` may still refuse what it was written from."""
         ranks, scratch = self._ranks, None
+
+        def begin() -> Entry:
+            if self._is_aside:
+                return storage.aside(point.step)
+            storage.lock()
+            storage.clear_leftovers()
+            return storage.begin(point.step)
+
+        def commit() -> Entry:
+            write_manifest(entry, point, sealed, time.time() - began_at, self.not_finite)
+            return entry if self._is_aside else storage.commit(entry)
+
         try:
-            scratch = folder = ranks.on_rank_0(storage.begin)
-            sealed = self._write(folder)
-            ranks.gather_apply(check)
-            return ranks.on_rank_0(
-                lambda: storage.commit(folder, point, sealed, time.time() - began_at, self.not_finite)
-            )
+            scratch = entry = ranks.on_rank_0(begin)
+            sealed = self._write(entry)
+            ranks.gather_apply(lambda: check and check())
+            return ranks.on_rank_0(commit)
         except CheckpointError as error:
-            ranks.on_rank_0(lambda: storage.discard(scratch) if scratch else None)
+            ranks.on_rank_0(lambda: storage.delete(scratch.name) if scratch else None)
             if not isinstance(error, DiskFullError):
                 raise
+            folder = next(each for each in (storage.folder, *storage.folder.parents) if each.exists())
             raise DiskFullError(
                 f"{error}. It needs about {self.size_bytes:,} bytes, and the disk has "
-                f"{ranks.on_rank_0(storage.free_bytes):,} bytes free. "
+                f"{ranks.on_rank_0(lambda: shutil.disk_usage(folder).free):,} bytes free. "
                 "Make room, raise the quota or lower `keep`: old steps go only once a new one is whole"
             ) from error
 
-    def _write(self, scratch: Path) -> checksums.Checksums:
+    def _write(self, entry: Entry) -> checksums.Checksums:
         """Returns the checksums on rank 0."""
         sealed = {}
 
         def write_share(rank: int, share: replicas.Share) -> tuple[dict[bytes, Any], checksums.Checksums]:
-            if not scratch.is_dir():
-                raise CheckpointError(
-                    f"{scratch.parent} is not shared by all nodes. Choose a shared file system"
-                )
-            with checksums.SealingFile(scratch / rank_file(rank)) as file:
-                file.write(outlines.encode(self._captures[rank].pickled, share.keys))
             mine = {digest: tensor for digest, tensor in self._by_digest.items() if digest in share.writes}
-            places, files = tensor_files.write(scratch, rank, mine)
-            return places, {rank_file(rank): file.checksum, **files}
+            places, files = tensor_files.write(entry, rank, mine)
+            with checksums.sealing(entry, rank_file(rank), files) as file:
+                file.write(outlines.encode(self._captures[rank].pickled, share.keys))
+            return places, files
 
         def write_index(by_process: list[list[tuple[dict[bytes, Any], checksums.Checksums]]]) -> None:
             everywhere = {}
             for places, files in (each for shares in by_process for each in shares):
                 everywhere.update(places)
                 sealed.update(files)
-            tensor_files.write_index(scratch, self._wholes, everywhere)
+            sealed.update(tensor_files.write_index(entry, self._wholes, everywhere))
 
         self._ranks.gather_apply(lambda: [write_share(*each) for each in self._shares.items()], write_index)
         return sealed

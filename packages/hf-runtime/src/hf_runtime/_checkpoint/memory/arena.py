@@ -11,8 +11,7 @@ from collections import Counter
 import torch
 import xxhash
 
-from hf_runtime._checkpoint.memory.protocol import Record
-from hf_runtime._checkpoint.memory.server.pool import WINDOW_BYTES, in_pages
+from hf_runtime._checkpoint.memory.protocol import WINDOW_BYTES, Record, in_pages
 from hf_runtime._errors import CheckpointError
 
 _log = logging.getLogger("hf_runtime")

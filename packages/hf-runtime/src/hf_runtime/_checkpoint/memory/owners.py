@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from hf_runtime import _environment
+from hf_runtime import _launcher
 
 _TORCHRUN = re.compile(r"(.*/)?torchrun|torch\.distributed\.(run|launch)")
 
@@ -18,13 +18,13 @@ class Owner(NamedTuple):
     kind: str
     """Either "hf-spawn", "torchrun", or "ranks" where no launcher is known."""
     detail: str
-    """The launcher's socket, its process id, or the run's number."""
+    """The launcher's socket, its process id, or the generation's number."""
     address: str
 
 
 def find(generation: int | None) -> Owner | None:
-    """Without a launcher there is no keeper until there is a run."""
-    if name := _environment.text("HF_SPAWN_KEEPER_SOCKET"):
+    """Without a launcher there is no keeper until there is a generation."""
+    if name := _launcher.keeper_socket():
         return _owner("hf-spawn", name)
     with contextlib.suppress(psutil.Error):
         for process in (psutil.Process(), *psutil.Process().parents()):

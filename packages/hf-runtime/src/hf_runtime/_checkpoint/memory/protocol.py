@@ -1,13 +1,29 @@
 """What ranks and their keeper say to each other."""
 
 import enum
-from typing import NamedTuple
+import mmap
+import signal
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
 
 from hf_runtime._checkpoint.storage.history import History
+from hf_runtime._checkpoint.storage.retention import Retention
+
+KEEPER_MODULE = "hf_runtime._checkpoint.memory.server.main"
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+"""Slurm sends these to every process of a job, and the keeper's work begins when the others have gone."""
+GREETING = b"hf-runtime rank\n"
+FOLDER = "/dev/shm"
+WINDOW_BYTES = 256 << 20
+"""Ranks map the keeper's file in windows, and no extent crosses from one into the next."""
+
+
+def in_pages(size_bytes: int) -> int:
+    return -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 class SnapshotId(NamedTuple):
-    """Names one snapshot on all ranks. Only snapshots with the same mark are ever put together."""
+    """Names one snapshot on all ranks. Only snapshots with the same id are ever put together."""
 
     generation: int
     """New with each restore, and higher than any before it."""
@@ -22,11 +38,16 @@ class Generation(NamedTuple):
     base: SnapshotId | None = None
     """The snapshot that it resumed from. All others from before it are void."""
     history: History = History("", {})
+    is_replicated: bool = False
 
     def owns(self, snapshot_id: SnapshotId) -> bool:
         return snapshot_id.generation == self.number or snapshot_id == self.base
 
 
+Key = tuple[int, SnapshotId]
+"""One rank's snapshot."""
+Wanted = list[tuple[int, Hashable, int]]
+"""For each chunk its number, its size, and between them what tells an equal one, or None."""
 Place = tuple[tuple[int, ...], tuple[int, ...], int, int]
 """Where one piece of a tensor lies in a snapshot: its shape, its dimensions from the slowest in memory to the
 quickest, and the range of its chunks. A plain tuple is several times quicker to pickle."""
@@ -44,12 +65,16 @@ class Record(NamedTuple):
     digests: list[bytes]
     """Of each chunk, and last of the layout, from just after they were written. Empty until all are taken."""
 
+    @property
+    def key(self) -> Key:
+        return self.rank, self.snapshot_id
+
 
 class Inventory(NamedTuple):
     node: str
     generation: Generation | None
     held: dict[SnapshotId, dict[int, int]]
-    """For each mark, the ranks whose snapshot is here, each with the size of its world."""
+    """For each id, the ranks whose snapshot is here, each with the size of its world."""
     superseded: set[SnapshotId]
     """Those whose step was saved afterwards."""
     is_folder_deleted: bool = False
@@ -74,45 +99,55 @@ class Action(enum.Enum):
     NOTHING = enum.auto()
 
 
-def latest_generation(inventories: list[Inventory]) -> Generation | None:
-    """None if all is void."""
-    if any(each.is_folder_deleted for each in inventories):
-        return None
-    return max(
-        (each.generation for each in inventories if each.generation),
-        key=lambda generation: generation.number,
-        default=None,
-    )
+class Purpose(enum.Enum):
+    """Why a rank holds snapshots."""
+
+    RESTORE = enum.auto()
+    SAVE = enum.auto()
+    REPLICA = enum.auto()
 
 
-def _by_id(inventories: list[Inventory]) -> dict[SnapshotId, dict[int, int]]:
-    found: dict[SnapshotId, dict[int, int]] = {}
-    if generation := latest_generation(inventories):
-        for inventory in inventories:
-            for snapshot_id in filter(generation.owns, inventory.held):
-                found.setdefault(snapshot_id, {}).update(inventory.held[snapshot_id])
-    return found
+class Keeper(Protocol):
+    """What a rank can ask. Its drafts and holds end with its connection."""
 
+    def join(self, rank: int, generation: Generation, retention: Retention | None) -> bool:
+        """A writer gives its `retention`. False for one on its own, which would void what others are taking."""
 
-def newest_part(inventories: list[Inventory]) -> tuple[int, int | None] | None:
-    """The last step of which any rank has a snapshot, and a rank that has none of it."""
-    if not (found := _by_id(inventories)):
-        return None
-    snapshot_id, ranks = max(found.items())
-    return snapshot_id.step, next((rank for rank in range(max(ranks.values())) if rank not in ranks), None)
+    def begin(self, key: Key, sizes: set[int] | None, is_tight: bool = False) -> tuple[int, list[int]]:
+        """A draft. Returns how many earlier snapshots of its rank stay, and the extents whose pages are freed.
 
+        Without the `sizes` of its chunks, as in a restore, nothing makes room for it.
+        """
 
-def whole_ids(inventories: list[Inventory]) -> list[tuple[SnapshotId, int]]:
-    """The snapshots that these nodes hold of every rank, newest first, each with its number of ranks."""
-    found = _by_id(inventories)
-    whole = [
-        (snapshot_id, len(ranks))
-        for snapshot_id, ranks in found.items()
-        if set(ranks.values()) == {len(ranks)}
-    ]
-    current: list[tuple[SnapshotId, int]] = []
-    for snapshot_id, ranks in sorted(whole, reverse=True):
-        # Once the steps have gone back, the higher ones from before that are void.
-        if not current or snapshot_id.step <= current[-1][0].step:
-            current.append((snapshot_id, ranks))
-    return current
+    def claim(
+        self, key: Key, written: list[int], wanted: Wanted, sharing: Sharing
+    ) -> list[tuple[Action, int]]:
+        """For each wanted chunk, what to do and at which offset."""
+
+    def commit(self, key: Key, written: list[int], ranks: int, layout: bytes, digests: list[bytes]) -> None:
+        """Only a snapshot from another node brings its `digests`."""
+
+    def abandon(self, key: Key) -> None: ...
+
+    def discard(self, key: Key) -> None:
+        """It has changed, so no other is to count on its chunks either."""
+
+    def hold(self, purpose: Purpose, rank: int, least: SnapshotId) -> Record | None:
+        """The first snapshot of `rank` from `least` on. Its chunks stay as they are until `release`."""
+
+    def hold_all(self, purpose: Purpose) -> Inventory: ...
+    def held(self, purpose: Purpose, key: Key) -> Record: ...
+    def release(self, purpose: Purpose) -> None: ...
+
+    def name_chunks(self, key: Key) -> None:
+        """Lets replicas with the same bytes use the chunks of one that is held to be replicated."""
+
+    def protect(self, last_replicated: SnapshotId | None, next_to_replicate: SnapshotId | None) -> None:
+        """Without a next one, replication is over."""
+
+    def lags(self, rank: int, slowest: SnapshotId | None) -> None: ...
+
+    def saved(self, step: int, retention: Retention | None) -> None:
+        """Without `retention`, a trainer has saved it in its own format."""
+
+    def exiting(self) -> None: ...

@@ -9,8 +9,7 @@ import torch
 
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.memory.arena import Arena
-from hf_runtime._checkpoint.memory.protocol import Place, Record
-from hf_runtime._checkpoint.memory.server.pool import WINDOW_BYTES
+from hf_runtime._checkpoint.memory.protocol import WINDOW_BYTES, Place, Record
 from hf_runtime._checkpoint.state import outlines
 from hf_runtime._checkpoint.state.capture import Capture, CapturedTensor
 from hf_runtime._checkpoint.tensors import Piece, Stored
@@ -70,7 +69,7 @@ class Snapshot:
 
     def __init__(self, arena: Arena, record: Record) -> None:
         """Check that `record` is intact first."""
-        self.record = record
+        self.arena, self.record = arena, record
         pickled, taken = pickle.loads(record.layout)
         self.capture = Capture(pickled, {}, [])
         for stored, leader, placed, is_parameter, is_trained in pickle.loads(taken):

@@ -9,14 +9,14 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.state import attributes, outlines, overlaps, tree
 from hf_runtime._checkpoint.state.parts import metrics
-from hf_runtime._checkpoint.state.parts.base import Part, Stateful, is_a, is_scaler
+from hf_runtime._checkpoint.state.parts.base import Part, Siblings, Stateful, is_a, is_scaler
 from hf_runtime._checkpoint.state.parts.loader import Loader
 from hf_runtime._checkpoint.state.parts.model import Model, Weights
 from hf_runtime._checkpoint.state.parts.optimizer import Optimizer
@@ -25,9 +25,6 @@ from hf_runtime._checkpoint.state.source import HELD, Source
 from hf_runtime._checkpoint.state.tree import Path, dotted
 from hf_runtime._checkpoint.tensors import Stored
 from hf_runtime._errors import CheckpointError
-
-if TYPE_CHECKING:
-    from hf_runtime._checkpoint.state.live import State
 
 _WEIGHTS = ".weights"
 
@@ -67,7 +64,7 @@ class TrainedWeights(Part):
     reads_in_place = False
     reads_to_host = True
 
-    def __init__(self, owner: Model | Optimizer, state: "State") -> None:
+    def __init__(self, owner: Model | Optimizer, state: Siblings) -> None:
         *prefix, name = owner.path if owner.path[0] == HELD else (HELD, dotted(owner.path), "")
         super().__init__(None, (*prefix, name + _WEIGHTS), state)
         self._owner = owner
@@ -93,7 +90,7 @@ class TrainedWeights(Part):
 
 
 class Coverage:
-    def __init__(self, state: "State") -> None:
+    def __init__(self, state: Siblings) -> None:
         self._state = state
         self._owners = list(state.parts.values())
         listed = {id(part.live) for part in self._owners}

@@ -8,14 +8,13 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from hf_runtime._checkpoint.state import tree
+from hf_runtime._checkpoint.storage.base import Entry
 from hf_runtime._checkpoint.storage.manifest import rank_file
-from hf_runtime._checkpoint.storage.retry import with_retries
 from hf_runtime._checkpoint.tensors import Sharding, Stored
 from hf_runtime._errors import CheckpointError
 
@@ -102,8 +101,8 @@ def dumps(value: Any, look: Callable[[Any], None] = lambda _: None) -> bytes:
     return buffer.getvalue()
 
 
-def read(folder: Path, rank: int) -> RankFile:
-    own = loads(with_retries((folder / rank_file(rank)).read_bytes))
+def read(entry: Entry, rank: int) -> RankFile:
+    own = loads(entry.read(rank_file(rank)))
     if "keys" not in own:
         return RankFile(own["outline"], own["random"], None)
     return decode(own["state"], own["keys"])

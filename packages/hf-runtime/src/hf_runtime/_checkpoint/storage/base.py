@@ -1,69 +1,126 @@
-"""What `Checkpointer` asks of a place that keeps checkpoints."""
+"""A place that keeps checkpoints, as files with names such as `step-00000100/manifest.json`."""
 
-from collections.abc import Collection
+import os
+import re
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Any
 
-from hf_runtime._checkpoint.storage.checksums import Checksums
-from hf_runtime._checkpoint.storage.history import Point
-from hf_runtime._errors import CheckpointError
+from hf_runtime._checkpoint.storage import lock
+from hf_runtime._checkpoint.storage.retry import with_retries
 
 MANIFEST_FILE = "manifest.json"
+SCRATCH = ".incomplete-"
 
 
 @dataclass(frozen=True, order=True)
 class Entry:
+    """One checkpoint's files."""
+
     step: int
     revision: int
     """Saving a step again adds a revision, because a folder cannot be replaced atomically."""
-    path: Path
+    name: str
+    storage: "Storage" = field(compare=False)
 
-    @property
-    def manifest(self) -> Path:
-        return self.path / MANIFEST_FILE
+    def __str__(self) -> str:
+        return f"{self.storage.location}/{self.name}"
+
+    def files(self) -> list[str]:
+        return with_retries(lambda: self.storage.names(self.name))
+
+    def open_read(self, file: str) -> IO[bytes]:
+        return self.storage.open_read(f"{self.name}/{file}")
+
+    def open_write(self, file: str) -> AbstractContextManager[IO[bytes]]:
+        return self.storage.open_write(f"{self.name}/{file}")
+
+    def read(self, file: str) -> bytes:
+        def read() -> bytes:
+            with self.open_read(file) as stream:
+                return stream.read()
+
+        return with_retries(read)
 
 
-class Storage(Protocol):
-    """One rank makes these calls for all. Every rank writes into the folder of `begin`, and reads an entry's `path`."""
+class Storage(ABC):
+    """Unless a subclass knows better, a checkpoint counts once its manifest, which is written last, is there."""
 
-    def lock(self) -> None:
-        """Keeps other jobs from writing for as long as this object lives. Raises `CheckpointError` if one does."""
+    def __init__(self, location: str, folder: Path) -> None:
+        """A subclass takes only `location`. All nodes share `folder`, for the lock and for small notes."""
+        self.location, self.folder = location, folder
+        self._lock: lock.Lock | None = None
 
-    def other_writer(self) -> str | None:
-        """Who else holds the lock."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.location,)
+
+    @abstractmethod
+    def open_read(self, name: str) -> IO[bytes]:
+        """It can seek. Raises `FileNotFoundError`."""
+
+    @abstractmethod
+    def open_write(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """The file is durable after the block. Ranks write theirs side by side."""
+
+    @abstractmethod
+    def names(self, prefix: str = "") -> list[str]:
+        """What lies directly below `prefix`, if anything."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """With all that lies below it."""
+
+    # One rank makes the rest of the calls for all.
 
     def entries(self) -> list[Entry]:
         """The committed checkpoints, newest first."""
+        found = map(re.compile(r"step-([0-9]+)(?:\.([0-9]+))?").fullmatch, with_retries(self.names))
+        listed = (Entry(int(each[1]), int(each[2] or 0), each[0], self) for each in found if each)
+        return sorted(filter(self._is_committed, listed), reverse=True)
 
-    def begin(self) -> Path:
-        """Takes the lock, and gives an empty folder that `entries` does not list."""
+    def _is_committed(self, entry: Entry) -> bool:
+        return MANIFEST_FILE in entry.files()
 
-    def commit(
-        self, scratch: Path, point: Point, sealed: Checksums, save_s: float, not_finite: str | None
-    ) -> Entry:
-        """Makes that folder a checkpoint, all at once, so that a kill leaves it either whole or unlisted."""
+    def begin(self, step: int) -> Entry:
+        """An empty one to write into, which `entries` does not list yet."""
+        self.delete((entry := self._next_entry(step)).name)
+        return entry
 
-    def aside(self) -> AbstractContextManager["Storage"]:
-        """A place beside this one that `entries` does not list, and that is gone after the block."""
+    def aside(self, step: int) -> Entry:
+        """Likewise, but it is never listed."""
+        return Entry(step, 0, SCRATCH + os.urandom(6).hex(), self)
 
-    def discard(self, scratch: Path) -> None: ...
+    def commit(self, written: Entry) -> Entry:
+        return written
 
-    def mark_rolled_back(self, entry: Entry) -> None: ...
+    def remove(self, entry: Entry) -> None:
+        """Hidden first: a kill in the middle must not leave half a checkpoint in view."""
+        self.delete(f"{entry.name}/{MANIFEST_FILE}")
+        self.delete(entry.name)
 
-    def prune(
-        self, saved: Entry, keep: int | None, keep_every: int | None, unsound: Collection[Path]
-    ) -> None:
-        """Keeps `keep` sound steps up to the one just saved. Later steps, and other histories, are left alone."""
+    def _next_entry(self, step: int) -> Entry:
+        revision = max((entry.revision + 1 for entry in self.entries() if entry.step == step), default=0)
+        return Entry(step, revision, f"step-{step:08d}" + (f".{revision}" if revision else ""), self)
 
-    def free_bytes(self) -> int: ...
+    def clear_leftovers(self) -> None:
+        """Of saves that were killed. Call it with the lock."""
+        committed = {entry.name for entry in self.entries()}
+        for name in set(self.names()) - committed:
+            if re.fullmatch(rf"{SCRATCH}.*|step-[0-9]+(\.[0-9]+)?", name):
+                self.delete(name)
 
+    def lock(self) -> None:
+        """Keeps other jobs from writing for as long as this object lives. Raises `CheckpointError` if one does."""
+        self._lock = lock.acquire(self.folder)
 
-def candidates(found: list[Entry], step: int | None, *, in_memory: Collection[int] = ()) -> list[Entry]:
-    """Those to try, in order. A step that is asked for must be there."""
-    chosen = [entry for entry in found if step in (None, entry.step)]
-    if step is not None and not chosen:
-        steps = sorted({*in_memory, *(entry.step for entry in found)})
-        raise CheckpointError(f"there is no step {step}; " + (f"it has {steps}" if steps else "it has none"))
-    return chosen
+    def unlock(self) -> None:
+        self._lock = None
+
+    def other_writer(self) -> str | None:
+        return lock.other_writer(self.folder)
+
+    def resolved(self) -> "Storage":
+        """Under the one location that all of its spellings share."""
+        return self

@@ -1,71 +1,51 @@
 """Each file's size and checksum: XXH3, or CRC-32 in version 1."""
 
+import contextlib
 import io
-import os
 import zlib
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
 
 import xxhash
 
-from hf_runtime._files import sync
+from hf_runtime._checkpoint.storage.base import Entry
 
 _CHUNK_BYTES = 1 << 20
 
-Checksum = dict[str, int | str]
-Checksums = dict[str, Checksum]
+Checksums = dict[str, dict[str, int | str]]
 
 
-class SealingFile(io.BufferedWriter):
-    """A new file that measures what is written to it, and is on disk once closed."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(io.FileIO(path, "w"))
-        self._hash, self._size = xxhash.xxh3_64(), 0
-
-    @property
-    def checksum(self) -> Checksum:
-        return {"bytes": self._size, "xxh3": self._hash.hexdigest()}
+class _Hashing(io.IOBase):
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self.hash, self.tell = stream, xxhash.xxh3_64(), stream.tell  # type: ignore[method-assign]
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
         for start in range(0, len(view), _CHUNK_BYTES):  # hashed while the write has it in the cache
-            chunk = view[start : start + _CHUNK_BYTES]
-            self._size += super().write(chunk)
-            self._hash.update(chunk)
+            self._stream.write(chunk := view[start : start + _CHUNK_BYTES])
+            self.hash.update(chunk)
         return len(view)
 
-    def close(self) -> None:
-        try:
-            if not self.closed:
-                self.flush()
-                os.fsync(self.fileno())
-        finally:
-            super().close()
+
+@contextlib.contextmanager
+def sealing(entry: Entry, file: str, sealed: Checksums) -> Iterator[Any]:
+    """A new file, whose checksum is added to `sealed`. That saves reading it back."""
+    with entry.open_write(file) as stream:
+        yield (hashing := _Hashing(stream))
+        sealed[file] = {"bytes": stream.tell(), "xxh3": hashing.hash.hexdigest()}
 
 
-def seal(path: Path) -> Checksum:
-    """Forces a file to disk, and measures it."""
-    sync(path)
-    return _measure(path, "xxh3")
-
-
-def verify(path: Path, expected: Mapping[str, Any], *, size_only: bool) -> None:
+def verify(entry: Entry, file: str, expected: Mapping[str, Any], *, size_only: bool) -> None:
     """Raises `OSError` or `ValueError` unless the file is as it was sealed."""
-    kind = "xxh3" if "xxh3" in expected else "crc32"
-    found = {"bytes": path.stat().st_size} if size_only else _measure(path, kind)
-    if any(expected.get(key) != value for key, value in found.items()):
-        raise ValueError(f"{path.name} has changed or been cut short since it was written")
-
-
-def _measure(path: Path, kind: str) -> Checksum:
-    size, crc, hashed = 0, 0, xxhash.xxh3_64()
-    with path.open("rb", buffering=0) as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            size += len(chunk)
+    kind, crc, hashed = "xxh3" if "xxh3" in expected else "crc32", 0, xxhash.xxh3_64()
+    with entry.open_read(file) as stream:
+        while not size_only and (chunk := stream.read(_CHUNK_BYTES)):
             if kind == "crc32":
                 crc = zlib.crc32(chunk, crc)
             else:
                 hashed.update(chunk)
-    return {"bytes": size, kind: crc if kind == "crc32" else hashed.hexdigest()}
+        is_whole = stream.seek(0, io.SEEK_END) == expected["bytes"]
+    if not is_whole or not (
+        size_only or expected.get(kind) == (hashed.hexdigest() if kind == "xxh3" else crc)
+    ):
+        raise ValueError(f"{file} has changed or been cut short since it was written")

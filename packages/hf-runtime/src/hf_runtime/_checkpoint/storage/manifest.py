@@ -1,19 +1,19 @@
 """One checkpoint's manifest: which files it has, and whether they are as they were sealed."""
 
-import os
+import json
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from hf_runtime._checkpoint.storage import checksums
 from hf_runtime._checkpoint.storage.base import MANIFEST_FILE, Entry
 from hf_runtime._checkpoint.storage.checksums import Checksums
 from hf_runtime._checkpoint.storage.history import History, Point, heads
 from hf_runtime._checkpoint.storage.retry import with_retries
-from hf_runtime._files import NewerFormatError, read_document, write_document
+from hf_runtime._files import NewerFormatError, parse_document
 
 _VERSION = 3
 ROLLED_BACK_FILE = "rolled-back"
@@ -31,6 +31,7 @@ class Manifest:
     """A parameter with a NaN or an infinity. Version 1 does not say."""
     rolled_back: bool
     point: Point
+    saved_at: float | None
 
     @property
     def ranks(self) -> int:
@@ -39,31 +40,31 @@ class Manifest:
     @property
     def objection(self) -> str | None:
         """Why a restore passes over this checkpoint, although it is whole."""
-        if self.not_finite:
-            return f"its parameter {self.not_finite} is not finite"
-        return "the job was rolled back to an earlier step" if self.rolled_back else None
+        rolled_back = "the job was rolled back to an earlier step" if self.rolled_back else None
+        return why_not_finite(self.not_finite) or rolled_back
+
+
+def why_not_finite(parameter: str | None) -> str | None:
+    return parameter and f"its parameter {parameter} is not finite"
 
 
 def rank_file(rank: int) -> str:
     return f"rank-{rank}.pickle"
 
 
-def is_checkpoint(folder: Path) -> bool:
-    return (folder / rank_file(0)).exists()
-
-
 def write_manifest(
-    folder: Path, point: Point, sealed: Checksums, save_s: float, not_finite: str | None
+    entry: Entry, point: Point, files: Checksums, save_s: float, not_finite: str | None
 ) -> None:
-    files = sealed | {name: checksums.seal(folder / name) for name in set(os.listdir(folder)) - set(sealed)}
-    document = {"step": point.step, "save_s": save_s, "not_finite": not_finite, "files": files}
-    write_document(folder / MANIFEST_FILE, document | point.history._asdict(), _VERSION)
+    times = {"save_s": save_s, "saved_at": time.time()}
+    document = {"version": _VERSION, "step": point.step, **times, "not_finite": not_finite, "files": files}
+    with entry.open_write(MANIFEST_FILE) as file:
+        file.write(json.dumps(document | point.history._asdict(), indent=1).encode() + b"\n")
 
 
 def read_manifest(entry: Entry) -> Manifest:
     with _damage():
-        document = with_retries(lambda: read_document(entry.manifest, _VERSION))
-        names = with_retries(lambda: os.listdir(entry.path))
+        document = parse_document(entry.read(MANIFEST_FILE), f"{entry}/{MANIFEST_FILE}", _VERSION)
+        names = entry.files()
     files, save_s = document.get("files"), document.get("save_s")
     job, continues = document.get("job", ""), document.get("continues", {})
     if not (
@@ -79,7 +80,9 @@ def read_manifest(entry: Entry) -> Manifest:
     if document.get("step") != entry.step:
         raise DamagedError(f"its manifest is for step {document.get('step')}")
     point = Point(History(job, continues), entry.step)
-    return Manifest(files, save_s, document.get("not_finite"), ROLLED_BACK_FILE in names, point)
+    return Manifest(
+        files, save_s, document.get("not_finite"), ROLLED_BACK_FILE in names, point, document.get("saved_at")
+    )
 
 
 def manifest_or_damage(entry: Entry) -> Manifest | str:
@@ -111,9 +114,7 @@ def verify_files(
     """Reads that share of the files, and raises `DamagedError` unless each is as it was sealed."""
     for name in sorted(manifest.files)[share]:
         with _damage():
-            with_retries(
-                partial(checksums.verify, entry.path / name, manifest.files[name], size_only=sizes_only)
-            )
+            with_retries(partial(checksums.verify, entry, name, manifest.files[name], size_only=sizes_only))
 
 
 @contextmanager

@@ -4,7 +4,6 @@ Its planners are left out: they take equal names for equal tensors, and leave un
 """
 
 import contextlib
-import io
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,22 +20,29 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.storage import checksums
+from hf_runtime._checkpoint.storage.base import Entry
 from hf_runtime._checkpoint.storage.retry import with_retries
 from hf_runtime._checkpoint.tensors import Piece, Stored, Whole
 from hf_runtime._errors import CheckpointError
 
 
-class _Hashing(FileSystem):
-    """Takes each file's checksum on the way out, which saves reading it back."""
+class _Files(FileSystem):
+    """Shows torch one checkpoint of any store as a folder. That is hidden until it is whole, so it renames nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
         self.sealed: checksums.Checksums = {}
 
-    @contextlib.contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[io.IOBase]:
-        with checksums.SealingFile(Path(path)) as file:
-            yield file
-        self.sealed[Path(path).name] = file.checksum
+    def create_stream(self, path: Any, mode: str) -> Any:
+        name = Path(path).name.removesuffix(".tmp")
+        return (
+            checksums.sealing(self._entry, name, self.sealed) if "w" in mode else self._entry.open_read(name)
+        )
+
+    def _nothing(self, *_: Any, **__: Any) -> Any:
+        return None
+
+    mkdir = exists = rename = _nothing
 
 
 @contextlib.contextmanager
@@ -55,12 +61,12 @@ def _without_torchs_checksums() -> Iterator[None]:
 
 
 def write(
-    folder: Path, rank: int, by_digest: Mapping[bytes, torch.Tensor]
+    entry: Entry, rank: int, by_digest: Mapping[bytes, torch.Tensor]
 ) -> tuple[dict[bytes, Any], checksums.Checksums]:
     """Returns where each piece lies, and the file's checksum."""
     # Copying ahead would synchronise this thread's device, which in a new thread is device 0.
-    writer = dcp.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
-    writer.fs = files = _Hashing()
+    writer = dcp.FileSystemWriter(entry.name, sync_files=False, per_thread_copy_ahead=0)
+    writer.fs = files = _Files(entry)
     items = []
     for digest, tensor in by_digest.items():
         chunk = md.ChunkStorageMetadata(torch.Size([0] * tensor.ndim), tensor.shape)
@@ -78,7 +84,9 @@ def write(
     return {bytes.fromhex(result.index.fqn): result for result in results}, files.sealed
 
 
-def write_index(folder: Path, wholes: Mapping[str, Whole], places: Mapping[bytes, Any]) -> None:
+def write_index(
+    entry: Entry, wholes: Mapping[str, Whole], places: Mapping[bytes, Any]
+) -> checksums.Checksums:
     described: dict[str, Any] = {}
     results = []
     for key, whole in wholes.items():
@@ -92,7 +100,10 @@ def write_index(folder: Path, wholes: Mapping[str, Whole], places: Mapping[bytes
                 WriteResult(md.MetadataIndex(key, chunk.offsets), place.size_in_bytes, place.storage_data)
             )
     index = md.Metadata(described, planner_data={key: (key,) for key in described})
-    dcp.FileSystemWriter(folder, sync_files=False).finish(index, [results])
+    writer = dcp.FileSystemWriter(entry.name, sync_files=False)
+    writer.fs = files = _Files(entry)
+    writer.finish(index, [results])
+    return files.sealed
 
 
 Read = tuple[md.MetadataIndex, tuple[int, ...], torch.Tensor]
@@ -102,8 +113,9 @@ Read = tuple[md.MetadataIndex, tuple[int, ...], torch.Tensor]
 class Reader:
     """Needs no process group."""
 
-    def __init__(self, folder: Path) -> None:
-        self._reader = dcp.FileSystemReader(folder)
+    def __init__(self, entry: Entry) -> None:
+        self._reader = dcp.FileSystemReader(entry.name)
+        self._reader.fs = _Files(entry)
         self._index = with_retries(self._reader.read_metadata)
         self._reader.set_up_storage_reader(self._index, False)
 

@@ -1,37 +1,37 @@
 """Which checkpoints a job has left behind by restoring an earlier step."""
 
-import contextlib
-from collections.abc import Iterable
+import enum
+from typing import NamedTuple
 
-from hf_runtime._checkpoint.storage.base import Entry, Storage
+from hf_runtime._checkpoint.storage.base import Entry
 
 
-class Rollback:
-    """A partial restore may be one, or only a look at old weights. The job's next step tells which."""
+class Course(enum.Enum):
+    STEADY = enum.auto()
+    IN_DOUBT = enum.auto()  # a partial restore may be a rollback, or only a look at old weights
+    WENT_BACK = enum.auto()  # the step after it has just shown that it was one
 
-    def __init__(self) -> None:
-        self._abandoned: list[Entry] = []
-        self._in_doubt: list[Entry] = []
-        self._highest = -1
-        """The highest step, on disk or in memory, at the time of that partial restore."""
 
-    def restored(self, step: int | None, entries: list[Entry], held: Iterable[int], *, partial: bool) -> None:
-        """`step` is the one that was asked for, and `held` are those of the snapshots."""
-        later = [entry for entry in entries if step is not None and entry.step > step]
-        if not partial:
-            self._abandoned, self._in_doubt, self._highest = later, [], -1
-        elif step is not None:
-            self._in_doubt = list({*self._in_doubt, *later})
-            self._highest = max([self._highest, *held, *(entry.step for entry in later)])
+class Rollback(NamedTuple):
+    course: Course = Course.STEADY
+    abandoned: frozenset[Entry] = frozenset()  # and yet to be marked so
+    in_doubt: frozenset[Entry] = frozenset()
+    highest: int = -1  # on disk or in memory, at the time of that partial restore
 
-    def reached(self, step: int) -> bool:
-        """Whether a save or snapshot of `step` shows that a partial restore was a rollback."""
-        if has_gone_back := step < self._highest:
-            self._abandoned += self._in_doubt
-        self._in_doubt, self._highest = [], -1
-        return has_gone_back
 
-    def mark(self, storage: Storage) -> None:
-        with contextlib.suppress(IndexError):  # a background save may be at it too
-            while True:
-                storage.mark_rolled_back(self._abandoned.pop())
+class Restored(NamedTuple):
+    later: frozenset[Entry]  # than the step that was asked for
+    highest: int
+    partial: bool
+
+
+def next_state(state: Rollback, event: Restored | int) -> Rollback:
+    """A number is the step of a save or a snapshot."""
+    if isinstance(event, Restored):
+        if not event.partial:
+            return Rollback(abandoned=event.later)
+        in_doubt, highest = state.in_doubt | event.later, max(state.highest, event.highest)
+        return Rollback(Course.IN_DOUBT, state.abandoned, in_doubt, highest)
+    if state.course is Course.IN_DOUBT and event < state.highest:
+        return Rollback(Course.WENT_BACK, state.abandoned | state.in_doubt)
+    return Rollback(abandoned=state.abandoned)

@@ -2,7 +2,9 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
+from hf_runtime._checkpoint.storage.manifest import why_not_finite
 from hf_runtime._trainers import files, resume, resume_state
 
 SUSPENDED = r"suspended-([0-9]+)"
@@ -15,7 +17,8 @@ def is_searched(root: Path, folder: Path) -> bool:
     return folder.is_relative_to(root) and len(folder.relative_to(root).parts) < len(_DEPTHS)
 
 
-def search(root: Path) -> resume.Search:
+def search(accelerator: Any) -> resume.Search:
+    root = Path(accelerator.project_dir)
     signs = ("hf_runtime_*_of_*.pt", "random_states_*.pkl", "optimizer.bin")
     folders = {path.parent for depth in _DEPTHS for sign in signs for path in root.glob(depth + sign)}
     folders |= {*files.numbered(root, SUSPENDED), *files.numbered(root / "checkpoints", AUTOMATIC)}
@@ -35,10 +38,8 @@ def search(root: Path) -> resume.Search:
                 resume_state.path_of(folder, 0, ranks).stat().st_mtime_ns,
             )
     found = unfinished + sorted(finished, key=finished.__getitem__, reverse=True)
-    return resume.Search(found, had_whole=len(finished) > 1)
+    return resume.Search(root, accelerator.is_main_process, found, had_whole=len(finished) > 1)
 
 
 def _flaw(folder: Path) -> str | None:
-    return (
-        resume.not_finite(resume_state.not_finite(folder)) if files.has_whole_files(folder) else resume.TORN
-    )
+    return why_not_finite(resume_state.not_finite(folder)) if files.has_whole_files(folder) else resume.TORN

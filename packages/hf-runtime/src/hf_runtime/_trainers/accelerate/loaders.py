@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 from accelerate import PartialState, skip_first_batches
 
+from hf_runtime._checkpoint.state.parts import script_loops
 from hf_runtime._checkpoint.state.parts.epochs import is_held_by_cycle
 from hf_runtime._trainers import order, rng, streams
-from hf_runtime._trainers.accelerate import script_loops
 from hf_runtime._trainers.position import Position
 from hf_runtime._trainers.resume import Resume
 

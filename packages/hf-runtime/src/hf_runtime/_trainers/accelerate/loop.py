@@ -9,76 +9,39 @@ from typing import Any
 import torch
 
 from hf_runtime import _progress as progress
-from hf_runtime._api.suspend import go_suspend, should_suspend
 from hf_runtime._checkpoint import reporting
-from hf_runtime._notice.listener import start
+from hf_runtime._checkpoint.state.parts.script_loops import ScriptLoops, compare
 from hf_runtime._trainers import files, order, resume_state, rng, weights
-from hf_runtime._trainers.accelerate.checkpoints import AUTOMATIC, SUSPENDED, is_searched, search
+from hf_runtime._trainers.accelerate.checkpoints import SUSPENDED, is_searched
 from hf_runtime._trainers.accelerate.loaders import FollowedLoader
+from hf_runtime._trainers.accelerate.phase import Event, Phase, next_state
 from hf_runtime._trainers.accelerate.rounds import Rounds
 from hf_runtime._trainers.accelerate.schedules import PacedScheduler
-from hf_runtime._trainers.accelerate.script_loops import ScriptLoops, compare
+from hf_runtime._trainers.base import StepBoundary
+from hf_runtime._trainers.for_accelerate import _Unsaved
 from hf_runtime._trainers.patch import around
-from hf_runtime._trainers.resume import Resume
 
 
-def attach(accelerator: Any, exact: bool) -> str | None:
-    _check_settings(accelerator)
-    root, project = Path(accelerator.project_dir), accelerator.project_configuration
-    resume = Resume(root, search(root), exact=exact, is_first_rank=accelerator.is_main_process)
-    resume.without_snapshot(takes_snapshots=False)
-    order.check(accelerator._dataloaders, resume.refuse)
-    if not hasattr(accelerator, "_hf_runtime_loop"):
-        accelerator._hf_runtime_loop = _Loop(accelerator, resume)
-    accelerator._hf_runtime_loop.resume = resume
-    if project.automatic_checkpoint_naming:
-        # Accelerate counts from 0 in each attempt, and refuses a name that exists.
-        used = files.numbered(root / "checkpoints", AUTOMATIC).values()
-        project.iteration = max([project.iteration, *(number + 1 for number in used)])
-    start()
-    if resume.offered is None:
-        reporting.restored(None, first_rank=accelerator.is_main_process)
-    return resume.offered
-
-
-def _check_settings(accelerator: Any) -> None:
-    project = accelerator.project_configuration
-    if accelerator.project_dir is None:
-        raise ValueError("Checkpoints need a folder: pass `project_dir` to the Accelerator.")
-    if not accelerator._optimizers:
-        raise ValueError("Call `attach` after `accelerator.prepare` has had the model and the optimiser.")
-    if project.save_on_each_node:
-        raise ValueError(
-            "With `save_on_each_node`, nodes could resume from different steps. Turn it off, and put "
-            "`project_dir` on a file system that all nodes share."
-        )
-    if project.automatic_checkpoint_naming and project.total_limit is not None and project.total_limit < 2:
-        raise ValueError(
-            "Accelerate deletes old checkpoints before it saves, so a kill could leave none. "
-            "Set `total_limit` to 2 or more."
-        )
-
-
-class _Loop:
+class Loop:
     """Suspends when the loop turns to its next batch after a whole optimiser step."""
 
-    def __init__(self, accelerator: Any, resume: Resume) -> None:
-        self._accelerator, self.resume, self.script = accelerator, resume, ScriptLoops()
+    def __init__(self, accelerator: Any, boundary: StepBoundary) -> None:
+        self._accelerator, self.script = accelerator, ScriptLoops()
+        self.boundary, self.resume = boundary, boundary.resume
         self._loaders = [FollowedLoader(loader, self) for loader in accelerator._dataloaders]
         self._schedulers = [
             PacedScheduler(each, accelerator.num_processes) for each in accelerator._schedulers
         ]
         self._optimizers = list(accelerator._optimizers)
         self._rounds = Rounds(len(self._optimizers))
-        self._step = 0
-        self._is_accumulating = False
+        self._step, self._phase = 0, Phase.AT_REST
         self._pending: set[int] = set()  # the optimisers that have not stepped since the last backward pass
         self._asking: int | None = None  # the loader whose batch the loop had asked for when it suspended
         self._draws_after_step: Any = None  # set only while no followed loader feeds the steps
         self._loaded: Path | None = None
         self._is_first_step = True
         self._diverged: Path | None = None
-        self._before_done_passes: dict[str, Any] | None = None
+        self._before_done_passes: dict[str, Any] = {}
         self._done_loops: list[Any] = []
         self._saved_in: list[Any] | None = None  # the script's outermost loop, as it stood at the save
         around(accelerator, "backward", self._backward)
@@ -103,14 +66,18 @@ class _Loop:
         return self._accelerator.distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self._is_accumulating, self._pending = True, set(range(len(self._optimizers)))
-        self._before_done_passes = None  # steps that no loader feeds are steps all the same
+        self._phase, self._pending = (
+            next_state(self._phase, Event.BACKWARD),
+            set(range(len(self._optimizers))),
+        )
         return original(*args, **kwargs)
 
     def _optimizer_step(self, optimizer: int, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self._is_accumulating = not self._accelerator.sync_gradients
-        if self._is_accumulating:
+        self._phase = next_state(
+            self._phase, Event.STEP if self._accelerator.sync_gradients else Event.PART_OF_A_STEP
+        )
+        if Phase.ACCUMULATING in self._phase:
             return result
         self._pending.discard(optimizer)
         for followed in self._loaders:
@@ -119,8 +86,7 @@ class _Loop:
         if self._is_first_step:
             self._is_first_step = False
             self._check_loop(feeding)
-            root = Path(self._accelerator.project_dir)
-            self.resume.trains_on(self._loaded, self._step, functools.partial(search, root))
+            self.resume.trains_on(self._loaded, self._step, self.boundary.adapter.checkpoints)
         self._step += 1
         progress.reached(self._step)
         was_irregular = self._rounds.is_irregular
@@ -163,11 +129,13 @@ class _Loop:
         What the script then does at the epoch's end it has done before, so that is undone.
         """
         is_done, self._done_loops = done_in is not None, done_in or []
+        was_skipping = Phase.SKIPPING in self._phase
+        self._phase = next_state(self._phase, Event.DONE_PASS if is_done else Event.NEW_PASS)
         accelerator, before = self._accelerator, self._before_done_passes
         objects = [*accelerator._schedulers, *accelerator._custom_objects]
         scheduled = [getattr(getattr(each, "scheduler", each), "optimizer", None) for each in objects]
         groups = [group for each in scheduled for group in getattr(each, "param_groups", ())]
-        if is_done and before is None:
+        if is_done and not was_skipping:
             self.resume.warn(
                 "The script's loop asks for passes over the data that were trained on before the checkpoint. They "
                 "yield no batches, and the rest of its body runs again for them. To avoid that, write it as "
@@ -181,8 +149,7 @@ class _Loop:
                 "epochs": [vars(loader)["iteration"] for loader in self._plain_loaders],
                 "draws": rng.capture(self._plain_loaders),
             }
-        elif before is not None and not is_done:
-            self._before_done_passes = None
+        elif was_skipping and not is_done:
             for each, state in zip(objects, before["objects"], strict=False):
                 each.load_state_dict(state)
             for group, values in zip(groups, before["groups"], strict=False):
@@ -212,11 +179,12 @@ class _Loop:
             self.between_batches(None)
 
     def between_batches(self, asking: FollowedLoader | None) -> None:
-        if self._is_accumulating or not self._rounds.has_just_ended():
-            return
-        earlier, self._draws_after_step = self._draws_after_step, None
-        if not should_suspend():
-            return
+        if Phase.ACCUMULATING not in self._phase and self._rounds.has_just_ended():
+            self._polled, self._draws_after_step = (asking, self._draws_after_step), None
+            self.boundary.reached(self._step)
+
+    def save_to_suspend(self) -> None:
+        (asking, earlier), accelerator = self._polled, self._accelerator
         self._asking = None if asking is None else self._loaders.index(asking)
         if earlier is not None and self._accelerator._dataloaders:
             self.resume.warn(
@@ -229,16 +197,11 @@ class _Loop:
                 "will be drawn again after the resume. With a prepared data loader, this needs no guess."
             )
             rng.restore(earlier)
-        accelerator = self._accelerator
-        with progress.phase("saving"):
-            folder = Path(
-                accelerator.save_state(str(Path(accelerator.project_dir, f"suspended-{self._step}")))
-            )
-            accelerator.wait_for_everyone()
-            is_named_by_us = not accelerator.project_configuration.automatic_checkpoint_naming
-            if accelerator.is_main_process and is_named_by_us and not resume_state.not_finite(folder):
-                files.prune(folder, SUSPENDED)
-        go_suspend()
+        folder = Path(accelerator.save_state(str(Path(accelerator.project_dir, f"suspended-{self._step}"))))
+        accelerator.wait_for_everyone()
+        is_named_by_us = not accelerator.project_configuration.automatic_checkpoint_naming
+        if accelerator.is_main_process and is_named_by_us and not resume_state.not_finite(folder):
+            files.prune(folder, SUSPENDED)
 
     def _save(self, original: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         began_at, accelerator, project = (
@@ -246,7 +209,7 @@ class _Loop:
             self._accelerator,
             self._accelerator.project_configuration,
         )
-        if self._before_done_passes is not None:
+        if Phase.SKIPPING in self._phase:
             if self.script.is_within(self._done_loops):
                 return self._loaded  # or it would put today's weights in the place of that epoch's
             self.pass_begins(None)
@@ -294,7 +257,7 @@ class _Loop:
             "step": self._step,
             "asking": self._asking,
             "loop": self.script.now()[:1],
-            "accumulating": self._is_accumulating,
+            "accumulating": Phase.ACCUMULATING in self._phase,
             "rounds": self._rounds.state(),
             "loaders": [followed.state() for followed in self._loaders],
             "samples_per_step": self._samples_per_step,
@@ -311,7 +274,7 @@ class _Loop:
         result = original(*args, **kwargs)
         accelerator, folder, warn = self._accelerator, self._loaded, self.resume.warn
         assert folder is not None
-        self._is_first_step, self._before_done_passes, ranks = True, None, resume_state.ranks_of(folder)
+        self._is_first_step, self._phase, ranks = True, Phase.AT_REST, resume_state.ranks_of(folder)
         if ranks is None or not resume_state.are_complete(folder, ranks):
             warn("%s has no record of the data position, so the loop must find it itself.", folder)
             return result
@@ -323,12 +286,7 @@ class _Loop:
         self._rounds.load(note.get("rounds"))
         self.resume.loaded(folder, self._step)
         if ranks != now:
-            warn(
-                "%s was saved by %d rank(s), and this run has %d. Random draws will differ.",
-                folder,
-                ranks,
-                now,
-            )
+            self.resume.on_other_ranks(folder, ranks, now)
         weights.load_outside_models(self._optimizers, note.get("outside_models", {}))
         self._load_gradients(note, share, now / ranks)
         self._load_schedulers(note, ranks)
@@ -343,7 +301,7 @@ class _Loop:
         return result
 
     def _load_gradients(self, note: dict[str, Any], share: list[dict[str, Any]], scale: float) -> None:
-        self._is_accumulating = note["accumulating"]
+        self._phase = Phase.ACCUMULATING if note["accumulating"] else Phase.AT_REST
         self._pending = set(range(len(self._optimizers) if note.get("gradients") else 0))
         if note["accumulating"] and "gradients" not in note:
             self.resume.warn(
@@ -363,18 +321,3 @@ class _Loop:
         states = note.get("schedulers", [{}] * len(self._schedulers))
         for scheduler, state in zip(self._schedulers, states, strict=False):
             scheduler.load(state, ranks, None if is_same else growth, self.resume.warn)
-
-
-class _Unsaved:
-    """A model's hook that does nothing in a copy or a pickle of that model."""
-
-    def __init__(self, hook: Any = None) -> None:
-        self._hook = hook
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, *args: Any) -> None:
-        if self._hook is not None:
-            self._hook(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Unsaved, ()

@@ -8,83 +8,39 @@ from pathlib import Path
 from typing import Any
 
 from hf_runtime import _progress as progress
-from hf_runtime._api.suspend import go_suspend, should_suspend
 from hf_runtime._checkpoint import reporting
-from hf_runtime._files import sync
 from hf_runtime._notice.listener import listener
-from hf_runtime._trainers import files, resume_state, weights
-from hf_runtime._trainers.lightning import snapshots
-from hf_runtime._trainers.lightning.checkpoints import KEY, SUSPENDED, keep_last_finite, root_of, search
+from hf_runtime._trainers import resume_state, weights
+from hf_runtime._trainers.base import StepBoundary
+from hf_runtime._trainers.lightning.checkpoints import KEY, keep_last_finite, root_of, search
 from hf_runtime._trainers.lightning.loops import Loops, from_all_ranks
+from hf_runtime._trainers.lightning.snapshots import LightningSnapshots
 from hf_runtime._trainers.patch import around
 from hf_runtime._trainers.resume import Resume
 
 _SAVER_STATE = ("_last_global_step_saved", "_defer_save_until_validation")
 
 
-def attach(trainer: Any, package: str, snapshot_every: int | None, exact: bool) -> str | None:
-    if snapshot_every:
-        snapshots.check(trainer)
-    remarks: list[tuple[Any, ...]] = []
-    found = search(trainer, lambda *remark: remarks.append(remark))
-    resume = Resume(trainer.default_root_dir, found, exact=exact, is_first_rank=trainer.is_global_zero)
-    for remark in remarks:
-        resume.warn(*remark)
-    _check_settings(trainer, resume)
-    if not snapshot_every:
-        resume.without_snapshot(takes_snapshots=False)
-    if not any(isinstance(callback, _SuspendHooks) for callback in trainer.callbacks):
-        hooks = _callback(package)
-        hooks.known = {
-            saver.state_key: getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks
-        }
-        trainer.callbacks.append(hooks)
-    hooks = next(callback for callback in trainer.callbacks if isinstance(callback, _SuspendHooks))
-    hooks.snapshot_every, hooks.resume, hooks.is_first_fit = snapshot_every, resume, True
-    return resume.offered
-
-
-def _check_settings(trainer: Any, resume: Resume) -> None:
-    if not hasattr(trainer.fit_loop.epoch_loop, "_skip_next_val"):
-        resume.refuse("Under this release of Lightning, a resume skips and repeats samples", "Upgrade it")
-    if "://" in str(trainer.default_root_dir):
-        resume.refuse(
-            f"`attach` can neither suspend into {trainer.default_root_dir} nor resume from there",
-            "Make `default_root_dir` a folder on a file system that all nodes share",
-        )
-    for saver in trainer.checkpoint_callbacks:
-        if getattr(saver, "save_weights_only", False):
-            resume.warn(
-                "A `ModelCheckpoint` has `save_weights_only`, so no run can resume from its files. To survive a "
-                "crash, turn that off or add a second `ModelCheckpoint`."
-            )
-        if "://" in str(getattr(saver, "dirpath", None)):
-            resume.warn(
-                "`attach` cannot resume from %s. Use a folder on a file system that all nodes share.",
-                saver.dirpath,
-            )
-
-
-def _callback(package: str) -> Any:
+def new_callback(package: str) -> Any:
     # Lightning pickles callbacks for `ddp_spawn`, and a class made here has no name to import.
-    kept = ("known", "snapshot_every", "resume", "is_first_fit")
+    kept = ("known", "boundary", "resume", "is_first_fit")
     members = {
-        "__reduce__": lambda self: (_callback, (package,), {name: getattr(self, name) for name in kept})
+        "__reduce__": lambda self: (new_callback, (package,), {name: getattr(self, name) for name in kept})
     }
-    return type("SuspendCallback", (_SuspendHooks, importlib.import_module(package).Callback), members)()
+    return type("SuspendCallback", (SuspendHooks, importlib.import_module(package).Callback), members)()
 
 
-class _SuspendHooks:
+class SuspendHooks:
     known: dict[str, Any]  # each `ModelCheckpoint` that `attach` saw, and the folder that it was given
-    snapshot_every: int | None
+    boundary: StepBoundary
     resume: Resume
     is_first_fit: bool  # since `attach`
-    _snapshots: snapshots.LightningSnapshots | None = None
+    snapshots: LightningSnapshots | None = None
     _loops: Loops | None = None
     _is_fitting = False
     _sanity_steps = 0
     _told_step = 0
-    _not_finite: str | None = None  # in the latest save
+    not_finite: str | None = None  # in the latest save
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         self._is_fitting = stage == "fit"
@@ -96,9 +52,9 @@ class _SuspendHooks:
             if self._loops is None:
                 self._loops = Loops(trainer, lambda: self._poll(trainer), lambda: self.resume)
                 self._show_phases(trainer)
-            if self.snapshot_every:
-                self._snapshots = self._snapshots or snapshots.LightningSnapshots(trainer)
-                self._snapshots.begin(self.snapshot_every, self.resume, self.is_first_fit)
+            if self.boundary.snapshots:
+                self.snapshots = self.snapshots or LightningSnapshots(trainer)
+                self.snapshots.begin(self.boundary.snapshots, self.resume, self.is_first_fit)
             self._is_first_fit, self.is_first_fit = self.is_first_fit, False
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
@@ -111,7 +67,7 @@ class _SuspendHooks:
             signal.signal(signal.SIGTERM, self._handler)
         self._told_step = trainer.global_step
         reporting.restored(trainer.global_step or None, first_rank=trainer.is_global_zero)
-        if not (self._snapshots and self._snapshots.has_resumed):
+        if not (self.snapshots and self.snapshots.has_resumed):
             if trainer.ckpt_path:
                 self.resume.loaded(trainer.ckpt_path, trainer.global_step)
             if trainer.ckpt_path or self._is_first_fit:
@@ -154,7 +110,7 @@ class _SuspendHooks:
                 for saver in trainer.checkpoint_callbacks
             },
         }
-        if self._snapshots and self._snapshots.is_taking:  # each rank keeps its own, and waits for no other
+        if self.snapshots and self.snapshots.is_taking:  # each rank keeps its own, and waits for no other
             shared = self._loops.capture_shared(averages=False)
             checkpoint[KEY] |= {
                 "ranks": [self._loops.capture()],
@@ -162,7 +118,7 @@ class _SuspendHooks:
                 "shared": shared,
             }
             return
-        checkpoint[KEY]["not_finite"] = self._not_finite
+        checkpoint[KEY]["not_finite"] = self.not_finite
         if point:
             checkpoint[KEY]["ranks"] = from_all_ranks(self._loops.capture())
             checkpoint[KEY]["shared"] = self._loops.capture_shared(averages=True)
@@ -184,33 +140,16 @@ class _SuspendHooks:
                 trainer.ckpt_path,
             )
             return
-        ranks = len(note["ranks"])
-        if ranks != trainer.world_size:
-            self.resume.warn(
-                "%s was saved by %d rank(s), and this run has %d. Random draws will differ.",
-                trainer.ckpt_path,
-                ranks,
-                trainer.world_size,
-            )
+        if len(note["ranks"]) != trainer.world_size:
+            self.resume.on_other_ranks(trainer.ckpt_path, len(note["ranks"]), trainer.world_size)
         self._loops.expect(note)
         checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)  # we load each rank's own
         self._sanity_steps, trainer.num_sanity_val_steps = trainer.num_sanity_val_steps, 0  # done already
 
     def _poll(self, trainer: Any) -> None:
         # The tuner takes the callbacks away for its trial steps, whose weights it will discard.
-        if self not in trainer.callbacks:
-            return
-        store = self._snapshots.store if self._snapshots and self.snapshot_every else None
-        if self._snapshots and store and store.is_due(trainer.global_step):
-            with progress.phase("snapshotting"):
-                self.resume.keeps_a_step()
-                self._snapshots.take()
-        if should_suspend():
-            with progress.phase("saving"):
-                self._save_to_suspend(trainer)
-            if store:
-                store.trainer_saved(trainer.global_step)
-            go_suspend()
+        if self in trainer.callbacks:
+            self.boundary.reached(trainer.global_step)
 
     def _continue_savers(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
         for saver in trainer.checkpoint_callbacks:
@@ -244,37 +183,15 @@ class _SuspendHooks:
             return
         self.resume.keeps_a_step()
         own = weights.not_finite([trainer.lightning_module], trainer.optimizers) if self._is_fitting else None
-        before, self._not_finite = self._not_finite, next(filter(None, from_all_ranks(own)), None)
-        if self._not_finite and not before:
+        before, self.not_finite = self.not_finite, next(filter(None, from_all_ranks(own)), None)
+        if self.not_finite and not before:
             if trainer.is_global_zero:
-                self.resume.diverged(f"Step {trainer.global_step}", self._not_finite)
+                self.resume.diverged(f"Step {trainer.global_step}", self.not_finite)
                 keep_last_finite(trainer, self._began_at)
             trainer.strategy.barrier()
         original(filepath, *args, **kwargs)
-        if not self._not_finite:
+        if not self.not_finite:
             progress.saved(trainer.global_step)
-
-    def _save_to_suspend(self, trainer: Any) -> None:
-        began_at = time.time()
-        folder = Path(trainer.default_root_dir)
-        scratch, path = folder / ".suspending.ckpt", folder / f"suspended-{trainer.global_step}.ckpt"
-        if trainer.is_global_zero:
-            files.remove(scratch)
-        trainer.strategy.barrier()
-        trainer.save_checkpoint(scratch)  # a file, or a folder under a sharded strategy
-        trainer.strategy.checkpoint_io.teardown()  # waits for a writer that works in the background
-        if trainer.is_global_zero:
-            for written in (scratch, *scratch.glob("**/*")):
-                sync(written)
-            if path.is_dir() or scratch.is_dir():
-                files.remove(path)
-            scratch.replace(path)
-            sync(folder)
-            if not self._not_finite:
-                files.prune(path, SUSPENDED)
-        trainer.strategy.barrier()
-        if not self._not_finite:
-            reporting.saved(trainer.global_step, path, began_at, first_rank=trainer.is_global_zero)
 
 
 def _is_beside(earlier: Path, now: Path) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hf_runtime._checkpoint.storage.manifest import why_not_finite
 from hf_runtime._trainers import files, resume, resume_state
 from hf_runtime._trainers.lightning.outline import nan_in, outline
 
@@ -36,9 +37,7 @@ class _Found:
     @property
     def saved(self) -> resume.Saved:
         def flaw() -> str | None:
-            return resume.not_finite(
-                self.note["not_finite"] if "not_finite" in self.note else nan_in(self.path)
-            )
+            return why_not_finite(self.note["not_finite"] if "not_finite" in self.note else nan_in(self.path))
 
         return resume.Saved(
             self.path, self.step, flaw, self.note.get("saved_at"), self.note.get("began_at", 0)
@@ -112,13 +111,18 @@ def search(trainer: Any, warn: Callable[..., None] = lambda *_: None) -> resume.
     steps = {
         match[1] for each in torn if (match := re.search(r"(?:step=|suspended-)([0-9]+)", each.path.name))
     }
-    return resume.Search(torn + [found.saved for found in own], had_whole=len(steps) > 1)
+    return resume.Search(
+        Path(trainer.default_root_dir),
+        trainer.is_global_zero,
+        torn + [found.saved for found in own],
+        had_whole=len(steps) > 1,
+    )
 
 
 def keep_last_finite(trainer: Any, run: float) -> None:
     """`ModelCheckpoint` deletes or overwrites its last file when it saves, whatever the new one holds."""
     root = Path(trainer.default_root_dir)
-    found = resume.Resume(root, search(trainer), exact=True, is_first_rank=False)
+    found = resume.Resume(search(trainer)._replace(is_first_rank=False), exact=True)
     good, kept = found.offered and Path(found.offered), root / _LAST_FINITE
     is_own = good and (outline(good) or {}).get(KEY, {}).get("began_at", run) == run
     if good and is_own and good != kept and not re.fullmatch(SUSPENDED, good.name):

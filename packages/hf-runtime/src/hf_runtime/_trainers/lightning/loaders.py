@@ -24,8 +24,7 @@ class Loaders:
         self._shuffles: dict[int, Any] = {}
         self._is_returning = False
         self._followed: list[_Followed] = []
-        if hasattr(self._fit, "_load_combined_loader_states"):  # an older Lightning saves no loaders
-            around(self._fit, "_load_combined_loader_states", self._follow)
+        around(self._fit, "_load_combined_loader_states", self._follow)
 
     @property
     def training(self) -> list[Any]:

@@ -55,8 +55,8 @@ class Loops:
     def point(self) -> str | None:
         """None where a checkpoint cannot be carried on from exactly."""
         epochs, batches = self._fit.epoch_progress.total, self._epoch.batch_progress.total
-        if not hasattr(self._epoch, "_skip_next_val") or self._trainer.interrupted:
-            return None  # an older Lightning, or a save after an exception
+        if self._trainer.interrupted:
+            return None  # a save after an exception
         if epochs.ready == epochs.processed:
             if (
                 self._trainer.global_step == self._trainer.max_steps
@@ -212,7 +212,6 @@ class Loops:
         metrics.restore(trainer, saved["metrics"], ranks, within_epoch=self._point in _WITHIN_EPOCH)
         if self._point in _WITHIN_EPOCH:
             self._count_anew(saved)
-        if self._point in _WITHIN_EPOCH:
             self._fit._restart_stage = "restarted_mid_epoch"  # so that the epoch does not start twice
             if self._point == _TRAINED:
                 self._epoch.batch_progress.increment_completed()

@@ -16,20 +16,13 @@ from hf_runtime._trainers.lightning.checkpoints import KEY
 from hf_runtime._trainers.lightning.outline import outline
 from hf_runtime._trainers.patch import around
 from hf_runtime._trainers.resume import Resume, is_same
-from hf_runtime._trainers.snapshots import Snapshots
-
-
-def check(trainer: Any) -> None:
-    if any(cls.__name__ == "DeepSpeedStrategy" for cls in type(trainer.strategy).__mro__):
-        raise ValueError("`snapshot_every` does not work with DeepSpeed under Lightning. Leave it out.")
-    if "://" in str(trainer.default_root_dir):
-        raise ValueError("`snapshot_every` needs a `default_root_dir` on a file system that all nodes share.")
+from hf_runtime._trainers.snapshots import SnapshotStore
 
 
 class LightningSnapshots:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self.store: Snapshots | None = None
+        self.store: SnapshotStore | None = None
         self.is_taking = self.has_resumed = self._is_beginning = False
         self._owed_step: int | None = None
         around(trainer._checkpoint_connector, "resume_start", self._choose)
@@ -37,10 +30,9 @@ class LightningSnapshots:
         around(trainer._checkpoint_connector, "_get_lightning_module_state_dict", self._weights_to_dump)
         around(trainer.strategy, "optimizer_state", self._optimizer_to_dump)
 
-    def begin(self, every: int, resume: Resume, is_first_fit: bool) -> None:
+    def begin(self, store: SnapshotStore, resume: Resume, is_first_fit: bool) -> None:
         """Call as a fit is set up."""
-        self.store = Snapshots(self._trainer.default_root_dir, every)
-        self._resume, self._is_first_fit = resume, is_first_fit
+        self.store, self._resume, self._is_first_fit = store, resume, is_first_fit
         self._is_beginning, self.has_resumed = True, False
 
     @property
@@ -53,8 +45,7 @@ class LightningSnapshots:
             hasattr(each, "consolidate_state_dict") for each in self._trainer.optimizers
         )
 
-    def take(self) -> None:
-        assert self.store is not None
+    def live_state(self) -> tuple[dict[str, Any], bytes]:
         self.is_taking = True
         try:
             checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
@@ -77,9 +68,7 @@ class LightningSnapshots:
                 return name, tuple(value.shape), value.dtype
 
         Pickler(note := io.BytesIO()).dump(checkpoint)
-        self.store.take(
-            self._trainer.global_step, self._live() if is_in_place else {"tensors": used}, note.getvalue()
-        )
+        return self._live() if is_in_place else {"tensors": used}, note.getvalue()
 
     def _large_tensors(self) -> dict[str, torch.Tensor]:
         """By names that all ranks share. Floating-point buffers stay in the note, since the ranks' may differ."""

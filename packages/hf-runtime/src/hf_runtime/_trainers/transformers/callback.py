@@ -10,10 +10,10 @@ from typing import Any
 from transformers import TrainerCallback
 
 from hf_runtime import _progress as progress
-from hf_runtime._api.suspend import go_suspend, should_suspend
 from hf_runtime._checkpoint import reporting
 from hf_runtime._notice.listener import start
 from hf_runtime._trainers import files, resume_state, rng, weights
+from hf_runtime._trainers.base import StepBoundary
 from hf_runtime._trainers.patch import around
 from hf_runtime._trainers.resume import Resume
 from hf_runtime._trainers.schedules import Schedule
@@ -35,42 +35,10 @@ _PHASES = {
 }
 
 
-def attach(trainer: Any, snapshot_every: int | None, exact: bool) -> str | None:
-    args = trainer.args
-    resume = Resume(args.output_dir, search(args), exact=exact, is_first_rank=args.process_index == 0)
-    _check_settings(trainer, resume)
-    snapshots = TrainerSnapshots(trainer, snapshot_every, resume) if snapshot_every else None
-    if not (snapshots and snapshots.replaces(resume.offered)):
-        resume.without_snapshot(takes_snapshots=bool(snapshots))
-    callbacks = trainer.callback_handler.callbacks
-    if not any(isinstance(callback, SuspendCallback) for callback in callbacks):
-        # First, so that a job suspends before other callbacks begin an epoch.
-        callbacks.insert(0, SuspendCallback(trainer))
-    ours = next(callback for callback in callbacks if isinstance(callback, SuspendCallback))
-    ours.resume, ours.snapshots = resume, snapshots
-    return resume.offered
-
-
-def _check_settings(trainer: Any, resume: Resume) -> None:
-    args = trainer.args
-    if args.save_only_model and args.save_strategy != "no":
-        resume.refuse(
-            "With `save_only_model`, periodic checkpoints lack the optimiser and the schedule, which start again "
-            "after a crash",
-            "Turn it off, and limit the disk's use with `save_total_limit`",
-        )
-    if args.ignore_data_skip:
-        resume.refuse("With `ignore_data_skip`, a resume repeats the samples of its epoch", "Turn it off")
-    if not getattr(args, "dataloader_in_order", True) and args.dataloader_num_workers > 1:
-        resume.refuse("Without `dataloader_in_order`, a resume skips and repeats samples", "Turn it on")
-    if not hasattr(trainer, "_init_training_state"):
-        resume.warn("This release of transformers cannot resume exactly. Upgrade it.")
-    trained_weights.check(trainer, resume)
-
-
 class SuspendCallback(TrainerCallback):
     """Suspends just before the next step or epoch begins, when nothing is due on the last one any more."""
 
+    boundary: StepBoundary
     resume: Resume
     snapshots: TrainerSnapshots | None
 
@@ -86,13 +54,11 @@ class SuspendCallback(TrainerCallback):
         around(trainer, "_maybe_log_save_evaluate", self._log)
         around(trainer, "_save_checkpoint", self._save)
         around(trainer, "_load_from_checkpoint", self._load_weights)
+        around(trainer, "_init_training_state", self._find_place)
+        around(trainer, "_prepare_for_training", self._prepare)
+        around(trainer, "_load_rng_state", self._load_draws)
         for name, phase in _PHASES.items():
-            if hasattr(trainer, name):
-                around(trainer, name, functools.partial(progress.during, phase))
-        if hasattr(trainer, "_init_training_state"):
-            around(trainer, "_init_training_state", self._find_place)
-            around(trainer, "_prepare_for_training", self._prepare)
-            around(trainer, "_load_rng_state", self._load_draws)
+            around(trainer, name, functools.partial(progress.during, phase))
 
     def _forget(self, checkpoint: str | None) -> None:
         self._checkpoint = checkpoint
@@ -192,21 +158,10 @@ class SuspendCallback(TrainerCallback):
 
     def _poll(self) -> None:
         step, self._polled_step = self._polled_step, self._trainer.state.global_step
-        if step == self._polled_step:
-            return
-        if self.snapshots and self.snapshots.store.is_due(self._polled_step):
-            with progress.phase("snapshotting"):
-                self.resume.keeps_a_step()
-                self.snapshots.take(self._make_note())
-        if should_suspend():
-            with progress.phase("saving"):
-                self._save_to_suspend()
-                self._trainer.accelerator.wait_for_everyone()
-            if self.snapshots:
-                self.snapshots.store.trainer_saved(self._polled_step)
-            go_suspend()
+        if step != self._polled_step:
+            self.boundary.reached(self._polled_step)
 
-    def _save_to_suspend(self) -> None:
+    def save_to_suspend(self) -> None:
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
         is_periodic = self._saved_at[0] == state.global_step
         # A model that transformers sharded as it loaded has no way to save its optimiser.
@@ -261,11 +216,11 @@ class SuspendCallback(TrainerCallback):
         not_finite = weights.not_finite([trainer.model], filter(None, [trainer.optimizer]))
         if hasattr(trainer, "_tr_loss"):
             resume_state.write(
-                self._folder(), args.process_index, args.world_size, self._make_note(), not_finite
+                self._folder(), args.process_index, args.world_size, self.make_note(), not_finite
             )
         return not_finite
 
-    def _make_note(self) -> Any:
+    def make_note(self) -> Any:
         trainer = self._trainer
         optimizers = [] if trained_weights.is_sharded(trainer) else [trainer.optimizer]
         outside = weights.outside_models([trainer.model], optimizers)
@@ -290,12 +245,13 @@ class SuspendCallback(TrainerCallback):
             if self.snapshots.chosen and self._trainer.args.auto_find_batch_size:
                 args = (min(args[0], self.snapshots.chosen["note"]["layout"][1]), *args[1:])
         self._forget(kwargs.get("resume_from_checkpoint"))
-        return original(*args, **kwargs)
+        output = original(*args, **kwargs)
+        return output._replace(training_loss=output.metrics["train_loss"]) if self._note else output
 
     def _plan(self, original: Any, args: Any, loader: Any, *rest: Any, **kwargs: Any) -> Any:
         epochs, *others = original(args, loader, *rest, **kwargs)
         self._place = Place(self._trainer, loader, self.resume)
-        if self._checkpoint is None or not hasattr(self._trainer, "_init_training_state"):
+        if self._checkpoint is None:
             return epochs, *others
         if snapshot := self._chosen_snapshot:
             self._note, state = snapshot["note"], snapshot["state"]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hf_runtime._checkpoint.storage.manifest import why_not_finite
 from hf_runtime._trainers import files, resume, resume_state
 from hf_runtime._trainers.transformers import trained_weights
 
@@ -26,7 +27,9 @@ def search(args: Any) -> resume.Search:
         finished = [step for folder, step in steps.items() if _is_finished(folder, args)]
     first_periodic = args.save_steps if args.save_strategy == "steps" and args.save_steps >= 1 else None
     is_late = first_periodic is not None and any(step > first_periodic for step in finished)
-    return resume.Search(found, had_whole=len(finished) > 1 or is_late)
+    return resume.Search(
+        Path(args.output_dir), args.process_index == 0, found, had_whole=len(finished) > 1 or is_late
+    )
 
 
 @contextlib.contextmanager
@@ -53,7 +56,7 @@ def _flaw(folder: Path, args: Any) -> str | None:
         return resume.TORN
     if trained_weights.lacks_its_adapter(folder):
         return "its adapter is empty, as the Trainer by itself saves that of a compiled model"
-    return resume.not_finite(resume_state.not_finite(folder))
+    return why_not_finite(resume_state.not_finite(folder))
 
 
 def _is_finished(folder: Path, args: Any) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from accelerate import skip_first_batches
 from transformers.trainer_utils import has_length
 
 from hf_runtime import _progress as progress
@@ -145,7 +146,8 @@ class Place:
                 if part is not None and hasattr(part, "set_epoch"):
                     part.set_epoch(self.epoch)
             with progress.phase("restoring"):
-                self._rest = self.position.return_to(loader, self._trainer.get_resumed_dataloader)[1]
+                skip = getattr(self._trainer, "get_resumed_dataloader", skip_first_batches)
+                self._rest = self.position.return_to(loader, skip)[1]
         self._is_returning = False
         source = self._rest or usual
         return iter(lambda: self.position.take(loader, source, ranks), _NEVER)

@@ -9,35 +9,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 from hf_runtime._trainers.resume import Resume, is_same
-from hf_runtime._trainers.snapshots import Snapshots
+from hf_runtime._trainers.snapshots import SnapshotStore
 from hf_runtime._trainers.transformers import trained_weights
 from hf_runtime._trainers.transformers.checkpoints import STATE_FILE
 
-_READERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state")
-
 
 class TrainerSnapshots:
-    def __init__(self, trainer: Any, every: int, resume: Resume) -> None:
-        if trainer.is_deepspeed_enabled:
-            raise ValueError("`snapshot_every` does not work with DeepSpeed under the Trainer. Leave it out.")
-        if not hasattr(trainer, "_prepare_for_training"):
-            raise ValueError("`snapshot_every` does not work with this release of transformers. Upgrade it.")
-        for name in _READERS:
-            if getattr(type(trainer), name) is not getattr(Trainer, name):
-                resume.refuse(
-                    f"`{type(trainer).__name__}.{name}` reads a checkpoint's files, and a snapshot has none, so "
-                    "a resume from one loses whatever that method adds",
-                    "Leave `snapshot_every` out",
-                )
-        self._trainer, self._resume = trainer, resume
-        self.store = Snapshots(trainer.args.output_dir, every)
-        self._newest = self.store.newest(has_checkpoint=bool(resume.offered))
-        if self._newest and self._newest[0] < resume.offered_step:
-            self._newest = None
+    def __init__(
+        self, trainer: Any, store: SnapshotStore, resume: Resume, newest: tuple[int, bytes] | None
+    ) -> None:
+        self._trainer, self._resume, self.store = trainer, resume, store
+        self._newest = newest if newest and newest[0] >= resume.offered_step else None
         self._is_first_run = True
         self.chosen: dict[str, Any] | None = None
         """The note of the snapshot that this run resumes from."""
@@ -76,7 +61,7 @@ class TrainerSnapshots:
         self._trainer.current_flos = self.chosen["current_flos"] * ranks / self._trainer.args.world_size
         self._trainer.store_flos()
 
-    def take(self, note: dict[str, Any]) -> None:
+    def live_state(self, note: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
         trainer, state = self._trainer, self._trainer.state
         callbacks: dict[str, list[Any]] = {}
         for callback in (*trainer.callback_handler.callbacks, trainer.control):
@@ -86,7 +71,7 @@ class TrainerSnapshots:
         fields["stateful_callbacks"] = {name: own if own[1:] else own[0] for name, own in callbacks.items()}
         # A save would add the count of operations up over the ranks, which is a wait for them.
         whole = {"state": json.dumps(fields), "current_flos": trainer.current_flos, "note": note}
-        self.store.take(state.global_step, self._live(), pickle.dumps(whole))
+        return self._live(), pickle.dumps(whole)
 
     def _live(self) -> dict[str, Any]:
         trainer = self._trainer

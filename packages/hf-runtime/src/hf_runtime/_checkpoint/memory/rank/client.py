@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import signal
@@ -11,15 +12,15 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, cast
 
-from hf_runtime._checkpoint.memory import owners
+from hf_runtime import _launcher
+from hf_runtime._checkpoint.memory import owners, protocol
 from hf_runtime._checkpoint.memory.arena import Arena
-from hf_runtime._checkpoint.memory.protocol import Record, SnapshotId
-from hf_runtime._checkpoint.memory.server import main
-from hf_runtime._checkpoint.memory.server.pool import FOLDER
+from hf_runtime._checkpoint.memory.protocol import FOLDER, Key, Purpose, Record
+from hf_runtime._checkpoint.storage.base import Storage
 from hf_runtime._errors import CheckpointError
 
 _START_S = 60.0
@@ -32,18 +33,26 @@ class KeeperGoneError(CheckpointError):
         super().__init__("the process that keeps this node's snapshots has gone")
 
 
+class _Remote:
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = weakref.WeakMethod(call)
+
+    def __getattr__(self, name: str) -> Any:
+        return functools.partial(cast(Any, self._call()), name)
+
+
 class Client:
     """Any thread may call. No call waits for another rank."""
 
-    def __init__(self, raw: socket.socket, directory: Path) -> None:
+    def __init__(self, raw: socket.socket, storage: Storage) -> None:
         self._lock, self._serials = threading.Lock(), itertools.count()
         with raw:
             if not owners.is_same_user(raw):
                 raise CheckpointError("another user's process has taken the name of this job's keeper")
             self._connection = Connection(os.dup(raw.fileno()))
             try:
-                raw.sendall(main.GREETING)
-                self._connection.send(str(directory))
+                raw.sendall(protocol.GREETING)
+                self._connection.send(storage)
                 if isinstance(node := self._connection.recv(), OSError):
                     raise CheckpointError(f"no file can be made in {FOLDER} ({node}). Mount a tmpfs there")
                 (self.descriptor,) = socket.recv_fds(raw, 1, 1)[1]
@@ -51,10 +60,10 @@ class Client:
                 raise KeeperGoneError from None
         os.set_inheritable(self.descriptor, False)
         self.node: str = node
-        self.arena = Arena(self.descriptor)
+        self.arena, self.calls = Arena(self.descriptor), cast(protocol.Keeper, _Remote(self._call))
         _clients.add(self)
 
-    def call(self, name: str, *arguments: Any) -> Any:
+    def _call(self, name: str, *arguments: Any) -> Any:
         with self._lock:
             try:
                 self._connection.send((serial := next(self._serials), name, arguments))
@@ -66,11 +75,11 @@ class Client:
             raise CheckpointError(f"the keeper of this node's snapshots failed with {answer[2]!r}")
         return answer[1]
 
-    def sealed(self, purpose: str, rank: int, snapshot_id: SnapshotId) -> Record:
+    def sealed(self, purpose: Purpose, key: Key) -> Record:
         """A held snapshot, once it has its digests. Waiting in the keeper would lock the other threads out."""
-        while not (record := self.call("held", purpose, rank, snapshot_id)).digests:
+        while not (record := self.calls.held(purpose, key)).digests:
             time.sleep(_SEALING_S)
-        return cast(Record, record)
+        return record
 
     def close(self) -> None:
         if not self._connection.closed:
@@ -78,20 +87,20 @@ class Client:
             os.close(self.descriptor)
 
 
-def connect(owner: owners.Owner, directory: Path) -> Client | None:
+def connect(owner: owners.Owner, storage: Storage) -> Client | None:
     raw = socket.socket(socket.AF_UNIX)
     if raw.connect_ex(owner.address):
         raw.close()
         return None
     with contextlib.suppress(KeeperGoneError):  # it, or the rank that was starting it, has just died
-        return Client(raw, directory)
+        return Client(raw, storage)
     return None
 
 
-def connect_or_start(owner: owners.Owner, directory: Path) -> Client:
+def connect_or_start(owner: owners.Owner, storage: Storage) -> Client:
     deadline = time.monotonic() + _START_S
     while time.monotonic() < deadline:
-        if client := connect(owner, directory):
+        if client := connect(owner, storage):
             return client
         with socket.socket(socket.AF_UNIX) as listener:
             try:
@@ -103,22 +112,20 @@ def connect_or_start(owner: owners.Owner, directory: Path) -> Client:
                 continue
             listener.listen(socket.SOMAXCONN)
             _start(owner, listener.fileno())
-        if client := connect(owner, directory):
+        if client := connect(owner, storage):
             return client
         break
     raise CheckpointError("the process that is to keep this node's snapshots did not start")
 
 
 def _start(owner: owners.Owner, listener: int) -> None:
-    code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {main.__name__} as k; k.main()"
-    # hf_spawn.spawn kills what bears its mark, and a keeper has no use for a device.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_SPAWN_JOB_")}
-    environment |= {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "OMP_NUM_THREADS": "1"}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, main.SIGNALS)  # until it ignores them
+    code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    no_device = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "OMP_NUM_THREADS": "1"}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, protocol.SIGNALS)  # until it ignores them
     try:
         process = subprocess.Popen(
-            [sys.executable, "-c", code, owner.kind, owner.detail, str(listener)],
-            env=environment,
+            [sys.executable, "-c", code, protocol.KEEPER_MODULE, owner.kind, owner.detail, str(listener)],
+            env=_launcher.without_job_marks(os.environ) | no_device,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL if owner.kind == "hf-spawn" else None,

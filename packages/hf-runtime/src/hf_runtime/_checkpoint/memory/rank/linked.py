@@ -50,10 +50,7 @@ class _Guarded:
 
 
 class LinkedThread(ABC):
-    def __init__(
-        self, keeper: Client, store: Any, secrets: Secrets, rank: int, generation: Generation
-    ) -> None:
-        """`store` is an empty corner of the job's."""
+    def __init__(self, keeper: Client, secrets: Secrets, rank: int, generation: Generation) -> None:
         self.keeper = keeper
         """A new one, if it was killed, is taken up with the next links."""
         self.broken: tuple[float, str] | None = None
@@ -65,6 +62,9 @@ class LinkedThread(ABC):
         self._newest, self._newest_at = SnapshotId(0, 0, 0), 0.0
         self._tree: Tree | None = None
         self._links: list[Link] = []
+
+    def start(self, store: Any) -> None:
+        """`store` is an empty corner of the job's."""
         self._thread = threading.Thread(
             target=self._main, args=[store], name="hf-runtime-replica", daemon=True
         )
@@ -123,7 +123,9 @@ class LinkedThread(ABC):
         keeper = None
         try:
             ranks = self._generation.ranks
-            self._tree = tree = Tree(store.within("tree"), self._secrets, self._rank, ranks, is_patient=True)
+            self._tree = tree = Tree.join(
+                store.within("tree"), self._secrets, self._rank, ranks, is_patient=True
+            )
             if not self._stopping.is_set():
                 self._work(keeper := self.keeper, tree, store.within("ring"))
         except StoreGoneError:
@@ -149,10 +151,10 @@ class Laggard(LinkedThread):
             return
         slowest = SnapshotId(self._generation.number, 0, -1)
         while not self._stopping.is_set():
-            keeper.call("lags", self._rank, slowest)
+            keeper.calls.lags(self._rank, slowest)
             self._await(slowest)
             ids = [pickle.loads(each) for each in tree.gather(pickle.dumps(self._newest))]
             slowest = pickle.loads(tree.scatter([pickle.dumps(min(ids))] * len(ids)))
 
     def _let_go(self, keeper: Client) -> None:
-        keeper.call("lags", self._rank, None)
+        keeper.calls.lags(self._rank, None)

@@ -1,12 +1,11 @@
 """A snapshot that stays as it is while a background save reads it."""
 
 import contextlib
+from collections.abc import Callable, Iterator
 
-from hf_runtime._checkpoint.memory.protocol import Record
+from hf_runtime._checkpoint.memory.protocol import Purpose, Record
 from hf_runtime._checkpoint.memory.rank.client import Client, KeeperGoneError
 from hf_runtime._checkpoint.memory.reading import Snapshot, refuse_changed
-
-PURPOSE = "save"
 
 
 class PinnedSnapshot:
@@ -14,17 +13,19 @@ class PinnedSnapshot:
         self._keeper, self._record = keeper, record
         self.capture = Snapshot(keeper.arena, record).capture
 
-    def seal(self) -> None:
-        """Call before reading it, and `check` after."""
-        record = self._record
+    @contextlib.contextmanager
+    def checked(self) -> Iterator[Callable[[], None]]:
+        """Read it inside the block, and then call what this yields."""
+        arena, record = self._keeper.arena, self._record
         try:
-            self._record = self._keeper.sealed(PURPOSE, record.rank, record.snapshot_id)
+            record = self._keeper.sealed(Purpose.SAVE, record.key)
         except KeeperGoneError:  # just now, and the memory is still ours
-            self._record = record._replace(digests=self._keeper.arena.digests(record))
-
-    def check(self) -> None:
-        refuse_changed(self._keeper.arena, [self._record])
+            record = record._replace(digests=arena.digests(record))
+        try:
+            yield lambda: refuse_changed(arena, [record])
+        finally:
+            self.unpin()
 
     def unpin(self) -> None:
         with contextlib.suppress(KeeperGoneError):
-            self._keeper.call("release", PURPOSE)
+            self._keeper.calls.release(Purpose.SAVE)

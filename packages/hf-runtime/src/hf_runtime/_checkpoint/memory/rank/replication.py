@@ -1,26 +1,24 @@
 """Gives each node's snapshots a replica on the next node, in a thread, on links apart from the job's.
 
 A lost node's replicas are of use only if the other nodes still hold the same step. So the ranks replicate in
-rounds, one snapshot at a time, and all keep the last round's snapshot, the anchor, until the next is done.
+rounds, one snapshot at a time, and all keep the last round's snapshot until the next is done.
 """
 
-import functools
 import logging
 import pickle
 import time
 from typing import Any
 
-from hf_runtime._checkpoint.memory.protocol import Generation, Record, SnapshotId
+from hf_runtime._checkpoint.memory.protocol import Generation, Purpose, Record, SnapshotId
 from hf_runtime._checkpoint.memory.rank import transfer
 from hf_runtime._checkpoint.memory.rank.client import Client
 from hf_runtime._checkpoint.memory.rank.linked import LinkedThread
-from hf_runtime._peers.joining import join
+from hf_runtime._errors import ClusterError
 from hf_runtime._peers.links import Link, StoreLink, gone
 from hf_runtime._peers.secrets import Secrets
 from hf_runtime._peers.tree import Tree
 
 _log = logging.getLogger("hf_runtime")
-_HOLD = "replica"
 _PATIENCE_S = 0.05  # for each step of lead
 _LONGEST_LEAD = 1024
 _QUIET_OUTAGE_S = 20.0
@@ -38,12 +36,10 @@ def holders(nodes: list[str]) -> list[int]:
 
 
 class Replicator(LinkedThread):
-    def __init__(
-        self, keeper: Client, store: Any, secrets: Secrets, rank: int, generation: Generation
-    ) -> None:
+    def __init__(self, keeper: Client, secrets: Secrets, rank: int, generation: Generation) -> None:
         self._last_replicated, self._next_to_replicate = generation.base, SnapshotId(generation.number, 0, 0)
         self._said: set[object] = set()
-        super().__init__(keeper, store, secrets, rank, generation)
+        super().__init__(keeper, secrets, rank, generation)
 
     def taken(self, snapshot_id: SnapshotId) -> None:
         if (broken := self.broken) and self._newest_at > broken[0] + _QUIET_OUTAGE_S:
@@ -60,48 +56,43 @@ class Replicator(LinkedThread):
             _log.warning("%s", warning)
 
     def _let_go(self, keeper: Client) -> None:
-        keeper.call("release", _HOLD)
+        keeper.calls.release(Purpose.REPLICA)
 
     def _work(self, keeper: Client, tree: Tree, store: Any) -> None:
-        found = [
-            pickle.loads(each) for each in tree.gather(pickle.dumps((keeper.node, self._last_replicated)))
-        ]
+        found = list(map(pickle.loads, tree.gather(pickle.dumps((keeper.node, self._last_replicated)))))
         nodes = [node for node, _ in found]
-        # If the last links broke as a round ended, only some ranks know its anchor.
-        last_replicated = max(filter(None, (last_replicated for _, last_replicated in found)), default=None)
+        # If the last links broke as a round ended, only some ranks know which snapshot it had.
+        last = max(filter(None, (each for _, each in found)), default=None)
         by_rank = holders(nodes) if self._rank == 0 else []
-        roles: list[Any] = [
-            (holder, [], nodes.count(nodes[rank]) == 1, last_replicated)
-            for rank, holder in enumerate(by_rank)
-        ]
+        roles: list[Any] = [(to, [], nodes.count(nodes[rank]) == 1, last) for rank, to in enumerate(by_rank)]
         for rank, holder in enumerate(by_rank):
             roles[holder][1].append(rank)
         role = pickle.loads(tree.scatter([pickle.dumps(each) for each in roles or [None] * len(nodes)]))
         if role is None:
             return
         holder, senders, self.is_alone, self._last_replicated = role
-        keeper.call("protect", self._last_replicated, self._next_to_replicate)
-        outgoing, incoming = join_both_ways(store, self._secrets, self._rank, holder, senders)
+        keeper.calls.protect(self._last_replicated, self._next_to_replicate)
+        outgoing, incoming = transfer.join_both_ways(store, self._secrets, self._rank, holder, senders)
         self._links = [*outgoing, *incoming]
-        if isinstance(outgoing[0], StoreLink):
-            self._warn(
-                "store",
-                f"Rank {self._rank} cannot reach rank {holder}, so its replicas go through the job's store, "
-                "which is slow.",
-            )
+        tree.offer(is_blocked := isinstance(outgoing[0], StoreLink))
+        if tree.verdict():  # the job's store would choke on them
+            keeper.calls.protect(None, None)
+            if is_blocked:
+                raise ClusterError(
+                    f"Rank {self._rank} cannot reach rank {holder}. Open the ports between their nodes."
+                )
+            return
         reached, lead = self._next_to_replicate, 0
         while True:
             record = self._next(keeper, self._next_to_replicate, reached, lead)
             is_kept = self._exchange(keeper, record, outgoing[0], incoming)
             reports = tree.gather(pickle.dumps((record.snapshot_id, self._newest, is_kept)))
             verdict = pickle.dumps(_judge(list(map(pickle.loads, reports)), lead))
-            last_replicated, reached, lead = pickle.loads(tree.scatter([verdict] * len(reports)))
-            self._last_replicated, self._next_to_replicate = (
-                last_replicated or self._last_replicated,
-                reached._replace(step=reached.step + lead),
-            )
-            keeper.call("protect", last_replicated, self._next_to_replicate)
-            keeper.call("release", _HOLD)
+            last, reached, lead = pickle.loads(tree.scatter([verdict] * len(reports)))
+            self._last_replicated = last or self._last_replicated
+            self._next_to_replicate = reached._replace(step=reached.step + lead)
+            keeper.calls.protect(last, self._next_to_replicate)
+            keeper.calls.release(Purpose.REPLICA)
             if self.broken and self._rank == 0:
                 _log.info("A link for replicas broke, and is made again: %s", self.broken[1])
             self.broken = None
@@ -116,14 +107,14 @@ class Replicator(LinkedThread):
                 else:
                     self._changed.wait(patience_s or None)
         while not self._stopping.is_set():
-            record: Record | None = keeper.call("hold", _HOLD, self._rank, next_to_replicate)
+            record = keeper.calls.hold(Purpose.REPLICA, self._rank, next_to_replicate)
             if record:
-                return keeper.sealed(_HOLD, self._rank, record.snapshot_id)
+                return keeper.sealed(Purpose.REPLICA, record.key)
             self._stopping.wait(_PATIENCE_S)  # it has just made room for the next
         raise gone(self._rank)
 
     def _exchange(self, keeper: Client, record: Record, outgoing: Link, incoming: list[Link]) -> bool:
-        keeper.call("name_chunks", _HOLD, record.rank, record.snapshot_id)
+        keeper.calls.name_chunks(record.key)
         with transfer.meanwhile(lambda: transfer.send(outgoing, keeper.arena, record), self._links):
             problems = {link.rank: transfer.receive(link, keeper, is_replica=True) for link in incoming}
         for rank, problem in problems.items():
@@ -138,7 +129,7 @@ class Replicator(LinkedThread):
 def _judge(
     reports: list[tuple[SnapshotId, SnapshotId, bool]], lead: int
 ) -> tuple[SnapshotId | None, SnapshotId, int]:
-    """The new anchor, the least snapshot for the next round, and by how many steps to aim beyond that.
+    """The snapshot that now has its replicas, the least snapshot for the next round, and by how many steps to aim beyond that.
 
     Ranks that step quicker than they can agree have dropped a snapshot by the time it is chosen. The lead
     makes them choose one that is still to come.
@@ -149,14 +140,3 @@ def _judge(
     if len(sent) > 1:
         return None, reached, min(2 * lead + 1, _LONGEST_LEAD)
     return last if all(is_kept for _, _, is_kept in reports) else None, reached, lead * 3 // 4
-
-
-def join_both_ways(
-    store: Any, secrets: Secrets, rank: int, dials: int | None, expects: list[int]
-) -> tuple[list[Link], list[Link]]:
-    """The link that this rank dials, if any, and those that it admits. Two ranks may dial each other."""
-    dialled: dict[int, Link] = {}
-    linked = functools.partial(join, store, secrets, rank, is_patient=True)
-    with transfer.meanwhile(lambda: dialled.update(linked(dials, ())), ()):
-        admitted = linked(None, expects)
-    return list(dialled.values()), [admitted[peer] for peer in expects]

@@ -13,9 +13,8 @@ import torch
 
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.memory.arena import Arena
-from hf_runtime._checkpoint.memory.protocol import Action, Place, Sharing, SnapshotId
+from hf_runtime._checkpoint.memory.protocol import Action, Key, Place, Sharing, in_pages
 from hf_runtime._checkpoint.memory.rank.client import Client
-from hf_runtime._checkpoint.memory.server.pool import in_pages
 from hf_runtime._checkpoint.state.capture import Capture
 
 _CHUNK_BYTES = 4 << 20
@@ -96,9 +95,7 @@ class Copy:
             sources.append(_Source(name, dense, start, size_bytes, address and address + start))
         return tuple(tensor.shape), order, first, len(sources)
 
-    def write(
-        self, client: Client, arena: Arena, rank: int, snapshot_id: SnapshotId, ranks: int, *, is_alone: bool
-    ) -> None:
+    def write(self, client: Client, key: Key, ranks: int, *, is_alone: bool) -> None:
         """Call after `begin`."""
         keys: list[Any] = [None] * len(self._sources) if is_alone else self._keys()
         written: list[int] = []
@@ -109,16 +106,16 @@ class Copy:
             left = []
             for batch in filter(None, batches):
                 wanted = [(number, keys[number], self._sources[number].size_bytes) for number in batch]
-                answers = client.call("claim", rank, snapshot_id, written, wanted, sharing)
+                answers = client.calls.claim(key, written, wanted, sharing)
                 written = []
                 try:
                     for number, (action, offset) in zip(batch, answers, strict=True):
                         if action is Action.WRITE:
-                            _write(arena, offset, self._sources[number])
+                            _write(client.arena, offset, self._sources[number])
                             written.append(number)
                         elif action is Action.LATER:
                             left.append(number)
-                        elif not self._equals(arena, offset, self._sources[number]):
+                        elif not self._equals(client.arena, offset, self._sources[number]):
                             keys[number] = None
                             left.append(number)
                 finally:
@@ -126,7 +123,7 @@ class Copy:
                     for device in {each.device for each in copied if each.is_cuda}:
                         torch.cuda.current_stream(device).synchronize()
             batches = [left]
-        client.call("commit", rank, snapshot_id, written, ranks, self._layout)
+        client.calls.commit(key, written, ranks, self._layout, [])
 
     def _batches(self, numbers: list[int]) -> Iterator[list[int]]:
         batch, size_bytes = [], 0

@@ -1,17 +1,20 @@
 """Sends one rank's snapshot to a rank on another node. Chunks that are there already do not travel."""
 
 import contextlib
+import functools
 import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import xxhash
 
 from hf_runtime._checkpoint.memory.arena import Arena, NoRoomError
-from hf_runtime._checkpoint.memory.protocol import Action, Record, Sharing
+from hf_runtime._checkpoint.memory.protocol import FOLDER, Action, Record, Sharing, Wanted
 from hf_runtime._checkpoint.memory.rank.client import Client
-from hf_runtime._checkpoint.memory.server.pool import FOLDER
+from hf_runtime._peers.joining import join
 from hf_runtime._peers.links import Link
+from hf_runtime._peers.secrets import Secrets
 
 
 def send(link: Link, arena: Arena, record: Record) -> None:
@@ -24,14 +27,11 @@ def receive(link: Link, client: Client, *, is_replica: bool) -> str | None:
     """Returns why it was not kept, if so."""
     record: Record = pickle.loads(link.receive())
     arena, digests = client.arena, record.digests
-    name, sizes = (record.rank, record.snapshot_id), [size for _, size in record.extents]
-    if is_replica:
-        arena.forget(client.call("begin", *name, set(sizes))[1])
-    else:
-        client.call("begin_fetch", *name)
+    key, sizes = record.key, [size for _, size in record.extents]
+    arena.forget(client.calls.begin(key, set(sizes) if is_replica else None)[1])
     try:
-        wanted = list(zip(range(len(sizes)), digests[:-1], sizes, strict=True))
-        answers = enumerate(client.call("claim", *name, [], wanted, Sharing.PROVEN))
+        wanted: Wanted = list(zip(range(len(sizes)), digests[:-1], sizes, strict=True))
+        answers = enumerate(client.calls.claim(key, [], wanted, Sharing.PROVEN))
         missing = {number: (at, sizes[number]) for number, (action, at) in answers if action is Action.WRITE}
         try:
             for extent in missing.values():
@@ -48,9 +48,9 @@ def receive(link: Link, client: Client, *, is_replica: bool) -> str | None:
             is_intact &= arena.digest(*extent) == digests[number]
         if not is_intact:
             return f"it changed in the memory of rank {link.rank}, or on its way. Check that node and the network"
-        client.call("commit", *name, list(missing), record.ranks, record.layout, digests)
+        client.calls.commit(key, list(missing), record.ranks, record.layout, digests)
     finally:
-        client.call("abandon", *name)
+        client.calls.abandon(key)
     return None
 
 
@@ -79,3 +79,14 @@ def meanwhile(work: Callable[[], None], links: Iterable[Link]) -> Iterator[None]
     thread.join()
     if errors:
         raise errors[0]
+
+
+def join_both_ways(
+    store: Any, secrets: Secrets, rank: int, dials: int | None, expects: list[int]
+) -> tuple[list[Link], list[Link]]:
+    """The link that this rank dials, if any, and those that it admits. Two ranks may dial each other."""
+    dialled: dict[int, Link] = {}
+    linked = functools.partial(join, store, secrets, rank, is_patient=True)
+    with meanwhile(lambda: dialled.update(linked(dials, ())), ()):
+        admitted = linked(None, expects)
+    return list(dialled.values()), [admitted[peer] for peer in expects]

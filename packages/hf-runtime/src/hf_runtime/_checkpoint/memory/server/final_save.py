@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from hf_runtime._checkpoint.memory import file_rendezvous, recovery
-from hf_runtime._checkpoint.memory.protocol import Generation, Inventory, Record, whole_ids
-from hf_runtime._checkpoint.memory.server.index import Session, SnapshotIndex
+from hf_runtime._checkpoint.memory.protocol import Generation, Inventory, Key, Record
+from hf_runtime._checkpoint.memory.server.index import SnapshotIndex
+from hf_runtime._checkpoint.memory.server.session import Session
+from hf_runtime._checkpoint.storage import open_storage
 from hf_runtime._checkpoint.storage.history import Point
 from hf_runtime._checkpoint.storage.manifest import DamagedError, readable, verify_files
-from hf_runtime._checkpoint.storage.posix import PosixStorage
+from hf_runtime._checkpoint.storage.retention import prune
 from hf_runtime._errors import CheckpointError
 
 _WAIT_FOR_NEWER_S = 5.0
@@ -25,7 +27,7 @@ def write_newest(index: SnapshotIndex, say: Callable[[str], None]) -> bool:
         if index.generation is not None and index.snapshots:
             _FinalSave(index, index.generation, say).attend()
     except Exception as error:  # noqa: BLE001 - there is no caller left to raise it to
-        say(f"the last snapshot was not written to {index.directory}: {error}")
+        say(f"the last snapshot was not written to {index.storage.location}: {error}")
         return False
     return True
 
@@ -33,7 +35,7 @@ def write_newest(index: SnapshotIndex, say: Callable[[str], None]) -> bool:
 class _FinalSave:
     def __init__(self, index: SnapshotIndex, generation: Generation, say: Callable[[str], None]) -> None:
         self._index, self._generation, self._say = index, generation, say
-        self._storage = PosixStorage(index.directory)
+        self._storage = index.storage
 
     def _is_on_disk(self, step: int) -> bool:
         """Only this job's own save of that step counts, or a later one that it made afterwards."""
@@ -41,9 +43,8 @@ class _FinalSave:
         if step <= index.saved_elsewhere:
             return True
         steps = (step, max(step, index.last_saved))
-        for entry, manifest in readable(
-            each for each in self._storage.entries() if each.step in steps
-        ).items():
+        entries = (each for each in self._storage.entries() if each.step in steps)
+        for entry, manifest in readable(entries).items():
             if manifest.point.history.job == self._generation.history.job and not manifest.objection:
                 with contextlib.suppress(DamagedError):
                     verify_files(entry, manifest, sizes_only=True)
@@ -54,19 +55,17 @@ class _FinalSave:
         index, generation, inventory = self._index, self._generation, self._index.inventory()
         if not inventory.held or self._is_on_disk(max(inventory.held).step):
             return
-        if inventory.is_folder_deleted or not index.directory.is_dir():
+        if inventory.is_folder_deleted or not (folder := index.storage.folder).is_dir():
             raise CheckpointError("the folder was deleted")
 
         def is_enough(offers: list[tuple[Inventory, list[int]]], waited_s: float) -> bool:
             if len({rank for _, ranks in offers for rank in ranks}) >= generation.ranks:
                 return True
-            has_any = whole_ids([inventory for inventory, _ in offers])
+            has_any = recovery.whole_ids([inventory for inventory, _ in offers])
             return waited_s > (_WAIT_FOR_NEWER_S if has_any else _WAIT_FOR_ANY_S)
 
         offer = (inventory, list(index.next_to_replicate))
-        with file_rendezvous.attend(
-            index.directory, str(generation.number), index.node, offer, is_enough
-        ) as met:
+        with file_rendezvous.attend(folder, str(generation.number), index.node, offer, is_enough) as met:
             if met is not None:
                 self._write(met[0])
 
@@ -76,23 +75,18 @@ class _FinalSave:
         from hf_runtime._checkpoint.memory.arena import Arena
         from hf_runtime._checkpoint.memory.reading import Snapshot, refuse_changed
 
-        index, ranks, arena, began_at = (
-            self._index,
-            Ranks(group),
-            Arena(self._index.pool.descriptor),
-            time.time(),
-        )
+        index, ranks, began_at = self._index, Ranks(group), time.time()
         say = self._say if ranks.rank == 0 else lambda text: None
-        session = Session(index)
-        while candidates := ranks.exchange(index.inventory, lambda all: recovery.survey(list(all))):
+        session, arena = Session(index, lambda: True), Arena(index.pool.descriptor)
+        while candidates := ranks.exchange(index.inventory, lambda all: recovery.share_out(list(all))):
             candidate = candidates[0]
             step, snapshot_id = candidate.step, candidate.snapshot_id
             if ranks.on_rank_0(functools.partial(self._is_on_disk, step)):
                 return
-            records = [self._sealed(rank, candidate) for rank in candidate.reads]
+            records = [self._sealed((rank, snapshot_id)) for rank in candidate.reads]
             changed = [each.rank for each in records if not arena.is_intact(each)]
             for rank in changed:  # another node may have a sound copy
-                session.discard(rank, snapshot_id)
+                session.discard((rank, snapshot_id))
             if changed := ranks.gather_apply(changed.copy, lambda by_node: sorted(set().union(*by_node))):
                 say(f"the snapshot of step {step} has changed in the memory of rank {changed[0]}")
                 continue
@@ -101,25 +95,25 @@ class _FinalSave:
             if save.not_finite:
                 say(f"the snapshot of step {step} was not written, because {save.not_finite} is not finite")
                 for rank in range(candidate.ranks):
-                    session.discard(rank, snapshot_id)
+                    session.discard((rank, snapshot_id))
                 continue
             try:
                 storage, why_aside = self._storage, ranks.on_rank_0(self._lock)
                 if why_aside:  # or it would stand in the way of a healthy job's next run
-                    storage = PosixStorage(index.directory / f"last-snapshot-{self._generation.number}")
+                    storage = open_storage(f"{storage.location}/last-snapshot-{self._generation.number}")
                 check = functools.partial(refuse_changed, arena, records)
                 saved = save.store(storage, Point(self._generation.history, step), began_at, check)
-                say(f"the snapshot of step {step} is saved as {saved.path}{why_aside}")
+                say(f"the snapshot of step {step} is saved as {saved}{why_aside}")
                 with contextlib.suppress(CheckpointError):  # the next save tries again, and tells
-                    ranks.on_rank_0(functools.partial(storage.prune, saved, *index.retention, ()))
+                    ranks.on_rank_0(functools.partial(prune, saved, index.retention))
             finally:
                 storage.unlock()
             return
         if ranks.rank == 0:
             raise CheckpointError("none is whole and sound on the nodes that are left")
 
-    def _sealed(self, rank: int, candidate: recovery.Candidate) -> Record:
-        while not (record := self._index.record(rank, candidate.snapshot_id)).digests:
+    def _sealed(self, key: Key) -> Record:
+        while not (record := self._index.snapshots[key].record(key)).digests:
             time.sleep(_SEALING_S)
         return record
 

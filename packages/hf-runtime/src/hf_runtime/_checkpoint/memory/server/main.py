@@ -12,21 +12,19 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import psutil
 
 from hf_runtime._checkpoint.memory import owners
-from hf_runtime._checkpoint.memory.protocol import Generation, SnapshotId
+from hf_runtime._checkpoint.memory.protocol import GREETING, SIGNALS, Generation, SnapshotId
 from hf_runtime._checkpoint.memory.server import exits, final_save
-from hf_runtime._checkpoint.memory.server.index import Held, Session, SnapshotIndex
+from hf_runtime._checkpoint.memory.server.index import Held, SnapshotIndex
 from hf_runtime._checkpoint.memory.server.sealing import Sealer
+from hf_runtime._checkpoint.memory.server.session import Session
 from hf_runtime._checkpoint.memory.step_note import StepNote
+from hf_runtime._checkpoint.storage.base import Storage
 from hf_runtime._peers.door import Door
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-"""Slurm sends these to every process of a job, and the keeper's work begins when the others have gone."""
-GREETING = b"hf-runtime rank\n"
 _POLL_S = 0.05
 _SWITCH_S = 0.0002  # a rank's call must not wait for the threads that take digests
 _FIRST_RANK_S = 10.0
@@ -55,9 +53,9 @@ class _Keeper:
                     self.clients, self.clients_ever = self.clients + 1, self.clients_ever + 1
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
-    def _index(self, directory: str) -> SnapshotIndex:
-        if directory not in self.indexes:
-            index, note = SnapshotIndex(Path(directory), self._node), StepNote(Path(directory))
+    def _index(self, storage: Storage) -> SnapshotIndex:
+        if storage.location not in self.indexes:
+            index, note = SnapshotIndex(storage, self._node), StepNote(storage.folder)
 
             def on_join(rank: int, generation: Generation) -> None:
                 if rank == 0:
@@ -69,16 +67,16 @@ class _Keeper:
                     note.update(index.generation.history.job, snapshot_id.step)
 
             index.on_join, index.on_taken = on_join, on_taken
-            self.indexes[directory] = index, note
-        return self.indexes[directory][0]
+            self.indexes[storage.location] = index, note
+        return self.indexes[storage.location][0]
 
     def _serve(self, raw: socket.socket) -> None:
         session, outcome = None, None
         with raw, Connection(os.dup(raw.fileno())) as connection, contextlib.suppress(EOFError, OSError):
-            directory = connection.recv()
+            storage = connection.recv()
             try:
                 with self.lock:
-                    session = Session(index := self._index(directory), lambda: _is_connected(raw))
+                    session = Session(index := self._index(storage), lambda: _is_connected(raw))
             except OSError as error:
                 connection.send(error)
                 raise
@@ -87,13 +85,12 @@ class _Keeper:
             while True:
                 serial, name, arguments = connection.recv()
                 result = failure = None
-                if name != "exiting":
-                    try:
-                        with self.lock:
-                            result = getattr(session, name)(*arguments)
-                    except Exception as error:  # noqa: BLE001 - the rank raises it
-                        failure = error
-                elif self._judges_exits:
+                try:
+                    with self.lock:
+                        result = getattr(session, name)(*arguments)
+                except Exception as error:  # noqa: BLE001 - the rank raises it
+                    failure = error
+                if name == Session.exiting.__name__ and self._judges_exits:
                     outcome = ThreadPoolExecutor(1).submit(exits.ends_well, owners.peer(raw)[0])
                 connection.send((serial, result, failure))
         if session:
@@ -186,3 +183,7 @@ def _to_stderr(text: str) -> None:
     with contextlib.suppress(OSError):
         if select.select([], [2], [], 1)[1]:
             os.write(2, f"hf-runtime: {text}\n".encode(errors="replace"))
+
+
+if __name__ == "__main__":
+    main()

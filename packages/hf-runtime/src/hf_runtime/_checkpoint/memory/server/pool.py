@@ -2,23 +2,16 @@
 
 import ctypes
 import heapq
-import mmap
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
 
-FOLDER = "/dev/shm"
-WINDOW_BYTES = 256 << 20
-"""Ranks map the file in windows, and no extent crosses from one into the next."""
+from hf_runtime._checkpoint.memory.protocol import FOLDER, WINDOW_BYTES, in_pages
+
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _IDLE_ROUNDS = 8
 _fallocate = ctypes.CDLL(None).fallocate
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
-
-
-def in_pages(size_bytes: int) -> int:
-    return -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 class Pool:
@@ -27,7 +20,8 @@ class Pool:
     def __init__(self) -> None:
         with tempfile.TemporaryFile(dir=FOLDER) as file:
             self.descriptor = os.dup(file.fileno())
-        self.on_release: Callable[[int], None] = lambda offset: None
+        self.released: dict[object, list[int]] = {}
+        """For each client, the freed extents that it has yet to hear of."""
         self._end = self._length = self._round = 0
         self._free: dict[int, dict[int, list[tuple[int, int]]]] = defaultdict(dict)
         """By size and home, a heap of offsets with the round since which each is free."""
@@ -62,7 +56,8 @@ class Pool:
                 gone = {each for each in heap if is_useless or self._round - each[1] > _IDLE_ROUNDS}
                 for offset, _ in gone:
                     _fallocate(self.descriptor, _PUNCH_HOLE, offset, size)
-                    self.on_release(offset)
+                    for untold in self.released.values():
+                        untold.append(offset)
                 if gone:
                     heap[:] = sorted(set(heap) - gone)
                 if not heap:

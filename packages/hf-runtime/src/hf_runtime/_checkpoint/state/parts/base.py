@@ -4,7 +4,7 @@ import inspect
 import random
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -15,8 +15,24 @@ from hf_runtime._checkpoint.state.tree import Path, dotted
 from hf_runtime._checkpoint.tensors import Stored
 from hf_runtime._errors import CheckpointError
 
-if TYPE_CHECKING:
-    from hf_runtime._checkpoint.state.live import State
+
+class Siblings(Protocol):
+    """What a part may know of the rest of `state`."""
+
+    parts: dict[Path, "Part"]
+    warnings: list[str]
+    restored: list[Any]
+    displaced: set[Path]
+
+    @property
+    def trained(self) -> dict[Any, bool]: ...
+    @property
+    def has_deepspeed(self) -> bool: ...
+    def is_parameter(self, value: Any) -> bool: ...
+    def is_in_a_model(self, parameter: torch.Tensor) -> bool: ...
+    def names_of(self, parameter: torch.Tensor) -> list[str]: ...
+    def names_in(self, model: "Part", name: str) -> list[str]: ...
+    def schedules(self, optimizer: Any) -> bool: ...
 
 
 class Part:
@@ -31,7 +47,7 @@ class Part:
     reads_to_host = False
     """Whether those new ones wait in host memory."""
 
-    def __init__(self, live: Any, path: Path, state: "State") -> None:
+    def __init__(self, live: Any, path: Path, state: Siblings) -> None:
         self.live, self.path, self.state = live, path, state
 
     @staticmethod

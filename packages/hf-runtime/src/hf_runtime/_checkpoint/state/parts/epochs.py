@@ -17,7 +17,7 @@ from typing import Any
 from torch.utils import data
 
 from hf_runtime._checkpoint.state import randomness
-from hf_runtime._checkpoint.state.parts import streams
+from hf_runtime._checkpoint.state.parts import script_loops, streams
 from hf_runtime._checkpoint.state.parts.base import Generator, Stateful, is_a
 
 _log = logging.getLogger("hf_runtime")
@@ -143,7 +143,9 @@ class Watch:
         self.loaded: tuple[Any, Any] = None, {}
         """What a StatefulDataLoader keeps for its next iterator, and the state dict that a subclass made of that."""
         self._iterator: Callable[[], Any] = lambda: None
-        self._may_be_cycled = True
+        self._may_be_cycled, self._script = True, script_loops.ScriptLoops()
+        self.loops: list[Any] = []
+        """The script's, as the latest epoch began."""
 
     @staticmethod
     def of(loader: Any) -> "Watch":
@@ -166,7 +168,12 @@ class Watch:
         return epoch
 
     def begin(self, loader: Any, make: Make) -> Any:
-        resume, self.resume = self.resume, None
+        resume, self.resume, then, self.loops = self.resume, None, self.loops, self._script.now()
+        if resume and (script_loops.compare(self.loops, then) or 0) < 0:
+            fix = "Keep its counter in `state`, and start it from there"
+            _log.warning(
+                "The script's loop (%s) begins again with epochs that are done. %s.", then[0][0], fix
+            )
         if resume:
             return resume(loader, make)
         for stream in streams.inside(loader.dataset) if self.must_rewind else ():

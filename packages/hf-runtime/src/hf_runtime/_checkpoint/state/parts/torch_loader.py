@@ -153,6 +153,7 @@ class TorchLoader(Loader):
             **super().facts(),
             "order": pickle.dumps(epochs.order_of(self.live)),
             "settings": self._settings(),
+            "loops": self._watch.loops,
         }
         if self._watch.epoch and self._needs_replay(self._saved):
             facts["replay"] = vars(self._watch.position(self.live, may_be_left=self._is_plain))
@@ -273,6 +274,7 @@ class TorchLoader(Loader):
     def load(self, saved: Any) -> None:
         loader, watch = self.live, self._watch
         epochs.set_order(loader, self._order)
+        watch.loops = self.saved_facts.get("loops", [])
         if self._is_plain:
             loader._iterator = None
         else:

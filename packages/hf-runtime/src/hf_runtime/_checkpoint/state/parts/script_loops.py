@@ -1,4 +1,4 @@
-"""How far the script's own `for ... in range(...)` loops have come. No trainer keeps that for Accelerate."""
+"""How far the script's own `for ... in range(...)` loops have come. No checkpoint keeps that."""
 
 import ast
 import functools

@@ -1,0 +1,71 @@
+"""What `attach` asks of the `transformers` Trainer."""
+
+from typing import Any
+
+from transformers import Trainer
+
+from hf_runtime._trainers.base import Adapter, StepBoundary
+from hf_runtime._trainers.resume import Resume, Search
+from hf_runtime._trainers.transformers import trained_weights
+from hf_runtime._trainers.transformers.callback import SuspendCallback
+from hf_runtime._trainers.transformers.checkpoints import search
+from hf_runtime._trainers.transformers.snapshots import TrainerSnapshots
+
+_READERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state")
+
+
+class TrainerAdapter(Adapter):
+    def checkpoints(self) -> Search:
+        return search(self.trainer.args)
+
+    def why_no_snapshots(self) -> str | None:
+        is_deepspeed = self.trainer.is_deepspeed_enabled
+        return "does not work with DeepSpeed under the Trainer. Leave it out" if is_deepspeed else None
+
+    def install(self, boundary: StepBoundary) -> None:
+        trainer, resume, snapshots = self.trainer, boundary.resume, None
+        _check_settings(trainer, resume)
+        if store := boundary.snapshots:
+            for name in (
+                each for each in _READERS if getattr(type(trainer), each) is not getattr(Trainer, each)
+            ):
+                resume.refuse(
+                    f"`{type(trainer).__name__}.{name}` reads a checkpoint's files, and a snapshot has none, so "
+                    "a resume from one loses whatever that method adds",
+                    "Leave `snapshot_every` out",
+                )
+            snapshots = TrainerSnapshots(
+                trainer, store, resume, store.newest(has_checkpoint=bool(resume.offered))
+            )
+            if not snapshots.replaces(resume.offered):
+                resume.without_snapshot(takes_snapshots=True)
+        callbacks = trainer.callback_handler.callbacks
+        if not any(isinstance(callback, SuspendCallback) for callback in callbacks):
+            callbacks.insert(
+                0, SuspendCallback(trainer)
+            )  # so that a job suspends before others begin an epoch
+        self._ours = ours = next(callback for callback in callbacks if isinstance(callback, SuspendCallback))
+        ours.boundary, ours.resume, ours.snapshots = boundary, resume, snapshots
+
+    def live_state(self) -> tuple[dict[str, Any], bytes]:
+        assert self._ours.snapshots is not None
+        return self._ours.snapshots.live_state(self._ours.make_note())
+
+    def save(self) -> None:
+        self._ours.save_to_suspend()
+        self.trainer.accelerator.wait_for_everyone()
+
+
+def _check_settings(trainer: Any, resume: Resume) -> None:
+    args = trainer.args
+    if args.save_only_model and args.save_strategy != "no":
+        resume.refuse(
+            "With `save_only_model`, periodic checkpoints lack the optimiser and the schedule, which start again "
+            "after a crash",
+            "Turn it off, and limit the disk's use with `save_total_limit`",
+        )
+    if args.ignore_data_skip:
+        resume.refuse("With `ignore_data_skip`, a resume repeats the samples of its epoch", "Turn it off")
+    if not getattr(args, "dataloader_in_order", True) and args.dataloader_num_workers > 1:
+        resume.refuse("Without `dataloader_in_order`, a resume skips and repeats samples", "Turn it on")
+    trained_weights.check(trainer, resume)
