@@ -74,7 +74,7 @@ open(ready, "w"); time.sleep(600)
 """)
     (beat := tmp_path / "heartbeat").touch()
     os.utime(beat, (0, 0))
-    environment = os.environ | _launcher.variables(tmp_path, str(beat))
+    environment = os.environ | _launcher.variables(tmp_path, str(beat)) | {"SLURM_JOB_ID": "1"}
     command = [*SPAWN, "--nproc-per-node", "2", tmp_path / "job.py"]
     assert subprocess.run(command, env=environment, capture_output=True, text=True).stdout == "True\n"
     assert beat.stat().st_mtime > 0

@@ -272,7 +272,7 @@ class Counter:
 
 def with_accelerate(
     folder, notice_at=None, crash_at=None, *, accumulation=1, save_every=None, stream=False, loading=None,
-    project=None, prepares_loader=True, prepares_first=True, peeks=False, registers=True,
+    project=None, prepares_loader=True, prepares_first=True, peeks=False, registers=True, main_saves=False, attached=True,
 ):  # fmt: skip
     import accelerate
     from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
@@ -295,7 +295,7 @@ def with_accelerate(
         loader, held_out = accelerator.prepare(loader, DataLoader(Samples(4), 2))
     if registers:
         accelerator.register_for_checkpointing(counter)
-    if checkpoint := hf_runtime.attach(accelerator):
+    if checkpoint := attached and hf_runtime.attach(accelerator):
         accelerator.load_state(checkpoint)
     if peeks:
         next(iter(loader))
@@ -323,7 +323,8 @@ def with_accelerate(
             train_on(batch)
             if accelerator.sync_gradients and counter.steps % 2 == 0:
                 evaluate()
-            if accelerator.sync_gradients and save_every and counter.steps % save_every == 0:
+            is_saver = save_every and (accelerator.is_main_process or not main_saves)
+            if accelerator.sync_gradients and is_saver and counter.steps % save_every == 0:
                 accelerator.save_state(f"{folder}/periodic/{counter.steps}")
         journal.write("epoch ends", epoch)
         evaluate()

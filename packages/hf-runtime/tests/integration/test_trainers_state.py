@@ -46,6 +46,16 @@ def test_every_trained_weight_survives_in_a_snapshot(attempt, tmp_path, keeping)
     assert attempt(0, "adapted", tmp_path / "cut", **options).results == whole.results
 
 
+@pytest.mark.parametrize(("ranks", "options"), [(2, {"main_saves": True}), (1, {"attached": False})], ids=str)
+def test_accelerate_resumes_what_one_rank_saved_or_a_run_without_attach(attempt, tmp_path, ranks, options):
+    attempt(KILLED, "with_accelerate", tmp_path, ranks, crash_at=6, save_every=2, **options)
+    resumed = attempt(KILLED, "with_accelerate", tmp_path, ranks, crash_at=6)
+    assert "periodic/4" in resumed.output
+    steps = re.findall(r"train (\d+) (.*)", (tmp_path / f"journal-{ranks - 1}").read_text())
+    assert [int(step) for step, _ in steps] == [1, 2, 3, 4, 5, 5]
+    assert steps[-1] == steps[-2] or "no record of the data position" in resumed.output
+
+
 def test_a_backbone_that_a_callback_has_unfrozen_goes_on_training(attempt, tmp_path):
     whole = attempt(0, "lightning_finetuning", tmp_path / "whole")
     for step in (4, 7):

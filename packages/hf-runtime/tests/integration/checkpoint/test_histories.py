@@ -26,7 +26,7 @@ class Job(Checkpointer):
 
         super().__init__(folder, **options)
         self._store = Apart(self._storage, self._retention)
-        self._store.writer = SnapshotWriter(self._storage)
+        self._store.writer = SnapshotWriter(self._storage.resolved())
 
     def saves(self, owner, *steps):
         for step in steps:
@@ -63,7 +63,9 @@ def test_parted_histories_are_kept_and_refused_by_name_until_one_is_chosen(tmp_p
         second.saves("b", 9, 1000)
     assert "also holds step 9 (process" in warnings[0]
     assert steps_in(tmp_path) == ["1000", "9"]
-    names = [re.escape(f"step {n} ({job._own.history.job})") for n, job in ((9, first), (1000, second))]
+    names = [
+        re.escape(f"step {n} ({job._store.writer.history.job})") for n, job in ((9, first), (1000, second))
+    ]
     for options in ({}, {"partial": True}):
         assert re.search(" and ".join(names), refusal(Job(tmp_path).resumes, **options))
     with warnings_logged() as warnings:

@@ -15,7 +15,7 @@ def test_shapes_that_keep_changing_leave_no_mappings_behind():
 
     pool = Pool()
     arena, inode = Arena(pool.descriptor), os.fstat(pool.descriptor).st_ino
-    pool.on_release = lambda offset: arena.forget([offset])
+    released = pool.released[arena] = []
     lasting, _ = pool.take(4096, 0)
     arena.view(lasting, 4)[:] = b"kept"
     for step in range(20):
@@ -23,6 +23,7 @@ def test_shapes_that_keep_changing_leave_no_mappings_behind():
         arena.view(offset, 4)[:] = b"gone"
         pool.give_back(offset, size, 0)
         pool.trim(0, set())
+        arena.forget([released.pop()])
     assert offset > 8 * WINDOW_BYTES
     assert Path("/proc/self/maps").read_text().count(f"/dev/shm/#{inode} ") == 1
     assert arena.view(lasting, 4) == b"kept"

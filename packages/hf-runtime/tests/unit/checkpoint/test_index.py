@@ -42,7 +42,7 @@ def snapshot(session, memory, rank, snapshot_id):
     session.commit((rank, snapshot_id), written, RANKS, b"", [])
 
 
-@pytest.snapshot_id.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_kill_at_any_moment_leaves_the_last_step_that_all_ranks_took(tmp_path, seed):
     dice, index, memory, base = random.Random(seed), SnapshotIndex(open_storage(tmp_path), "node"), {}, None
     for number in range(1, 9):
@@ -67,8 +67,8 @@ def test_a_kill_at_any_moment_leaves_the_last_step_that_all_ranks_took(tmp_path,
     os.close(index.pool.descriptor)
 
 
-@pytest.snapshot_id.parametrize("nodes", [1, 3])
-@pytest.snapshot_id.parametrize("seed", range(10))
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize("seed", range(10))
 def test_ranks_that_run_steps_apart_keep_the_last_step_that_all_took(tmp_path, seed, nodes):
     dice, indexes = (
         random.Random(seed),

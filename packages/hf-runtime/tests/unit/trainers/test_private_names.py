@@ -13,7 +13,16 @@ from hf_runtime._trainers import releases
 from hf_runtime._trainers.accelerate.phase import Event, Phase, next_state
 
 FOLDERS = [each.parent for each in Path(releases.__file__).parent.glob("*/private.py")]
-OURS = {"_Anything", "_followed", "_getframe", "_hf_runtime_loop", "_loaded", "_replace"}
+OURS = {
+    "_Anything",
+    "_followed",
+    "_getframe",
+    "_hf_runtime_loop",
+    "_loaded",
+    "_progress",
+    "_replace",
+    "_Unsaved",
+}
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda each: each.name)
@@ -25,11 +34,7 @@ def test_each_private_name_that_a_trainers_folder_uses_is_listed(folder):
         elif isinstance(node, ast.Constant | ast.alias):
             used.add(str(node.value if isinstance(node, ast.Constant) else node.name))
     listed = " ".join([*private.NAMES.values(), getattr(private, "OPTIONAL", "")]).split()
-    assert {each for each in used if re.fullmatch(r"_[a-zA-Z]\w+", each)} - {
-        *listed,
-        *OURS,
-        "_Unsaved",
-    } == set()
+    assert {each for each in used if re.fullmatch(r"_[a-zA-Z]\w+", each)} - {*listed, *OURS} == set()
 
 
 @pytest.mark.parametrize(

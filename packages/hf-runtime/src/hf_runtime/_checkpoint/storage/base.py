@@ -1,5 +1,6 @@
 """A place that keeps checkpoints, as files with names such as `step-00000100/manifest.json`."""
 
+import copy
 import os
 import re
 from abc import ABC, abstractmethod
@@ -122,5 +123,5 @@ class Storage(ABC):
         return lock.other_writer(self.folder)
 
     def resolved(self) -> "Storage":
-        """Under the one location that all of its spellings share."""
-        return self
+        """Another, without the lock, under the one location that all of its spellings share."""
+        return copy.copy(self)

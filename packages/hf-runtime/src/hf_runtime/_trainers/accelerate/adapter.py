@@ -20,12 +20,9 @@ class TrainerAdapter(Adapter):
     def install(self, boundary: StepBoundary) -> None:
         accelerator, project = self.trainer, self.trainer.project_configuration
         order.check(accelerator._dataloaders, boundary.resume.refuse)
-        self._loop = vars(accelerator).get("_hf_runtime_loop") or Loop(accelerator, boundary)
-        accelerator._hf_runtime_loop, self._loop.boundary, self._loop.resume = (
-            self._loop,
-            boundary,
-            boundary.resume,
-        )
+        loop = getattr(accelerator, "_hf_runtime_loop", None) or Loop(accelerator, boundary)
+        self._loop = accelerator._hf_runtime_loop = loop
+        loop.boundary, loop.resume = boundary, boundary.resume
         if project.automatic_checkpoint_naming:
             # Accelerate counts from 0 in each attempt, and refuses a name that exists.
             used = files.numbered(Path(accelerator.project_dir, "checkpoints"), AUTOMATIC).values()

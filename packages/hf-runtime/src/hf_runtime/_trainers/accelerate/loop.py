@@ -204,11 +204,8 @@ class Loop:
             files.prune(folder, SUSPENDED)
 
     def _save(self, original: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-        began_at, accelerator, project = (
-            time.time(),
-            self._accelerator,
-            self._accelerator.project_configuration,
-        )
+        began_at, accelerator = time.time(), self._accelerator
+        project = accelerator.project_configuration
         if Phase.SKIPPING in self._phase:
             if self.script.is_within(self._done_loops):
                 return self._loaded  # or it would put today's weights in the place of that epoch's
@@ -275,18 +272,19 @@ class Loop:
         accelerator, folder, warn = self._accelerator, self._loaded, self.resume.warn
         assert folder is not None
         self._is_first_step, self._phase, ranks = True, Phase.AT_REST, resume_state.ranks_of(folder)
-        if ranks is None or not resume_state.are_complete(folder, ranks):
+        if ranks is None or not resume_state.first(folder):
             warn("%s has no record of the data position, so the loop must find it itself.", folder)
             return result
-        now = accelerator.num_processes
-        share = resume_state.share(folder, ranks, accelerator.process_index, now)
-        note = share[0] if ranks == now else resume_state.read(folder, 0, ranks)
+        now, is_complete = accelerator.num_processes, resume_state.are_complete(folder, ranks)
+        share = resume_state.share(folder, ranks, accelerator.process_index, now) if is_complete else []
+        is_exact = is_complete and ranks == now
+        note = share[0] if is_exact else resume_state.read(folder, 0, ranks)
         self._step, self._asking = note["step"], note.get("asking")
         self._saved_in = note.get("loop")
         self._rounds.load(note.get("rounds"))
         self.resume.loaded(folder, self._step)
-        if ranks != now:
-            self.resume.on_other_ranks(folder, ranks, now)
+        if not is_exact:
+            self.resume.on_other_ranks(folder, ranks if is_complete else 1, now)
         weights.load_outside_models(self._optimizers, note.get("outside_models", {}))
         self._load_gradients(note, share, now / ranks)
         self._load_schedulers(note, ranks)
@@ -296,7 +294,7 @@ class Loop:
             for followed, state in zip(self._loaders, note["loaders"], strict=True):
                 followed.load(state, ranks)
                 rng.warn_of_workers([followed.loader], mid_epoch=followed.is_returning)
-        (rng.restore if ranks == now else rng.restore_loaders)(note["draws"], self._plain_loaders)
+        (rng.restore if is_exact else rng.restore_loaders)(note["draws"], self._plain_loaders)
         reporting.restored(self._step, first_rank=accelerator.is_main_process)
         return result
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
+from hf_runtime._checkpoint.state.parts import loader_counts
 from hf_runtime._trainers import order, rng, streams
 from hf_runtime._trainers.patch import around
 from hf_runtime._trainers.position import Position
@@ -50,17 +51,9 @@ class Loaders:
     def _states(self, saved: dict[str, Any]) -> list[Any]:
         """For each loader, its own state if that can be relied on."""
         stateful = [each for each in self.training if streams.has_state(each)]
-        states = (
-            dict(zip(map(id, stateful), saved["states"], strict=False))
-            if len(stateful) == len(saved["states"])
-            else {}
-        )
-        return [
-            states[id(each)]
-            if id(each) in states and _knows_its_place(each, states[id(each)], self._resume())
-            else None
-            for each in self.training
-        ]
+        pairs = zip(stateful, saved["states"], strict=True) if len(stateful) == len(saved["states"]) else ()
+        states = {id(each): own for each, own in pairs if _knows_its_place(each, own, self._resume())}
+        return [states.get(id(each)) for each in self.training]
 
     def restore_between_epochs(self, saved: dict[str, Any]) -> None:
         rng.warn_of_workers(self.training, mid_epoch=False)
@@ -69,9 +62,7 @@ class Loaders:
             if state is not None:
                 loader.load_state_dict(state)
                 if getattr(loader, "next_iter_state", None) is not None:
-                    batches = iter(
-                        loader
-                    )  # or torchdata would spend the next pass on the rest of the old one
+                    batches = iter(loader)  # or torchdata would spend the next pass on the old one's rest
                     if not order.is_stream(loader):
                         next(batches, None)
                 streams.forget_place(loader)
@@ -101,11 +92,8 @@ class Loaders:
 
     def restore_within_epoch(self, saved: dict[str, Any]) -> dict[str, Any]:
         """`saved` is from `fit`. Returns what `capture` gives before the next batch is read."""
-        fetcher, was_ahead, progress = (
-            self._fit._data_fetcher,
-            self.read_ahead,
-            self._fit.epoch_loop.batch_progress,
-        )
+        fetcher, was_ahead = self._fit._data_fetcher, self.read_ahead
+        progress = self._fit.epoch_loop.batch_progress
         rng.warn_of_workers(self.training, mid_epoch=True)
         for followed, position, state in zip(
             self._followed, saved["positions"], self._states(saved), strict=True
@@ -291,7 +279,7 @@ def _knows_its_place(loader: Any, state: Any, resume: Resume) -> bool:
     if not hasattr(loader, "next_iter_state"):  # not torchdata's
         return True
     if order.is_stream(loader):
-        has_state = streams.has_state(loader.dataset) or _holds(state, "dataset_iter_state")
+        has_state = streams.has_state(loader.dataset) or loader_counts.has(state, "dataset_iter_state")
         return has_state and streams.state_suffices(loader, resume)
     sampler = _sampler_of(loader)
     return (
@@ -302,12 +290,6 @@ def _knows_its_place(loader: Any, state: Any, resume: Resume) -> bool:
 def _is_fixed(loader: Any) -> bool:
     """Whether the order is the same without a record of the random state."""
     return isinstance(_sampler_of(loader), SequentialSampler | DistributedSampler)
-
-
-def _holds(state: Any, key: str) -> bool:
-    return isinstance(state, dict) and (
-        state.get(key) is not None or any(_holds(each, key) for each in state.values())
-    )
 
 
 def _sampler_of(loader: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
+from hf_runtime._checkpoint.state import tree
 from hf_runtime._trainers.patch import around
 
 _log = logging.getLogger("hf_runtime")
@@ -104,8 +105,6 @@ def _take_over(metric: Any, states: list[dict[str, Any]], device: Any, extreme: 
 
 
 def _moved(value: Any, device: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _moved(item, device) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_moved(item, device) for item in value]
-    return value.detach().to(device, copy=True) if torch.is_tensor(value) else value
+    return tree.map_leaves(
+        value, lambda _, each: each.detach().to(device, copy=True) if torch.is_tensor(each) else each
+    )
