@@ -67,7 +67,7 @@ def judged(tmp_path_factory):
     """One process judges for all tests, since importing Megatron is slow."""
     command = [sys.executable, Path(__file__).parents[1] / "megatron_judge.py", WHEEL]
     errors = tmp_path_factory.mktemp("judge") / "stderr"
-    manual = (Path(__file__).parents[4] / "docs/flags.md").read_text()
+    manual = (Path(__file__).parents[4] / "docs/reference/flags.md").read_text()
 
     def judged(launches):
         print(json.dumps(launches), file=judge.stdin, flush=True)

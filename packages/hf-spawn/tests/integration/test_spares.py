@@ -88,7 +88,7 @@ def test_a_static_job_survives_node_0_being_restarted_while_it_waits(nodes):
 
 
 def store_of_the_manual(nodes):
-    manual = (Path(__file__).parents[4] / "docs/nodes.md").read_text()
+    manual = (Path(__file__).parents[4] / "docs/reference/nodes.md").read_text()
     (code,) = re.findall(r'^python -c "(.*TCPStore.*)"$', manual, re.MULTILINE)
     nodes.jobs.command(sys.executable, "-c", code.replace("29400", str(nodes.port)))
     return {"conf": "is_host=0"}

@@ -1,4 +1,4 @@
-"""How good predictions are. docs/cost-model.md defines the scores."""
+"""How good predictions are. docs/reference/cost-model.md defines the scores."""
 
 from dataclasses import dataclass
 

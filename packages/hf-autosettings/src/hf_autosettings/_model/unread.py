@@ -54,7 +54,7 @@ def refuse_uncosted(keys: Fields, words: Iterable[str], costed: Iterable[str] = 
             if layers not in costed and any(mark in word for mark in marks):
                 raise keys.error(
                     f"this model has {layers} layers ({word!r}) of a kind that cannot be costed. "
-                    "docs/models.md lists the kinds that can."
+                    "docs/reference/models.md lists the kinds that can."
                 )
 
 

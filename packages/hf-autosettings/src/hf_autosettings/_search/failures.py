@@ -1,4 +1,4 @@
-"""What failures cost a run, and how often it should save. docs/run-length.md has the formula."""
+"""What failures cost a run, and how often it should save. docs/reference/run-length.md has the formula."""
 
 import math
 from dataclasses import asdict, dataclass

@@ -16,7 +16,7 @@ from hf_autosettings._spec.layout import Layout
 from hf_autosettings._spec.profile import error_key
 
 # For a device and framework never measured together: what four in five runs stay within when their whole
-# table is left out of the fit (docs/cost-model.md), rounded up. It is doubled for a device that was never measured.
+# table is left out of the fit (docs/reference/cost-model.md), rounded up. It is doubled for a device that was never measured.
 _UNSEEN_DENSE_ERROR, _UNSEEN_EXPERTS_ERROR = 0.2, 0.3
 _MEGATRON_VOCAB_MULTIPLE = 128
 

@@ -1,4 +1,4 @@
-"""The shipped profile on the runs that it was fitted to. docs/cost-model.md has the figures for unseen models."""
+"""The shipped profile on the runs that it was fitted to. docs/reference/cost-model.md has the figures for unseen models."""
 
 import numpy as np
 import pytest
