@@ -61,6 +61,16 @@ KUBERNETES = "1.34"
 MEGATRON_PARSER = "0.19.2"
 # Likewise for torchtitan: the release of the flags, with the parser that it needs, and that of the recipes.
 TORCHTITAN_PARSERS = {"0.2.2": ["tyro", "docstring-parser", "typeguard"], "0.4.0": []}
+# The oldest that `attach` accepts, with what those releases need and LLaMA-Factory's bounds on the rest.
+OLDEST_TRAINERS = [
+    "transformers==5.3.0",
+    "accelerate==1.3.0",
+    "lightning==2.5.0",
+    "peft==0.18.1",
+    "datasets==4.0.0",
+    "huggingface_hub==1.5.0",
+    "tokenizers==0.22.2",
+]
 # Half the time on two cores. A file's tests stay together, since some share a pool of ranks.
 IN_PARALLEL = ["-n", "2", "--dist", "loadfile"]
 # An editable install has to be made again when one of these changes.
@@ -165,6 +175,15 @@ def tests(session: nox.Session) -> None:
         "HF_TEST_TORCHTITAN": str(torchtitan_parsers(session)),
     }
     run_together(session, "pytest", *(session.posargs or IN_PARALLEL), **parsers)
+
+
+@nox.session(python=False)
+def oldest_trainers(session: nox.Session) -> None:
+    """The tests of `attach`, on the oldest releases that it accepts."""
+    name = hashlib.sha256(repr(OLDEST_TRAINERS).encode()).hexdigest()[:8]
+    folder = unpack(session, session.cache_dir.resolve() / f"trainers-{name}", *OLDEST_TRAINERS)
+    tests = sorted(ROOT.glob("packages/hf-runtime/tests/integration/test_trainers*.py"))
+    run_together(session, "pytest", *IN_PARALLEL, *tests, *session.posargs, PYTHONPATH=str(folder))
 
 
 @nox.session(python=False)

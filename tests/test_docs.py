@@ -5,7 +5,7 @@ import pytest
 
 from readme_examples import BLOCK, ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/README.md")])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -35,7 +35,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 @each_page
 def test_the_files_that_a_page_names_exist(page):
     named = re.findall(
-        r"\b(?:docs|benchmarks|examples)/[\w-]+\.\w+", re.sub(r"https?://\S+", "", page.read_text())
+        r"\b(?:docs|benchmarks|examples)/[\w/-]+\.\w+", re.sub(r"https?://\S+", "", page.read_text())
     )
     assert [name for name in named if not (ROOT / name).exists()] == []
 
@@ -48,7 +48,8 @@ def test_no_install_takes_our_names_from_the_public_index(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert set(ROOT.glob("docs/*.md")) <= {file for file, _ in links(ROOT / "README.md")}
+    indexes = (ROOT / "README.md", ROOT / "docs/reference/README.md")
+    assert set(ROOT.glob("docs/**/*.md")) <= {file for page in indexes for file, _ in links(page)}
 
 
 @pytest.mark.parametrize("page", ["architecture.md", "extending.md"])

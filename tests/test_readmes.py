@@ -6,6 +6,7 @@ from readme_examples import ROOT, run_examples
 
 READMES = [
     "README.md",
+    *(f"docs/{task}.md" for task in ("plan", "launch", "survive", "watch", "test")),
     *(f"packages/{folder.name}/README.md" for folder in sorted(ROOT.glob("packages/hf-*"))),
 ]
 

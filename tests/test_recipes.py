@@ -43,6 +43,7 @@ def follow(tmp_path):
             if language == "diff":
                 assert side(text, " -") in path.read_text()
                 text = path.read_text().replace(side(text, " -"), side(text, " +"), 1)
+            path.parent.mkdir(exist_ok=True)
             path.write_text(text)
             touched.add(path)
         assert 1 <= len(touched) <= 2
@@ -95,6 +96,51 @@ for batch in (8, 16, 24):
 """
     small, medium, large = map(float, python("-c", program).split())
     assert large - medium == pytest.approx(medium - small, rel=0.1) and medium > small + 1
+
+
+def test_a_store_for_checkpoints(follow, tmp_path):
+    python, url = follow("A store for checkpoints"), f"sqlite://{tmp_path}/run.db"
+    program = f"""
+import sys, torch, hf_runtime
+model, checkpointer = torch.nn.Linear(2, 1), hf_runtime.Checkpointer({url!r}, keep=2)
+done = checkpointer.restore(state := {{"model": model}})
+print(done, done and model.bias.item())
+for step in range((done or 0) + 1, 5):
+    model.bias.data.fill_(step)
+    (checkpointer.save if step < 4 else checkpointer.snapshot)(step, state)
+sys.exit(done is None)  # so that the keeper writes the snapshot
+"""
+    assert python("-c", program, status=1) == "None None\n"
+    assert python("-c", program) == "4 4.0\n"
+    listed = json.loads(python("-m", "hf_runtime", "checkpoints", url, "--verify", "--json"))["checkpoints"]
+    assert [(each["step"], each["health"]) for each in listed] == [(3, "ok"), (4, "ok")]
+    assert "2 tensors of step 4" in python(
+        "-m", "hf_runtime", "export", url, "--output", tmp_path / "weights"
+    )
+
+
+def test_a_trainer(follow, tmp_path):
+    (tmp_path / "tiny.py").write_text("""
+import pathlib, signal
+__version__ = "1.1"
+class Trainer:
+    folder, step = pathlib.Path(__file__).parent, 0
+    def save(self, path):
+        path.write_text(str(self.step))
+    def fit(self, path):
+        for self.step in range(int(open(path).read()) + 1 if path else 1, 5):
+            print(self.step)
+            self.step == 2 and signal.raise_signal(signal.SIGTERM)
+            self._finish_step()
+    def _finish_step(self):
+        pass
+""")
+    python, program = (
+        follow("A trainer"),
+        "import tiny, hf_runtime; (t := tiny.Trainer()).fit(hf_runtime.attach(t))",
+    )
+    assert python("-c", program, status=75, HF_RUNTIME_BACKEND="signals").split() == ["1", "2"]
+    assert python("-c", program, HF_RUNTIME_BACKEND="signals").split() == ["3", "4"]
 
 
 def test_a_cluster_backend(follow):
