@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hf_spawn._rendezvous.meeting import PROTOCOL
+from hf_spawn._rendezvous.backends.base import PROTOCOL
 from spawn_jobs import free_port, needs_torch, wait_until
 
 pytestmark = needs_torch

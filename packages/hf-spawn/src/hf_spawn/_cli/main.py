@@ -8,7 +8,7 @@ import hf_numa
 from hf_spawn._cli.flags import parse
 from hf_spawn._cli.to_config import launch_config
 from hf_spawn._errors import UsageError
-from hf_spawn._launcher.restarts import Launcher
+from hf_spawn._launcher.launcher import Launcher
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,11 +11,12 @@ from typing import Any
 
 from hf_spawn import __version__
 from hf_spawn._errors import UsageError
-from hf_spawn._history import files, text
-from hf_spawn._history.page import page
+from hf_spawn._history import files
+from hf_spawn._history.render import text
+from hf_spawn._history.render.formatting import printable
+from hf_spawn._history.render.page import page
 from hf_spawn._history.report import read_report
 from hf_spawn._history.running import stacks, status
-from hf_spawn._history.words import printable
 
 _EXAMPLES = """\
 examples:

@@ -8,9 +8,8 @@ from functools import cache
 
 from hf_spawn._diagnosis.mismatch import Group, Groups, describe, find_mismatch, pending_calls
 from hf_spawn._diagnosis.stacks import name_all
-from hf_spawn._diagnosis.transfers import ANY_PEER
 from hf_spawn._protocol import contract
-from hf_spawn._protocol.results import Snapshot, Transfer
+from hf_spawn._protocol.results import ANY_PEER, Snapshot, Transfer
 
 _WAITS = re.compile(
     r"/torch(_npu)?/distributed/(distributed_c10d|rendezvous|_functional_collectives|elastic/utils/store)\.py"

@@ -15,8 +15,8 @@ from hf_spawn._diagnosis.first_cause import TIMED_OUT
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.server import StartRank
 from hf_spawn._launcher.config import ENDING_SIGNALS, SAME_SIGNAL_S, LaunchConfig
-from hf_spawn._launcher.history import AttemptHistory
-from hf_spawn._launcher.watch import Watch
+from hf_spawn._launcher.job_monitor import Watch
+from hf_spawn._launcher.recorder import AttemptHistory
 from hf_spawn._monitor.meter import Meter
 from hf_spawn._monitor.pages import RankPage
 from hf_spawn._monitor.supervisor import Rank, Supervisor

@@ -32,7 +32,7 @@ from hf_spawn._rank import binding
 from hf_spawn._rank.client import RankClient
 from hf_spawn._rank.import_hook import when_imported
 from hf_spawn._rank.main import reseed
-from hf_spawn._rank.waits import watch_collectives
+from hf_spawn._rank.torch_hooks.waits import watch_collectives
 
 _log = logging.getLogger("hf_spawn")
 _START_METHODS = ("spawn", "fork", "forkserver")

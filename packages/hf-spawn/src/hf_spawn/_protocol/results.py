@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["exception", "exit", "signal", "oom", "hang", "lost"]
+ANY_PEER = -1
 
 
 @dataclass(frozen=True)

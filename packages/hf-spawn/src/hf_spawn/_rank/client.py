@@ -12,14 +12,14 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from hf_spawn._diagnosis import flight_recorder
-from hf_spawn._diagnosis.activity import activity, main_thread_activity
 from hf_spawn._diagnosis.peer_errors import cut, first_error, summary, traceback_text
-from hf_spawn._diagnosis.transfers import record_transfers
 from hf_spawn._os.signals import start_deaf_thread
 from hf_spawn._protocol import contract
 from hf_spawn._protocol.channel import ASK_FOR_DUMP, STACK_SIGNAL, open_worker_file, sign, write_event
 from hf_spawn._protocol.events import Answered, Exiting, Raised, RankEvent, Warned
 from hf_spawn._protocol.results import Activity
+from hf_spawn._rank.activity import activity, main_thread_activity
+from hf_spawn._rank.torch_hooks.transfers import record_transfers
 
 _log = logging.getLogger("hf_spawn")
 

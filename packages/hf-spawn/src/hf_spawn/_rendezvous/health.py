@@ -15,7 +15,7 @@ from hf_spawn._os.process_tree import descendants, kill_all
 from hf_spawn._os.signals import signal_name
 from hf_spawn._output.relay import Relay
 from hf_spawn._rendezvous.base import NodeUnhealthy, RendezvousConfig
-from hf_spawn._rendezvous.waiting import TICK_S, AwakeClock
+from hf_spawn._rendezvous.clock import TICK_S, AwakeClock
 
 
 def check_health(

@@ -7,13 +7,13 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
+from hf_spawn._rendezvous.backends.base import Meeting, Unfit
+from hf_spawn._rendezvous.backends.c10d import C10dMeeting
+from hf_spawn._rendezvous.backends.torch_handler import PluginMeeting
 from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousFailed, RendezvousResult
-from hf_spawn._rendezvous.board import Board
-from hf_spawn._rendezvous.c10d_meeting import C10dMeeting
-from hf_spawn._rendezvous.meeting import Meeting, Unfit
+from hf_spawn._rendezvous.clock import FIRST_LOOK_S, LAST_READER_WAIT_S, TICK_S, StallGuard, looks
 from hf_spawn._rendezvous.outbox import Outbox
-from hf_spawn._rendezvous.plugin_meeting import PluginMeeting
-from hf_spawn._rendezvous.waiting import FIRST_LOOK_S, LAST_READER_WAIT_S, TICK_S, StallGuard, looks
+from hf_spawn._rendezvous.round_store import Board
 
 
 def serve(rendezvous: RendezvousConfig, ranks: int, launcher_fd: int) -> None:

@@ -18,7 +18,7 @@ from hf_spawn._history.events import (
     from_json,
 )
 from hf_spawn._launcher import heartbeat
-from hf_spawn._launcher.history import AttemptHistory
+from hf_spawn._launcher.recorder import AttemptHistory
 from hf_spawn._monitor.pages import RankPage
 from hf_spawn._monitor.stragglers import Stragglers
 from hf_spawn._monitor.supervisor import Supervisor
@@ -27,7 +27,7 @@ from hf_spawn._os.loop import Loop, Timer
 from hf_spawn._protocol.results import Snapshot
 from hf_spawn._protocol.status import RankStatus
 from hf_spawn._rendezvous.base import Nodes, RendezvousResult
-from hf_spawn._rendezvous.waiting import TICK_S
+from hf_spawn._rendezvous.clock import TICK_S
 
 _LOOK_S = 0.2
 _LOOK_PER_RANK_S = 1e-4  # so that node 0 keeps up with a large job

@@ -4,9 +4,10 @@ import sys
 import traceback
 from types import FrameType
 
-from hf_spawn._diagnosis import flight_recorder, transfers
+from hf_spawn._diagnosis import flight_recorder
 from hf_spawn._diagnosis.peer_errors import complaint, first_error, is_fatal, summary, traceback_text
 from hf_spawn._protocol.results import Activity
+from hf_spawn._rank.torch_hooks import transfers
 
 
 def main_thread_activity(thread_id: int) -> Activity:

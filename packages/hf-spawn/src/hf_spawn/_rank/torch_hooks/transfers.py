@@ -10,9 +10,7 @@ from itertools import pairwise
 from types import FrameType
 from typing import Any
 
-from hf_spawn._protocol.results import Transfer
-
-ANY_PEER = -1
+from hf_spawn._protocol.results import ANY_PEER, Transfer
 
 _Call = tuple[str, int]  # "send" or "recv", and the peer's global rank
 _counts: Counter[_Call] = Counter()

@@ -1,4 +1,4 @@
-"""Sees the steps, saves and restores of a script that never calls us."""
+"""Our patches of torch, which see the steps, waits, saves and restores of a script that never calls us."""
 
 import contextlib
 import functools
@@ -10,8 +10,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from hf_spawn._rank import optimizer_steps, recording, waits
+from hf_spawn._rank import recording
 from hf_spawn._rank.import_hook import when_imported
+from hf_spawn._rank.torch_hooks import optimizer_steps, waits
 
 # Module -> the function that does the work, and its phase. Where there is an inner one, the public one stays as it is.
 _CHECKPOINT_FUNCTIONS = {

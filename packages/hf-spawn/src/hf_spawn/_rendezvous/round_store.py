@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 from hf_spawn._protocol.events import NodeEvent
 from hf_spawn._protocol.results import NodeResult, RankExit
-from hf_spawn._rendezvous.waiting import AwakeClock
+from hf_spawn._rendezvous.clock import AwakeClock
 
 
 def pack(value: object) -> bytes:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hf_spawn._history import text, words
 from hf_spawn._history.events import CAUSES, Straggler
-from hf_spawn._history.words import duration
+from hf_spawn._history.render import formatting, text
+from hf_spawn._history.render.formatting import duration
 
 _MEANINGS = {
     "training": "Steps that were kept, and evaluations",
@@ -25,7 +25,7 @@ _WIDTH = 1000  # of the charts' own coordinates; they stretch to the page
 def page(document: dict[str, Any]) -> str:
     title = _escape(f"{document['program']}: where the time went")
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
-    stragglers = [words.straggler(Straggler(**each)) for each in document["stragglers"]]
+    stragglers = [formatting.straggler(Straggler(**each)) for each in document["stragglers"]]
     sections = {
         "Time by cause": _causes(document),
         "Timeline": _timeline(document),
@@ -47,7 +47,7 @@ def page(document: dict[str, Any]) -> str:
 
 
 def _escape(value: object) -> str:
-    return html.escape(words.printable(str(value)))
+    return html.escape(formatting.printable(str(value)))
 
 
 def _when(at: float) -> str:
@@ -122,7 +122,7 @@ def _step_times(document: dict[str, Any]) -> str:
 
 def _incidents(document: dict[str, Any], key: str) -> Iterator[str]:
     for number, each in enumerate(document[key], 1):
-        who = words.culprit(each["rank"], each["host"])
+        who = formatting.culprit(each["rank"], each["host"])
         cost = f" · lost {duration(each['lost_s'])}" if "lost_s" in each else ""
         stack = f"<details{' open' * (number == 1)}><summary>Stack</summary><pre>{_escape(each['stack'])}</pre></details>"
         yield (

@@ -3,7 +3,7 @@
 import pytest
 
 from hf_spawn._protocol.results import Identity, NodeResult, RankExit
-from hf_spawn._rendezvous.board import Board, pack
+from hf_spawn._rendezvous.round_store import Board, pack
 
 dist = pytest.importorskip("torch.distributed")
 LOST_AFTER_TICKS = 10

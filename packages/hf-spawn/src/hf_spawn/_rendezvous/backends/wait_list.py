@@ -13,7 +13,7 @@ from typing import Any
 
 from hf_spawn._rendezvous import spares
 from hf_spawn._rendezvous.base import RendezvousConfig
-from hf_spawn._rendezvous.board import pack
+from hf_spawn._rendezvous.round_store import pack
 from hf_spawn._rendezvous.spares import Candidate
 
 _TWIN_AFTER_S = 2.0  # a launcher that is being replaced may overlap with its successor for a moment

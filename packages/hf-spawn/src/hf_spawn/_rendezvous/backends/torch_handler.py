@@ -7,10 +7,10 @@ from datetime import timedelta
 from itertools import accumulate
 from typing import Any
 
+from hf_spawn._rendezvous.backends.base import PROTOCOL, open_ranks_store
+from hf_spawn._rendezvous.backends.wait_list import within
 from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousResult
-from hf_spawn._rendezvous.board import Board, pack, unpack
-from hf_spawn._rendezvous.lobby import within
-from hf_spawn._rendezvous.meeting import PROTOCOL, open_ranks_store
+from hf_spawn._rendezvous.round_store import Board, pack, unpack
 
 
 class PluginMeeting:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from hf_spawn._history import words
 from hf_spawn._history.events import Straggler
-from hf_spawn._history.words import duration
+from hf_spawn._history.render import formatting
+from hf_spawn._history.render.formatting import duration
 
 _BAR_CELLS = 30
 _OLD_S = 5.0
@@ -26,7 +26,7 @@ def _job(job: dict[str, Any], most_rows: int | None) -> str:
     facts += [f"restart {job['restarts']}"] if job["restarts"] else []
     facts += [f"as of {duration(job['age_s'])} ago"] if job["age_s"] > _OLD_S else []
     lines = [f"{job['program']}: {', '.join(facts)}"]
-    lines += [words.straggler(Straggler(**each)) for each in job["stragglers"] if job["running"]]
+    lines += [formatting.straggler(Straggler(**each)) for each in job["stragglers"] if job["running"]]
     # Where not all fit, show those that differ from the rest.
     slow = {each["rank"] for each in job["stragglers"]}
     sharers = Counter(rank["state"] for rank in job["ranks"])
@@ -54,7 +54,7 @@ def report(document: dict[str, Any]) -> str:
         if document[key]:
             lines += ["", f"{title}:", *_table(list(map(_incident, document[key])))]
     if document["stragglers"]:
-        lines += ["", *(words.straggler(Straggler(**each)) for each in document["stragglers"])]
+        lines += ["", *(formatting.straggler(Straggler(**each)) for each in document["stragglers"])]
     return "\n".join([*lines, *(f"\nNote: {note}" for note in document["notes"])])
 
 
@@ -72,7 +72,7 @@ def summary(document: dict[str, Any]) -> str:
 def _incident(found: dict[str, Any]) -> list[str]:
     when = time.strftime("%b %d %H:%M:%S", time.localtime(found["time"]))
     cost = [f"lost {duration(found['lost_s'])}"] if "lost_s" in found else []
-    who = words.culprit(found["rank"], found["host"])
+    who = formatting.culprit(found["rank"], found["host"])
     return [when, found["kind"], who, *cost, found["message"].partition("\n")[0][:300]]
 
 

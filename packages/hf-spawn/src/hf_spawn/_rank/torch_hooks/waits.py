@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hf_spawn._diagnosis.transfers import record_transfers
 from hf_spawn._rank import recording
+from hf_spawn._rank.torch_hooks.transfers import record_transfers
 
 
 def time_calls(owner: object, name: str) -> None:

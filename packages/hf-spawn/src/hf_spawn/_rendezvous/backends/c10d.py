@@ -11,12 +11,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from hf_spawn._rendezvous.backends.base import PROTOCOL, Unfit, open_ranks_store
+from hf_spawn._rendezvous.backends.wait_list import Lobby, Outcome, close, first_open, outcome_of, within
 from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousFailed, RendezvousResult
-from hf_spawn._rendezvous.board import Board
-from hf_spawn._rendezvous.lobby import Lobby, Outcome, close, first_open, outcome_of, within
-from hf_spawn._rendezvous.meeting import PROTOCOL, Unfit, open_ranks_store
+from hf_spawn._rendezvous.clock import LAST_READER_WAIT_S, TICK_S, AwakeClock, StallGuard, looks
+from hf_spawn._rendezvous.round_store import Board
 from hf_spawn._rendezvous.spares import Candidate
-from hf_spawn._rendezvous.waiting import LAST_READER_WAIT_S, TICK_S, AwakeClock, StallGuard, looks
 
 _C10D_PORT = 29400  # torch's
 _REMINDER_S = 15.0

@@ -25,7 +25,7 @@ from hf_spawn._launcher import keepers, policy
 from hf_spawn._launcher.attempt import Attempt, NodeContext, fork_server_lost
 from hf_spawn._launcher.config import ENDING_SIGNALS, SAME_SIGNAL_S, LaunchConfig, has_torch
 from hf_spawn._launcher.decision import Decision, decide
-from hf_spawn._launcher.history import AttemptHistory
+from hf_spawn._launcher.recorder import AttemptHistory
 from hf_spawn._monitor.watchdog import Pace
 from hf_spawn._os.loop import Loop
 from hf_spawn._os.loopback import LOOPBACK_VARIABLES

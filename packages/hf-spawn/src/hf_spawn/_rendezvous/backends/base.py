@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from hf_spawn._rendezvous.base import RendezvousResult
-from hf_spawn._rendezvous.board import Board
+from hf_spawn._rendezvous.round_store import Board
 
 PROTOCOL = "hf-spawn/3"  # in every key, so that launchers that would misread each other never meet
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hf_spawn._rendezvous import lobby
+from hf_spawn._rendezvous.backends import wait_list
 from hf_spawn._rendezvous.base import RendezvousConfig
 from hf_spawn._rendezvous.spares import Candidate
 
@@ -27,11 +27,11 @@ def meet(monkeypatch, nodes, dead=()):
 
             return call
 
-    monkeypatch.setattr(lobby, "within", lambda _, prefix: Counted(prefix))
+    monkeypatch.setattr(wait_list, "within", lambda _, prefix: Counted(prefix))
     config = RendezvousConfig(nodes, nodes, "c10d", "host", 1, "job", 0, {}, None)
     me = Candidate(0, "host", ranks=8, restarts=0)
-    waiting = {lobby.Lobby(Counted(""), 0, me, config, lambda: now[0]): "" for _ in range(nodes + 2)}
-    while not (outcome := lobby.outcome_of(store, 0)):
+    waiting = {wait_list.Lobby(Counted(""), 0, me, config, lambda: now[0]): "" for _ in range(nodes + 2)}
+    while not (outcome := wait_list.outcome_of(store, 0)):
         assert now[0] < 60
         for each, answered in waiting.items():
             if not (now[0] and each.me.ticket in dead):

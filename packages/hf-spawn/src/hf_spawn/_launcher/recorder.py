@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hf_spawn._history import words
 from hf_spawn._history.events import (
     Account,
     Checkpointed,
@@ -22,6 +21,7 @@ from hf_spawn._history.events import (
     Straggler,
 )
 from hf_spawn._history.ledger import Ledger, Mark, merged
+from hf_spawn._history.render import formatting
 from hf_spawn._history.writer import HistoryWriter
 from hf_spawn._monitor.pages import RankPage
 from hf_spawn._protocol.progress_page import CHECKPOINT_PHASES
@@ -85,10 +85,12 @@ class AttemptHistory:
         if (key := (type(event), event.time)) not in self._reported:
             self._reported.add(key)
             if isinstance(event, Stalled) and self._is_kept("stall"):
-                self._say(f"{words.stall(event.incident)}\n{event.incident.stack}\nthe job is left running")
+                self._say(
+                    f"{formatting.stall(event.incident)}\n{event.incident.stack}\nthe job is left running"
+                )
                 self._new.append(event)
             elif isinstance(event, Straggled) and self._is_kept("straggler"):
-                self._say(words.straggler(event.straggler))
+                self._say(formatting.straggler(event.straggler))
                 self._new.append(event)
 
     def update(self, excuse: str, idle_s: float, stall_s: float) -> None:

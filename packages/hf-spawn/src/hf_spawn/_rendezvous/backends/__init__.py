@@ -1,0 +1,1 @@
+"""The ways in which nodes find each other. Each fills `RendezvousBackend`."""
