@@ -31,8 +31,8 @@ def to_text(verdict: Verdict, cause: RankExit) -> str:
     lines = [f"first cause: {headline(cause)}"]
     if cause.who and cause.host:  # its whole node is to blame
         lines.append(cause.message.rpartition("\n")[2])
-    if verdict.snapshots:
-        lines.append(format_groups({snapshot.who.rank: snapshot.stack for snapshot in verdict.snapshots}))
+    if verdict.samples:
+        lines.append(format_groups({sample.who.rank: sample.stack for sample in verdict.samples}))
     if cause.traceback and cause.kind != "hang":
         lines.append(cause.traceback.rstrip())
     return "\n".join([*lines, *aftermath(verdict)])
@@ -90,7 +90,7 @@ def _exit_to_json(rank_exit: RankExit) -> dict[str, Any]:
 
 def to_json(verdict: Verdict, cause: RankExit, attempt: int) -> dict[str, Any]:
     echoes, stopped, failures = _sort_others(verdict)
-    stacks = groups_to_json({snapshot.who.rank: snapshot.stack for snapshot in verdict.snapshots})
+    stacks = groups_to_json({sample.who.rank: sample.stack for sample in verdict.samples})
     return {
         "version": FORMAT_VERSION,
         "attempt": attempt,

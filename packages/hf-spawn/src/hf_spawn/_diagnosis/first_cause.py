@@ -9,9 +9,9 @@ from hf_spawn._diagnosis.hang import Finding, examine, is_waiting
 from hf_spawn._diagnosis.peer_errors import complaint
 from hf_spawn._diagnosis.stacks import name_all
 from hf_spawn._protocol.contract import SUSPENDED
-from hf_spawn._protocol.results import NodeResult, RankExit, Snapshot
+from hf_spawn._protocol.results import NodeResult, RankExit, StackSample
 
-# Why snapshots are taken after a peer error. A node that only hears of it gives the first.
+# Why stack samples are taken after a peer error. A node that only hears of it gives the first.
 TIMED_OUT = "a collective timed out"
 LOST_CONTACT = "ranks lost contact with each other"
 
@@ -23,7 +23,7 @@ class Verdict:
     state: Literal["succeeded", "stopped", "suspended", "regrouping", "failed"]
     first_cause: RankExit | None = None
     others: list[RankExit] = field(default_factory=list)  # every other rank that ended badly
-    snapshots: list[Snapshot] = field(default_factory=list)
+    samples: list[StackSample] = field(default_factory=list)
     suspects: list[int] = field(default_factory=list)  # where no rank is blamed
     stopped_by: str = ""  # the signal or request after which all ranks exited 0
 
@@ -31,13 +31,13 @@ class Verdict:
 def judge(results: Sequence[NodeResult]) -> Verdict:
     exits = sorted((rank_exit for result in results for rank_exit in result.exits), key=lambda e: e.time)
     bad = [rank_exit for rank_exit in exits if rank_exit.status != 0]
-    snapshots = [snapshot for result in results for snapshot in result.snapshots]
+    samples = [sample for result in results for sample in result.snapshots]
     causes = [rank_exit for rank_exit in bad if not rank_exit.echo and not rank_exit.after_stop]
     echoes = [rank_exit for rank_exit in bad if rank_exit.echo and not rank_exit.after_stop]
 
-    def failed(cause: RankExit, suspects: Sequence[Snapshot] = ()) -> Verdict:
+    def failed(cause: RankExit, suspects: Sequence[StackSample] = ()) -> Verdict:
         others = [e for e in bad if e.who and e.who != cause.who]
-        shown = [s for s in snapshots if s.stack.frames or not s.activity.victim]
+        shown = [s for s in samples if s.stack.frames or not s.activity.victim]
         is_stuck = cause.kind == "hang" or cause not in exits
         return Verdict("failed", cause, others, shown if is_stuck else [], [s.who.rank for s in suspects])
 
@@ -51,19 +51,19 @@ def judge(results: Sequence[NodeResult]) -> Verdict:
     reason = stall or next(iter(reasons), "")
     if stall:  # the node that saw it first has stopped its ranks, and that is what the others' ranks met
         echoes = []
-    if not (reason and snapshots) and any(result.regrouping for result in results):
+    if not (reason and samples) and any(result.regrouping for result in results):
         return Verdict("regrouping")
-    if not (reason and snapshots) and not echoes:
+    if not (reason and samples) and not echoes:
         if bad:
             return failed(bad[0])
         stopped_by = next((result.stopped_by for result in results if result.stopped_by), "")
         return Verdict("stopped" if stopped_by else "succeeded", stopped_by=stopped_by)
 
-    finding = examine(snapshots)
+    finding = examine(samples)
     finished = [rank_exit for rank_exit in exits if rank_exit.status == 0 and not rank_exit.after_stop]
     timed_out = any(complaint(echo.message) == "timeout" for echo in echoes)
     if echoes and not timed_out and not finding.mismatch:
-        if cause := _broken_connection(results, echoes, finished, snapshots):
+        if cause := _broken_connection(results, echoes, finished, samples):
             return failed(cause)
         first = echoes[0]
         message = f"{LOST_CONTACT}, and none is known to be at fault: {first.message}"
@@ -72,29 +72,29 @@ def judge(results: Sequence[NodeResult]) -> Verdict:
         reason = TIMED_OUT
     elif echoes:
         reason = "a collective failed"
-    if finished and not finding.mismatch and all(is_waiting(s) and not s.stack.stopped for s in snapshots):
+    if finished and not finding.mismatch and all(is_waiting(s) and not s.stack.stopped for s in samples):
         if len(finished) == 1 and not finding.culprit:
             message = f"{reason}; it exited with status 0, and the others still wait in torch.distributed"
             return failed(replace(finished[0], kind="hang", message=message))
         if not finding.culprit:
             gone = name_all(rank_exit.who.rank for rank_exit in finished if rank_exit.who)
             finding = Finding(None, f"{gone} exited with status 0, and the others still wait")
-    return failed(_hang(finding, reason, snapshots), finding.suspects)
+    return failed(_hang(finding, reason, samples), finding.suspects)
 
 
 def _broken_connection(
     results: Sequence[NodeResult],
     echoes: Sequence[RankExit],
     finished: Sequence[RankExit],
-    snapshots: Sequence[Snapshot],
+    samples: Sequence[StackSample],
 ) -> RankExit | None:
     """Who closed a connection, where no rank has failed of its own."""
     if len(finished) == 1:
         return replace(finished[0], message="exited with status 0 while other ranks still needed it")
     if finished:
-        return echoes[0] if len(echoes) == 1 and len(snapshots) <= 1 else None  # it alone went on
-    if len(gone := [s for s in snapshots if s.activity.left and not s.activity.victim]) == 1:
-        return _hang(Finding(gone[0], "it has destroyed its process group"), "a collective failed", snapshots)
+        return echoes[0] if len(echoes) == 1 and len(samples) <= 1 else None  # it alone went on
+    if len(gone := [s for s in samples if s.activity.left and not s.activity.victim]) == 1:
+        return _hang(Finding(gone[0], "it has destroyed its process group"), "a collective failed", samples)
     if gone:
         return None
     if len(results) > 1 and (cause := _cut_off_node(results, echoes)):
@@ -102,7 +102,7 @@ def _broken_connection(
     # Had the peer been at fault, it would have died or left.
     return (
         echoes[0]
-        if len(echoes) == 1 and not any(s.activity.victim for s in snapshots if s.who != echoes[0].who)
+        if len(echoes) == 1 and not any(s.activity.victim for s in samples if s.who != echoes[0].who)
         else None
     )
 
@@ -126,18 +126,16 @@ def _cut_off_node(results: Sequence[NodeResult], echoes: Sequence[RankExit]) -> 
     return found[0] if len(found) == 1 else None
 
 
-def _hang(finding: Finding, reason: str, snapshots: Sequence[Snapshot]) -> RankExit:
+def _hang(finding: Finding, reason: str, samples: Sequence[StackSample]) -> RankExit:
     message = f"{reason}; {finding.evidence}"
     if (odd := finding.culprit) and odd.activity.error:
         message = f"{odd.activity.error}\nit had not finished cleaning up: {message}"
         return RankExit("exception", odd.who, message, time.time(), traceback=odd.activity.traceback)
     shown = [odd] if odd else finding.suspects[:1]
-    stack = "".join(f"  {frame}\n" for snapshot in shown for frame in snapshot.stack.frames)
-    hosts = {snapshot.who.host for snapshot in finding.suspects}
+    stack = "".join(f"  {frame}\n" for sample in shown for frame in sample.stack.frames)
+    hosts = {sample.who.host for sample in finding.suspects}
     host = None
-    if len(hosts) == 1 and sum(s.who.host in hosts for s in snapshots) == len(finding.suspects) < len(
-        snapshots
-    ):
+    if len(hosts) == 1 and sum(s.who.host in hosts for s in samples) == len(finding.suspects) < len(samples):
         host = hosts.pop()
         message += f", which is every rank of host {host}"
     return RankExit("hang", odd.who if odd else None, message, time.time(), traceback=stack, host=host)

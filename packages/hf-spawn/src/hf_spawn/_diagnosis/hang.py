@@ -9,7 +9,7 @@ from functools import cache
 from hf_spawn._diagnosis.mismatch import Group, Groups, describe, find_mismatch, pending_calls
 from hf_spawn._diagnosis.stacks import name_all
 from hf_spawn._protocol import contract
-from hf_spawn._protocol.results import ANY_PEER, Snapshot, Transfer
+from hf_spawn._protocol.results import ANY_PEER, StackSample, Transfer
 
 _WAITS = re.compile(
     r"/torch(_npu)?/distributed/(distributed_c10d|rendezvous|_functional_collectives|elastic/utils/store)\.py"
@@ -25,9 +25,9 @@ _OPPOSITE = {"send": "recv", "recv": "send"}
 
 @dataclass(frozen=True)
 class Finding:
-    culprit: Snapshot | None
+    culprit: StackSample | None
     evidence: str
-    suspects: tuple[Snapshot, ...] = ()  # where there is no culprit
+    suspects: tuple[StackSample, ...] = ()  # where there is no culprit
     mismatch: bool = False  # the collectives themselves show it
 
 
@@ -41,14 +41,14 @@ class _Wait:
     transfer: Transfer | None = None
 
 
-def odd_rank(snapshots: Sequence[Snapshot]) -> tuple[Snapshot | None, str]:
+def odd_rank(samples: Sequence[StackSample]) -> tuple[StackSample | None, str]:
     """The rank to blame and the evidence, or None where nothing proves it."""
-    finding = examine(snapshots)
+    finding = examine(samples)
     return finding.culprit, finding.evidence
 
 
-def examine(snapshots: Sequence[Snapshot]) -> Finding:
-    by_rank = {s.who.rank: s for s in sorted(snapshots, key=lambda s: s.who.rank)}
+def examine(samples: Sequence[StackSample]) -> Finding:
+    by_rank = {s.who.rank: s for s in sorted(samples, key=lambda s: s.who.rank)}
 
     def blame(ranks: Sequence[int], evidence: str, mismatch: bool = False) -> Finding:
         others = f" (so too {name_all(ranks[1:])})" if len(ranks) > 1 else ""
@@ -63,7 +63,7 @@ def examine(snapshots: Sequence[Snapshot]) -> Finding:
             return suspect([], "every rank was stopped by a signal or a debugger")
         return blame(stopped, "it was stopped by a signal or a debugger")
 
-    groups = Groups(snapshots)
+    groups = Groups(samples)
     failing = [rank for rank, s in by_rank.items() if s.activity.error]
     overrun = {rank for rank, s in by_rank.items() if s.activity.victim == "size" and not s.collectives}
     if found := find_mismatch(groups, overrun):
@@ -77,7 +77,7 @@ def examine(snapshots: Sequence[Snapshot]) -> Finding:
     if not waiting:
         if len(by_rank) == 1:
             return blame(list(by_rank), "it is the only rank still running")
-        sharers = Counter(s.stack.frames for s in snapshots)
+        sharers = Counter(s.stack.frames for s in samples)
         rare = [rank for rank, s in by_rank.items() if sharers[s.stack.frames] < max(sharers.values())]
         return suspect(rare, "no rank is seen to wait for another")
 
@@ -105,25 +105,20 @@ def examine(snapshots: Sequence[Snapshot]) -> Finding:
     return suspect(sorted(needed & by_rank.keys()), "no rank stands out from the others")
 
 
-def is_waiting(snapshot: Snapshot) -> bool:
+def is_waiting(sample: StackSample) -> bool:
     """Whether the rank waits for other ranks, or did until that failed."""
-    frames, activity = snapshot.stack.frames, snapshot.activity
-    if (
-        activity.victim
-        or activity.transfers
-        or _in_wait(snapshot)
-        or (frames and _MAY_WAIT.search(frames[-1]))
-    ):
+    frames, activity = sample.stack.frames, sample.activity
+    if activity.victim or activity.transfers or _in_wait(sample) or (frames and _MAY_WAIT.search(frames[-1])):
         return True
-    return any(not entry["finished"] for entry in snapshot.collectives or ())
+    return any(not entry["finished"] for entry in sample.collectives or ())
 
 
-def _in_wait(snapshot: Snapshot) -> bool:
-    callers = [frame for frame in snapshot.stack.frames if not _BLOCKING_LIBRARY.search(frame)]
+def _in_wait(sample: StackSample) -> bool:
+    callers = [frame for frame in sample.stack.frames if not _BLOCKING_LIBRARY.search(frame)]
     return bool(callers and (_WAITS.search(callers[-1]) or contract.is_declared_wait(callers[-1])))
 
 
-def _waits(by_rank: dict[int, Snapshot], groups: Groups) -> dict[int, list[_Wait]]:
+def _waits(by_rank: dict[int, StackSample], groups: Groups) -> dict[int, list[_Wait]]:
     """For each rank, whom it is known to wait for."""
 
     @cache
@@ -131,8 +126,8 @@ def _waits(by_rank: dict[int, Snapshot], groups: Groups) -> dict[int, list[_Wait
         return _Wait(group.absent(number), group, number)
 
     waits: dict[int, list[_Wait]] = {}
-    for rank, snapshot in by_rank.items():
-        activity, pending = snapshot.activity, pending_calls(snapshot)
+    for rank, sample in by_rank.items():
+        activity, pending = sample.activity, pending_calls(sample)
         first = {groups.of(rank, call): call["number"] for call in reversed(pending)}
         waits[rank] = [wait for group, number in first.items() if (wait := wait_in(group, number)).absent]
         waits[rank] += [
@@ -158,15 +153,15 @@ def _why_needed(needed: int, waits: dict[int, list[_Wait]]) -> str:
     return "others wait in torch.distributed and it does not"
 
 
-def _wrong_peer(by_rank: dict[int, Snapshot], waits: dict[int, list[_Wait]]) -> dict[int, str]:
+def _wrong_peer(by_rank: dict[int, StackSample], waits: dict[int, list[_Wait]]) -> dict[int, str]:
     """Ranks that wait on one peer while another offers them just that, and who break their habit most."""
 
     def count(rank: int, operation: str, peer: int) -> int:
         return by_rank[rank].activity.posted.get(f"{operation} {peer}", 0) if rank in by_rank else 0
 
     offers: dict[tuple[int, str], list[int]] = {}  # who has posted the other half of a rank's send or recv
-    for rank, snapshot in by_rank.items():
-        for call, number in snapshot.activity.posted.items():
+    for rank, sample in by_rank.items():
+        for call, number in sample.activity.posted.items():
             operation, peer = _OPPOSITE[call.split()[0]], int(call.split()[1])
             if number > count(peer, operation, rank) and not count(peer, operation, ANY_PEER):
                 offers.setdefault((peer, operation), []).append(rank)

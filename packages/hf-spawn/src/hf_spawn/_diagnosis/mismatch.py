@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_spawn._diagnosis.flight_recorder import unpack_ranks
 from hf_spawn._diagnosis.stacks import name_all
-from hf_spawn._protocol.results import Snapshot
+from hf_spawn._protocol.results import StackSample
 
 # Other collectives may rightly take inputs of a different size on each rank.
 _SAME_INPUTS = ("all_reduce", "broadcast", "reduce")
@@ -29,18 +29,18 @@ class Group:
 
 
 class Groups:
-    def __init__(self, snapshots: Sequence[Snapshot]) -> None:
+    def __init__(self, samples: Sequence[StackSample]) -> None:
         self._groups: dict[tuple[str, str], dict[str | None, Group]] = defaultdict(dict)
-        calls = [(s.who.rank, call) for s in snapshots for call in s.collectives or ()]
+        calls = [(s.who.rank, call) for s in samples for call in s.collectives or ()]
         # A rank that has destroyed its groups no longer knows their members, so the others come first.
         for rank, call in sorted(calls, key=lambda each: not each[1].get("members")):
             group = self.of(rank, call)
             group.members.add(rank)
             group.calls[call["number"]][rank] = call
             group.newest[rank] = max(call["number"], group.newest.get(rank, 0))
-        for snapshot in snapshots:
-            for call in pending_calls(snapshot):
-                self.of(snapshot.who.rank, call).is_stuck = True
+        for sample in samples:
+            for call in pending_calls(sample):
+                self.of(sample.who.rank, call).is_stuck = True
 
     def of(self, rank: int, call: Call) -> Group:
         """Groups that were split from one parent share a name."""
@@ -55,8 +55,8 @@ class Groups:
         return (group for namesakes in self._groups.values() for group in namesakes.values())
 
 
-def pending_calls(snapshot: Snapshot) -> list[Call]:
-    calls, activity = snapshot.collectives or [], snapshot.activity
+def pending_calls(sample: StackSample) -> list[Call]:
+    calls, activity = sample.collectives or [], sample.activity
     pending = [call for call in calls if not call["finished"]]
     if activity.victim and not activity.transfers:  # a collective that has failed counts as finished
         return pending or calls[-1:]

@@ -34,7 +34,7 @@ class Straggler:
 
 
 @dataclass(frozen=True)
-class Account:
+class AttemptTotals:
     """An attempt so far."""
 
     slices: list[Slice] = field(default_factory=list)
@@ -86,7 +86,7 @@ class Started(Event):
 
 @dataclass(frozen=True)
 class Progressed(Event):
-    account: Account
+    account: AttemptTotals
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Straggled(Event):
 @dataclass(frozen=True)
 class Ended(Event):
     outcome: str
-    account: Account
+    account: AttemptTotals
     incident: Incident | None = None
 
 
@@ -138,7 +138,7 @@ class Live:
     restarts: int
     step: int | None
     state: str
-    account: Account
+    account: AttemptTotals
     ranks: list[LiveRank]
 
 

@@ -22,12 +22,12 @@ _ACTIVITY_CAUSES = {
     "compiling": "starting",
     "debugging": "waiting",
     "paused": "waiting",
-    "meeting": "waiting",
+    "rendezvous": "waiting",
 }
 
 
 @dataclass(frozen=True)
-class Mark:
+class StepTime:
     """A moment, with the steps and the seconds in each kind of phase up to it."""
 
     at: float
@@ -47,7 +47,7 @@ class _Interval:
 class Ledger:
     def __init__(self, began_at: float) -> None:
         self.longest_s = 0.0  # between two steps, without phases
-        self._last = Mark(began_at)
+        self._last = StepTime(began_at)
         self._seen: list[tuple[float, float, str]] = []
         self._recent_s: deque[float] = deque(maxlen=33)
         self._unbooked: list[_Interval] = []
@@ -65,11 +65,11 @@ class Ledger:
             since = self._seen.pop()[0]
         self._seen.append((since, until, cause))
 
-    def stepped(self, marks: Iterable[Mark]) -> None:
-        for mark in marks:
-            interval = self._until(mark)
-            self._last = mark
-            self._seen = [span for span in self._seen if span[1] > mark.at]
+    def stepped(self, step_times: Iterable[StepTime]) -> None:
+        for end in step_times:
+            interval = self._until(end)
+            self._last = end
+            self._seen = [span for span in self._seen if span[1] > end.at]
             self._unbooked.append(interval)
             if not interval.is_first:
                 self._recent_s.append(interval.net_s / interval.steps)
@@ -79,7 +79,7 @@ class Ledger:
         if len(self._recent_s) >= _STEPS_TO_LEARN:
             self._book()
 
-    def slices(self, now: Mark, outcome: str = "running") -> list[Slice]:
+    def slices(self, now: StepTime, outcome: str = "running") -> list[Slice]:
         """All of the time up to `now`. What the time since the last step was depends on how it ended."""
         ledger = copy.copy(self)
         ledger._slices, ledger._unbooked = list(self._slices), list(self._unbooked)
@@ -97,17 +97,17 @@ class Ledger:
         time_s[cause] += _explain(tail.net_s, seen_s, time_s)
         return [_rounded(each) for each in (*ledger._slices, Slice(time_s))]
 
-    def _until(self, mark: Mark) -> _Interval:
+    def _until(self, end: StepTime) -> _Interval:
         last = self._last
         phases_s: dict[str, float] = defaultdict(float)
-        for cause, now_s, before_s in zip(_PHASE_CAUSES, mark.phases_s, last.phases_s, strict=True):
+        for cause, now_s, before_s in zip(_PHASE_CAUSES, end.phases_s, last.phases_s, strict=True):
             phases_s[cause] += max(now_s - before_s, 0.0)
         seen_s: dict[str, float] = defaultdict(float)
         for since, until, cause in self._seen:
-            if (overlap_s := min(until, mark.at) - max(since, last.at)) > 0:
+            if (overlap_s := min(until, end.at) - max(since, last.at)) > 0:
                 seen_s[cause] += overlap_s
-        net_s = max(mark.at - last.at - sum(phases_s.values()), 0.0)
-        return _Interval(mark.steps - last.steps, net_s, phases_s, seen_s, last.steps == 0)
+        net_s = max(end.at - last.at - sum(phases_s.values()), 0.0)
+        return _Interval(end.steps - last.steps, net_s, phases_s, seen_s, last.steps == 0)
 
     def _book(self) -> None:
         step_time_s = self.step_time_s or 0.0

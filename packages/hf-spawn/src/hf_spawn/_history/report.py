@@ -9,7 +9,7 @@ from typing import Any
 from hf_spawn._history import files
 from hf_spawn._history.events import (
     CAUSES,
-    Account,
+    AttemptTotals,
     Checkpointed,
     Ended,
     Incident,
@@ -30,7 +30,7 @@ _COUNTS = {"saves": "saving", "snapshots": "snapshotting", "restores": "restorin
 @dataclass
 class _Attempt:
     started: Started
-    account: Account = field(default_factory=Account)
+    account: AttemptTotals = field(default_factory=AttemptTotals)
     ended: Ended | None = None
     stalls: dict[float, Incident] = field(default_factory=dict)
     stragglers: list[Straggler] = field(default_factory=list)

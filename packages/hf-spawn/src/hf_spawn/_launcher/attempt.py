@@ -15,8 +15,8 @@ from hf_spawn._diagnosis.first_cause import TIMED_OUT
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.server import StartRank
 from hf_spawn._launcher.config import ENDING_SIGNALS, SAME_SIGNAL_S, LaunchConfig
-from hf_spawn._launcher.job_monitor import Watch
-from hf_spawn._launcher.recorder import AttemptHistory
+from hf_spawn._launcher.job_monitor import JobMonitor
+from hf_spawn._launcher.recorder import HistoryRecorder
 from hf_spawn._monitor.meter import Meter
 from hf_spawn._monitor.pages import RankPage
 from hf_spawn._monitor.supervisor import Rank, Supervisor
@@ -90,14 +90,14 @@ class Attempt:
         node: NodeContext,
         joined: RendezvousResult,
         logs: LogFolder,
-        history: AttemptHistory,
+        history: HistoryRecorder,
         pace: Pace,
         dummy_steps: int,
     ) -> None:
         self.dummy_steps = dummy_steps
         config, dumps = node.config, logs.attempt_folder(joined.restarts)
         self.supervisor = Supervisor(node.loop, config.grace, node.say, node.nodes.announce, dumps)
-        self.watch = Watch(
+        self.monitor = JobMonitor(
             node.loop, node.nodes, joined, self.supervisor, history, config.limits, pace, self._on_hang
         )
         self._node = node
@@ -110,20 +110,20 @@ class Attempt:
         self._passed_on: dict[int, tuple[float, list[int]]] = {}
 
     def pass_on(self, number: int) -> None:
-        when = (time.time(), [page.page.calls for page in self.watch.pages])
+        when = (time.time(), [page.page.calls for page in self.monitor.pages])
         if number in ENDING_SIGNALS:
             self._passed_on.setdefault(number, when)
             self.supervisor.interrupt(number)
             return
         self._passed_on[number] = when
         if number == signal.SIGUSR2:
-            self.watch.watchdog.noticed()
+            self.monitor.watchdog.noticed()
         self.supervisor.send(number)
 
     def _stopped_by(self) -> str:
         """What may have made a rank end before its work was done."""
         for number, (at, steps) in self._passed_on.items():
-            for rank, page, before in zip(self.supervisor.ranks, self.watch.pages, steps, strict=False):
+            for rank, page, before in zip(self.supervisor.ranks, self.monitor.pages, steps, strict=False):
                 if not rank.rank_exit or rank.rank_exit.time < at - SAME_SIGNAL_S or page.page.is_finished:
                     continue
                 # Other signals may ask for anything. A loop that ends right after one was cut short.
@@ -132,7 +132,7 @@ class Attempt:
                     is_soon and 0 < page.page.calls <= before + STEPS_AFTER_NOTICE
                 ):
                     return signal_name(number)
-        return "a request to suspend" if any(page.page.is_unfinished for page in self.watch.pages) else ""
+        return "a request to suspend" if any(page.page.is_unfinished for page in self.monitor.pages) else ""
 
     def run(self, server: ForkServer, fresh_interpreter: bool, sweep: Callable[[], None]) -> NodeResult:
         node, supervisor = self._node, self.supervisor
@@ -140,16 +140,16 @@ class Attempt:
             with contextlib.suppress(ForkServerLost):
                 for local_rank in range(node.config.ranks):
                     self._start(server, local_rank, fresh_interpreter)
-            self.watch.start()
+            self.monitor.start()
             node.nodes.listen(self._on_node_event)
             node.loop.run_until(lambda: supervisor.done or server.lost)
             node.nodes.listen(None)
-            self.watch.stop()
+            self.monitor.stop()
             if supervisor.running and not server.lost:
                 node.loop.run_until(lambda: all(relay.ended for relay in self._relays), _LAST_OUTPUT_WAIT_S)
             unfinished = not supervisor.done or len(supervisor.ranks) < node.config.ranks
             sweep()
-            for page in self.watch.pages:
+            for page in self.monitor.pages:
                 self.dummy_steps = max(self.dummy_steps, page.page.dummy_steps)
                 if page.page.build_lock:
                     with contextlib.suppress(OSError):
@@ -191,7 +191,7 @@ class Attempt:
         if "SLURM_JOB_ID" in os.environ:  # only there can a rank that misreads our SIGTERM requeue the job
             stop_mark = self._logs.stop_mark(self._joined.restarts, local_rank)
             self._open.callback(stop_mark.unlink, missing_ok=True)
-        self.watch.pages.append(page)
+        self.monitor.pages.append(page)
         self.supervisor.add(
             Rank(
                 who,
@@ -227,7 +227,7 @@ class Attempt:
             file = self._open_log(f"filtered_{STREAM_NAMES[stream]}.log")
             copies.append(LineFilter(file, prefix, options.filters[stream]).write)
         relay = Relay(
-            node.loop, node.consoles[stream] if shown else None, prefix, copies, self.watch.saw_output
+            node.loop, node.consoles[stream] if shown else None, prefix, copies, self.monitor.saw_output
         )
         self._relays.append(relay)
         self._open.callback(relay.close)

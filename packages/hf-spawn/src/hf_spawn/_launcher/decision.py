@@ -7,7 +7,7 @@ from typing import Any
 from hf_spawn._diagnosis import failure_report
 from hf_spawn._diagnosis.first_cause import Verdict
 from hf_spawn._diagnosis.stacks import format_groups, name_all
-from hf_spawn._history.events import Account, Ended, Incident, event_to_json, from_json
+from hf_spawn._history.events import AttemptTotals, Ended, Incident, event_to_json, from_json
 from hf_spawn._protocol.results import RankExit
 
 _MOST_LISTED = 256  # every node reads the decision, so it must not grow with the job
@@ -38,7 +38,7 @@ def _cut(value: object) -> object:
 
 
 def decide(
-    verdict: Verdict, attempt: str, restarts: int, account: Account, idle_restarts: int | None
+    verdict: Verdict, attempt: str, restarts: int, totals: AttemptTotals, idle_restarts: int | None
 ) -> Decision:
     cause, report, text, incident = verdict.first_cause, None, "", None
     if cause:
@@ -56,12 +56,12 @@ def decide(
         incident = Incident(time.time(), "stop", text)
     elif verdict.state == "regrouping":
         incident = Incident(time.time(), "regroup", "the job restarted to let another node in")
-    ended = Ended(time.time(), attempt, verdict.state, account, incident)
+    ended = Ended(time.time(), attempt, verdict.state, totals, incident)
     return Decision(ended, text, cause.status if cause else None, report, idle_restarts)
 
 
 def _incident(verdict: Verdict, cause: RankExit) -> Incident:
-    stacks = format_groups({snapshot.who.rank: snapshot.stack for snapshot in verdict.snapshots})
+    stacks = format_groups({sample.who.rank: sample.stack for sample in verdict.samples})
     stack = stacks if cause.kind == "hang" else "\n".join(filter(None, [cause.traceback, stacks]))
     rank, host = (cause.who.rank, cause.who.host) if cause.who else (None, cause.host)
     return Incident(cause.time, cause.kind, cause.message[:_LONGEST_TEXT], rank, host, stack[:_LONGEST_TEXT])

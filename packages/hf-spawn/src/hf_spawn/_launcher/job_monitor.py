@@ -18,13 +18,13 @@ from hf_spawn._history.events import (
     from_json,
 )
 from hf_spawn._launcher import heartbeat
-from hf_spawn._launcher.recorder import AttemptHistory
+from hf_spawn._launcher.recorder import HistoryRecorder
 from hf_spawn._monitor.pages import RankPage
 from hf_spawn._monitor.stragglers import Stragglers
 from hf_spawn._monitor.supervisor import Supervisor
 from hf_spawn._monitor.watchdog import Limits, Pace, Watchdog
 from hf_spawn._os.loop import Loop, Timer
-from hf_spawn._protocol.results import Snapshot
+from hf_spawn._protocol.results import StackSample
 from hf_spawn._protocol.status import RankStatus
 from hf_spawn._rendezvous.base import Nodes, RendezvousResult
 from hf_spawn._rendezvous.clock import TICK_S
@@ -34,17 +34,17 @@ _LOOK_PER_RANK_S = 1e-4  # so that node 0 keeps up with a large job
 _LONGEST_REST_S = 1.5
 _PAUSE_S = 1.5  # a look that comes this late means that we were frozen, and so were the ranks
 _STACKS_WAIT_S = 15.0
-_NEWS_KEPT_S = 10.0
+_EVENTS_KEPT_S = 10.0
 
 
-class Watch:
+class JobMonitor:
     def __init__(
         self,
         loop: Loop,
         nodes: Nodes,
         joined: RendezvousResult,
         supervisor: Supervisor,
-        history: AttemptHistory,
+        history: HistoryRecorder,
         limits: Limits,
         pace: Pace,
         on_hang: Callable[[str], None],
@@ -65,7 +65,7 @@ class Watch:
         self._may_rest = limits == Limits() and joined.nodes == 1  # until a first step, nothing is due
         self._started_at = self._looked_at = self._due_at = time.monotonic()
         self._outputs = self._job_outputs = 0
-        self._news: list[Event] = []
+        self._events: list[Event] = []
         self._round: _StackRound | None = None
         self._own_stacks: tuple[str, list[dict[str, Any]]] | None = None
         self._answer: dict[str, Any] | None = None
@@ -99,8 +99,8 @@ class Watch:
         else:
             self._nodes.share(self._summary(ranks))
             view = self._nodes.view() or {}
-        if (excuse := view.get("excuse")) and ranks and not ranks[0].phase:
-            history.ledger.saw(excuse, self._looked_at, now)
+        if (pause_reason := view.get("excuse")) and ranks and not ranks[0].phase:
+            history.ledger.saw(pause_reason, self._looked_at, now)
         self._supervisor.job_is_saving = view.get("is_saving", False)
         self._follow(view)
         self._looked_at = time.monotonic()  # taking stacks is no pause
@@ -135,17 +135,17 @@ class Watch:
             else:
                 self._round = _StackRound(f"stall-{time.time()}", finding.reason)
         for straggler in self._stragglers.observe(ranks, history.ledger.step_time_s):
-            self._news.append(Straggled(time.time(), history.attempt, straggler))
+            self._events.append(Straggled(time.time(), history.attempt, straggler))
         self._gather_stacks(summaries)
-        self._news = [event for event in self._news if time.time() - event.time < _NEWS_KEPT_S]
+        self._events = [event for event in self._events if time.time() - event.time < _EVENTS_KEPT_S]
         return {
-            "excuse": self.watchdog.excuse if is_running else "",
-            "is_saving": self.watchdog.excuse == "saving",
+            "excuse": self.watchdog.pause_reason if is_running else "",
+            "is_saving": self.watchdog.pause_reason == "saving",
             "idle_s": self.watchdog.idle_s if is_running else 0.0,
-            "news": list(map(event_to_json, self._news)),
+            "news": list(map(event_to_json, self._events)),
             "stragglers": list(map(asdict, self._stragglers.named.values())),
             "wanted": self._round and self._round.name,
-            "answer": self._answer if time.monotonic() - self._answered_at < _NEWS_KEPT_S else None,
+            "answer": self._answer if time.monotonic() - self._answered_at < _EVENTS_KEPT_S else None,
         }
 
     def _gather_stacks(self, summaries: list[dict[str, Any]]) -> None:
@@ -162,25 +162,25 @@ class Watch:
         if len(answers) < self._joined.nodes and time.monotonic() < stacks.deadline:
             return
         self._round = None
-        snapshots = [Snapshot.from_json(each) for answer in answers for each in answer]
-        by_rank = {snapshot.who.rank: snapshot.stack for snapshot in snapshots}
+        samples = [StackSample.from_json(each) for answer in answers for each in answer]
+        by_rank = {sample.who.rank: sample.stack for sample in samples}
         missing = self._joined.nodes - len(answers)
         text = format_groups(by_rank) + (f"\n{missing} nodes did not answer" if missing else "")
         if stacks.stall is None:
             self._answer = {"request": stacks.name, "text": text, "stacks": groups_to_json(by_rank)}
             self._answered_at = time.monotonic()
-        elif snapshots:
-            odd, evidence = odd_rank(snapshots) if not missing else (None, "some nodes are silent")
+        elif samples:
+            odd, evidence = odd_rank(samples) if not missing else (None, "some nodes are silent")
             rank, host = (odd.who.rank, odd.who.host) if odd else (None, None)
             incident = Incident(time.time(), "stall", f"{stacks.stall}; {evidence}", rank, host, text)
-            self._news.append(Stalled(incident.time, self._history.attempt, incident))
+            self._events.append(Stalled(incident.time, self._history.attempt, incident))
 
     def _follow(self, view: dict[str, Any]) -> None:
         history = self._history
         if not (wanted := view.get("wanted")):
             self._own_stacks = None
         elif not self._own_stacks or self._own_stacks[0] != wanted:
-            self._own_stacks = (wanted, [snapshot.to_json() for snapshot in self._supervisor.snapshots()])
+            self._own_stacks = (wanted, [sample.to_json() for sample in self._supervisor.samples()])
         if view.get("answer"):
             history.writer.answer_stacks(view["answer"])
         history.stragglers = [from_json(Straggler, each) for each in view.get("stragglers", ())]

@@ -19,13 +19,13 @@ from hf_spawn._errors import UsageError
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.preload import Preload, plan_preload
 from hf_spawn._forkserver.server import Setup
-from hf_spawn._history.events import Account, Started
+from hf_spawn._history.events import AttemptTotals, Started
 from hf_spawn._history.writer import HistoryWriter
 from hf_spawn._launcher import keepers, policy
 from hf_spawn._launcher.attempt import Attempt, NodeContext, fork_server_lost
 from hf_spawn._launcher.config import ENDING_SIGNALS, SAME_SIGNAL_S, LaunchConfig, has_torch
 from hf_spawn._launcher.decision import Decision, decide
-from hf_spawn._launcher.recorder import AttemptHistory
+from hf_spawn._launcher.recorder import HistoryRecorder
 from hf_spawn._monitor.watchdog import Pace
 from hf_spawn._os.loop import Loop
 from hf_spawn._os.loopback import LOOPBACK_VARIABLES
@@ -179,7 +179,7 @@ class Launcher:
         self._loop.run_until(lambda: server.ready or server.lost or self._interrupt)
         try:
             fresh_interpreter = self._must_exec(server)
-            meeting_at = time.monotonic()
+            rendezvous_at = time.monotonic()
             joined = (
                 None if self._interrupt else node.nodes.join(server, self._restarts, lambda: self._interrupt)
             )
@@ -191,10 +191,10 @@ class Launcher:
         self._restarts = joined.restarts
         history = self._begin_history(node, joined, logs, writer)
         if joined.nodes > 1:
-            history.ledger.saw("meeting", meeting_at, time.monotonic())
+            history.ledger.saw("rendezvous", rendezvous_at, time.monotonic())
         self._attempt = Attempt(node, joined, logs, history, self._pace, self._dummy_steps)
         result = self._attempt.run(server, fresh_interpreter, lambda: self._sweep(server, node.nodes))
-        self._pace, self._dummy_steps = self._attempt.watch.pace, self._attempt.dummy_steps
+        self._pace, self._dummy_steps = self._attempt.monitor.pace, self._attempt.dummy_steps
         self._unreaped |= {each.who.pid for each in result.exits if each.who and each.is_unreaped}
         self._attempt, self._exchanging = None, True
         statuses = {rank_exit.status for rank_exit in result.exits}
@@ -219,7 +219,7 @@ class Launcher:
 
     def _begin_history(
         self, node: NodeContext, joined: RendezvousResult, logs: LogFolder, writer: HistoryWriter
-    ) -> AttemptHistory:
+    ) -> HistoryRecorder:
         at = time.time() - (time.monotonic() - self._began_at)
         device = node.devices[0].partition(":")[0]
         started = Started(
@@ -232,15 +232,15 @@ class Launcher:
             device,
         )
         log_dir = str(logs.named) if logs.named else None
-        return AttemptHistory(writer, started, self._began_at, joined.node_rank, log_dir, self._say)
+        return HistoryRecorder(writer, started, self._began_at, joined.node_rank, log_dir, self._say)
 
-    def _decide(self, results: list[NodeResult], history: AttemptHistory | None) -> Decision:
+    def _decide(self, results: list[NodeResult], history: HistoryRecorder | None) -> Decision:
         verdict = judge(results)
-        account = history.account(verdict.state) if history else Account()
+        totals = history.totals(verdict.state) if history else AttemptTotals()
         idle_restarts = None
-        if not policy.got_further(account, self._furthest_step):
+        if not policy.got_further(totals, self._furthest_step):
             idle_restarts = self._idle_restarts + 1 if self._restarts else 0
-        return decide(verdict, history.attempt if history else "", self._restarts, account, idle_restarts)
+        return decide(verdict, history.attempt if history else "", self._restarts, totals, idle_restarts)
 
     def _start_fork_server(self, node: NodeContext, logs: LogFolder) -> ForkServer:
         config = self._config

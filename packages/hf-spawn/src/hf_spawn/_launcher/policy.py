@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hf_spawn._history.events import Account
+from hf_spawn._history.events import AttemptTotals
 
 
 @dataclass(frozen=True)
@@ -12,18 +12,18 @@ class RestartLimits:
     fatal_statuses: frozenset[int] = frozenset()
 
 
-def furthest(account: Account, earlier: int | None) -> int | None:
+def furthest(totals: AttemptTotals, earlier: int | None) -> int | None:
     """The highest step that the job has taken, where their numbers are known."""
-    if not account.steps:
+    if not totals.steps:
         return earlier
-    if account.place is None:
-        return None if account.resumed_after is None else account.step
-    return max(account.step or 0, earlier or 0)
+    if totals.place is None:
+        return None if totals.resumed_after is None else totals.step
+    return max(totals.step or 0, earlier or 0)
 
 
-def got_further(account: Account, earlier: int | None) -> bool:
+def got_further(totals: AttemptTotals, earlier: int | None) -> bool:
     """Where steps have no known numbers, any step counts."""
-    return bool(account.steps) and (account.place is None or furthest(account, earlier) != earlier)
+    return bool(totals.steps) and (totals.place is None or furthest(totals, earlier) != earlier)
 
 
 def objection(limits: RestartLimits, status: int | None, idle_restarts: int | None) -> str | None:

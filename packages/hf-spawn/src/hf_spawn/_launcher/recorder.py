@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hf_spawn._history.events import (
-    Account,
+    AttemptTotals,
     Checkpointed,
     Ended,
     Event,
@@ -20,7 +20,7 @@ from hf_spawn._history.events import (
     Straggled,
     Straggler,
 )
-from hf_spawn._history.ledger import Ledger, Mark, merged
+from hf_spawn._history.ledger import Ledger, StepTime, merged
 from hf_spawn._history.render import formatting
 from hf_spawn._history.writer import HistoryWriter
 from hf_spawn._monitor.pages import RankPage
@@ -33,7 +33,7 @@ _FIRST_SUMMARY_S = 30.0  # and then at twice the age each time
 _ALL_UP_TO = 16  # of events that can recur without end; later only the 32nd, 64th and so on
 
 
-class AttemptHistory:
+class HistoryRecorder:
     def __init__(
         self,
         writer: HistoryWriter,
@@ -93,26 +93,26 @@ class AttemptHistory:
                 self._say(formatting.straggler(event.straggler))
                 self._new.append(event)
 
-    def update(self, excuse: str, idle_s: float, stall_s: float) -> None:
+    def update(self, pause_reason: str, idle_s: float, stall_s: float) -> None:
         now = time.monotonic()
         if not self._new and now - self._written_at < _LIVE_S:
             return
-        account = self.account()
+        totals = self.totals()
         if now - self._began_at > self._summary_due_s:
             self._summary_due_s = 2 * (now - self._began_at)
-            brief = replace(account, slices=[merged(account.slices)])
+            brief = replace(totals, slices=[merged(totals.slices)])
             self._new.append(Progressed(time.time(), self.attempt, brief))
-        usual = "starting" if not account.steps else "stalled" if idle_s > stall_s else "training"
-        state = usual if excuse == "evaluating" and account.steps < 2 else excuse or usual
-        self._write(account, state, idle_s, is_running=True)
+        usual = "starting" if not totals.steps else "stalled" if idle_s > stall_s else "training"
+        state = usual if pause_reason == "evaluating" and totals.steps < 2 else pause_reason or usual
+        self._write(totals, state, idle_s, is_running=True)
 
-    def account(self, outcome: str = "running") -> Account:
+    def totals(self, outcome: str = "running") -> AttemptTotals:
         now = time.monotonic()
         if self._page is None:
-            return Account(self.ledger.slices(Mark(now), outcome))
+            return AttemptTotals(self.ledger.slices(StepTime(now), outcome))
         page = self._page.page
-        return Account(
-            self.ledger.slices(self._page.mark(now, with_open_phase=outcome != "failed"), outcome),
+        return AttemptTotals(
+            self.ledger.slices(self._page.step_time(now, with_open_phase=outcome != "failed"), outcome),
             page.resumed_after if page.is_numbered else None,
             page.step if page.calls or page.is_numbered else None,
             self.ledger.step_time_s,
@@ -130,7 +130,7 @@ class AttemptHistory:
         return self._counts[kind] <= _ALL_UP_TO or self._counts[kind].bit_count() == 1
 
     def _write(
-        self, account: Account, state: str, idle_s: float, is_running: bool, even_if_shared: bool = False
+        self, totals: AttemptTotals, state: str, idle_s: float, is_running: bool, even_if_shared: bool = False
     ) -> None:
         now, started = time.time(), self._started
         live = Live(
@@ -145,9 +145,9 @@ class AttemptHistory:
             program=started.program,
             log_dir=self._log_dir,
             restarts=started.restarts,
-            step=account.step,
+            step=totals.step,
             state=state,
-            account=account,
+            account=totals,
             ranks=[LiveRank(rank.rank, rank.host, rank.pid, rank.step, rank.state) for rank in self.ranks],
         )
         self.writer.write(live, self._new, even_if_shared)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import psutil
 
-from hf_spawn._history.ledger import Mark
+from hf_spawn._history.ledger import StepTime
 from hf_spawn._monitor.meter import Meter
 from hf_spawn._protocol import progress_page
 from hf_spawn._protocol.progress_page import RING, phase_index
@@ -83,23 +83,23 @@ class RankPage:
         is_unnamed_save = effort.main_writes and not status.phase and not status.activity
         return status._replace(activity="saving") if is_unnamed_save else status
 
-    def new_steps(self) -> list[Mark]:
-        """Of steps that are quicker than we look, the ring keeps only the latest; their marks cover the rest."""
+    def new_steps(self) -> list[StepTime]:
+        """Of steps that are quicker than we look, the ring keeps only the latest; their totals cover the rest."""
         calls = self.page.calls
         wanted = range(max(self._calls_read, calls - RING // 8), calls)
         entries = [self.page.ring[call % RING] for call in wanted]
-        marks = [Mark(entry.at, entry.steps, tuple(entry.phases_s)) for entry in entries]
+        step_times = [StepTime(entry.at, entry.steps, tuple(entry.phases_s)) for entry in entries]
         if wanted and self.page.calls - wanted[0] >= RING:  # overwritten while we read
             return []
         self._calls_read = calls
-        return marks
+        return step_times
 
-    def mark(self, now: float, with_open_phase: bool) -> Mark:
+    def step_time(self, now: float, with_open_phase: bool) -> StepTime:
         page = self.page
         phases_s = list(page.phases_s)
         if page.phase and with_open_phase:
             phases_s[phase_index(_text(page.phase))] += max(now - page.phase_at, 0.0)
-        return Mark(now, page.steps, phases_s)
+        return StepTime(now, page.steps, phases_s)
 
     def _is_late(self, calls: int, now: float) -> bool:
         if calls < 2:

@@ -23,7 +23,7 @@ from hf_spawn._os.signals import signal_name
 from hf_spawn._protocol.channel import Channel, find
 from hf_spawn._protocol.contract import SUSPENDED
 from hf_spawn._protocol.events import Answered, Exiting, NodeEvent, Raised, Warned
-from hf_spawn._protocol.results import Activity, Identity, NodeResult, RankExit, Snapshot, Stack
+from hf_spawn._protocol.results import Activity, Identity, NodeResult, RankExit, Stack, StackSample
 
 _ECHO_WAIT_S = 2.0  # how long the cause of an echo has to show itself
 _SAVE_WAIT_S = 600.0  # how long the others may go on saving after one rank has exited 75
@@ -87,7 +87,7 @@ class Supervisor:
         self._oom_kills = cgroup.oom_kills()
         self._warned = False
         self._timers: list[Timer] = []
-        self._snapshots: list[Snapshot] = []
+        self._samples: list[StackSample] = []
         self._seen_at = 0.0
         self._hang = ""
         self._reaper = loop.call_later(_REAP_POLL_S, self._give_up_on_unreaped)
@@ -234,16 +234,16 @@ class Supervisor:
         if self._state != "running" or self._hang:
             return
         self._hang = reason
-        self._snapshots = self._take_snapshots(wake=True)
-        own = [s.activity for s in self._snapshots if not s.activity.victim]
+        self._samples = self._take_samples(wake=True)
+        own = [s.activity for s in self._samples if not s.activity.victim]
         if self.running and any(activity.error or activity.left for activity in own):
             self._after(_ECHO_WAIT_S, self.stop)  # it may be about to say why
         else:
             self.stop()
 
-    def snapshots(self) -> list[Snapshot]:
+    def samples(self) -> list[StackSample]:
         """What each rank is doing. The job goes on as it was, and a stopped process stays stopped."""
-        return self._take_snapshots(wake=False)
+        return self._take_samples(wake=False)
 
     def finish(self) -> NodeResult:
         self._enter("stopping")
@@ -255,9 +255,9 @@ class Supervisor:
         if not self._hang:
             return NodeResult(exits)
         self._save_dumps()
-        snapshots = {snapshot.who: snapshot for snapshot in self._snapshots}
+        samples = {sample.who: sample for sample in self._samples}
         for rank in self.ranks:
-            told, seen = rank.rank_exit, snapshots.get(rank.who)
+            told, seen = rank.rank_exit, samples.get(rank.who)
             # One that was seen in its own code and failed later, on finding the others gone, is no victim.
             if (
                 told
@@ -265,10 +265,10 @@ class Supervisor:
                 and (seen is None or (told.time < self._seen_at and not seen.stack.stopped))
             ):
                 activity = replace(rank.activity or Activity(), victim=complaint(told.message) or "gone")
-                snapshots[rank.who] = Snapshot(rank.who, Stack(), activity)
-        return NodeResult(exits, list(snapshots.values()), self._hang)
+                samples[rank.who] = StackSample(rank.who, Stack(), activity)
+        return NodeResult(exits, list(samples.values()), self._hang)
 
-    def _take_snapshots(self, wake: bool) -> list[Snapshot]:
+    def _take_samples(self, wake: bool) -> list[StackSample]:
         live = [rank for rank in self.ranks if not rank.exited]
         self._ask(live, for_dump=wake)  # before the stacks, whose signal can wake a rank
         activities = {rank: rank.activity or Activity() for rank in live}
@@ -276,7 +276,7 @@ class Supervisor:
         if wake:
             self._seen_at = time.time()
         return [
-            Snapshot(rank.who, stacks[rank.who.pid], activities[rank])
+            StackSample(rank.who, stacks[rank.who.pid], activities[rank])
             for rank in live
             if not is_dying(rank.who.pid) or (stacks[rank.who.pid].frames and not rank.rank_exit)
         ]
@@ -328,7 +328,7 @@ class Supervisor:
         self._read_events(rank)
 
     def _read_events(self, rank: Rank) -> None:
-        # An ending can set off the snapshots, which need the answer that came with it.
+        # An ending can set off the stack samples, which need the answer that came with it.
         for event in sorted(rank.channel.new_events(), key=lambda event: not isinstance(event, Answered)):
             describe = partial(RankExit, who=rank.who, time=event.time)
             match event:

@@ -56,7 +56,7 @@ class Finding:
 class Watchdog:
     def __init__(self, limits: Limits, slack_s: float = 0.0) -> None:
         """`slack_s` is how late word from another node may come."""
-        self.excuse = ""  # why no step is due just now
+        self.pause_reason = ""  # why no step is due just now
         self.idle_s = 0.0  # since the last sign of life
         self._limits = limits
         self._slack_s = slack_s
@@ -82,14 +82,14 @@ class Watchdog:
     ) -> Finding | None:
         calls = sum(rank.calls for rank in ranks)
         steps, self._calls = (calls - self._calls) / len(ranks), calls
-        self.excuse = self._excuse(ranks, steps, elapsed_s, pace)
+        self.pause_reason = self._pause_reason(ranks, steps, elapsed_s, pace)
         self._waits = {rank.rank: rank.waits for rank in ranks}
         self.idle_s += elapsed_s
         self._stepless_s += elapsed_s
         self._silent_s = 0.0 if printed else self._silent_s + elapsed_s
-        if steps or self.excuse:
+        if steps or self.pause_reason:
             self.idle_s, self._has_reported = 0.0, self._has_reported and not steps
-        if steps or self.excuse not in ("", "evaluating"):
+        if steps or self.pause_reason not in ("", "evaluating"):
             self._stepless_s = self._silent_s = 0.0
         if reason := self._overrun(ranks, elapsed_s):
             return Finding(True, reason)
@@ -104,20 +104,20 @@ class Watchdog:
                 return Finding(False, f"no first step after {self.idle_s:.0f} s{stuck}")
         return None
 
-    def _excuse(self, ranks: Sequence[RankStatus], steps: float, elapsed_s: float, pace: Pace) -> str:
+    def _pause_reason(self, ranks: Sequence[RankStatus], steps: float, elapsed_s: float, pace: Pace) -> str:
         if self._notice:
             self._notice = (self._notice[0] - math.floor(steps + 0.5), self._notice[1] - elapsed_s)
             self._notice = self._notice if min(self._notice) > 0 else None
-        excuse = excuse_of(ranks, self._waits)
-        self._measure(ranks, bool(steps) or excuse in _FROZEN, elapsed_s)
-        self._evaluating_s = 0.0 if steps else self._evaluating_s + elapsed_s * (excuse == "evaluating")
-        if excuse == "evaluating":
+        pause_reason = pause_reason_of(ranks, self._waits)
+        self._measure(ranks, bool(steps) or pause_reason in _FROZEN, elapsed_s)
+        self._evaluating_s = 0.0 if steps else self._evaluating_s + elapsed_s * (pause_reason == "evaluating")
+        if pause_reason == "evaluating":
             holds = self._evaluating_s <= _LONGEST_UNPROVEN_S
         else:
             has_own_limit = any(rank.phase_limit for rank in ranks)
             holds = has_own_limit or self._lull_s <= self._longest_lull_s(ranks, pace) + self._slack_s
-        self._stuck_in = "" if holds else excuse
-        return (excuse if holds else "") or ("saving" if self._notice and not steps else "")
+        self._stuck_in = "" if holds else pause_reason
+        return (pause_reason if holds else "") or ("saving" if self._notice and not steps else "")
 
     def _measure(self, ranks: Sequence[RankStatus], is_alive: bool, elapsed_s: float) -> None:
         """One rank's work stands for all, since the others may be waiting for it."""
@@ -142,7 +142,9 @@ class Watchdog:
             if rank.phase_limit:
                 name, began_at, limit_s = rank.phase_limit
                 key = (rank.rank, began_at)
-                spent_s = earlier[key] + elapsed_s * (self.excuse not in _FROZEN) if key in earlier else 0.0
+                spent_s = (
+                    earlier[key] + elapsed_s * (self.pause_reason not in _FROZEN) if key in earlier else 0.0
+                )
                 if spent_s > limit_s + self._slack_s:
                     return f"the phase {name!r} took more than {limit_s:g} s"
                 self._phases_s[key] = spent_s
@@ -163,7 +165,7 @@ class Watchdog:
         return None
 
 
-def excuse_of(ranks: Sequence[RankStatus], earlier_waits: dict[int, int]) -> str:
+def pause_reason_of(ranks: Sequence[RankStatus], earlier_waits: dict[int, int]) -> str:
     """What the job says that it is doing in place of a step, if anything."""
     activities = {rank.activity for rank in ranks}
     if "debugging" in activities:

@@ -77,7 +77,7 @@ class Activity:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class StackSample:
     """What a rank was doing when the job had hung. One that had died of a peer error has no stack."""
 
     who: Identity
@@ -92,7 +92,7 @@ class Snapshot:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Snapshot":
+    def from_json(cls, data: dict[str, Any]) -> "StackSample":
         activity = Activity.from_json(data.get("activity") or {"collectives": data.get("collectives")})
         return cls(Identity(**data["who"]), Stack.from_json(data["stack"]), activity)
 
@@ -100,8 +100,8 @@ class Snapshot:
 @dataclass(frozen=True)
 class NodeResult:
     exits: list[RankExit]
-    snapshots: list[Snapshot] = field(default_factory=list)
-    hang: str = ""  # why the snapshots were taken
+    snapshots: list[StackSample] = field(default_factory=list)  # named as its JSON key
+    hang: str = ""  # why the samples were taken
     regrouping: bool = False  # the ranks were stopped to let another node in
     stopped_by: str = ""  # the signal or request that a rank had before it finished
 
@@ -112,5 +112,5 @@ class NodeResult:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "NodeResult":
         exits = [RankExit(**{**e, "who": e["who"] and Identity(**e["who"])}) for e in data["endings"]]
-        snapshots = [Snapshot.from_json(snapshot) for snapshot in data["snapshots"]]
-        return cls(exits, snapshots, data["hang"], data["regrouping"], data["stopped_by"])
+        samples = [StackSample.from_json(sample) for sample in data["snapshots"]]
+        return cls(exits, samples, data["hang"], data["regrouping"], data["stopped_by"])

@@ -164,7 +164,7 @@ class MultiNode:
             self._early_events.clear()
         elif kind == "say":
             self._say(value)
-        elif kind == "news":
+        elif kind == "event":
             self._tell(value)
         else:
             self._latest[kind] = value

@@ -24,7 +24,7 @@ def unpack(data: bytes) -> Any:
     return json.loads(zlib.decompress(data))
 
 
-class Board:
+class RoundStore:
     def __init__(
         self, store: Any, node: int, nodes: int, lost_after_s: float, clock: Callable[[], float] | None = None
     ) -> None:
@@ -42,12 +42,12 @@ class Board:
         self._results: list[dict[str, Any]] = []
 
     def announce(self, event: NodeEvent) -> None:
-        """Each kind of news is kept once, however many nodes tell it."""
+        """Each kind of event is kept once, however many nodes tell it."""
         if not self._store.check([f"news/{event}"]):
             self._store.set(f"news/{event}", str(self._store.add("order", 1)))
         self._store.add("news", 1)
 
-    def news(self) -> list[NodeEvent]:
+    def events(self) -> list[NodeEvent]:
         """What has not been returned before, oldest first."""
         if not self._has_grown("news"):
             return []

@@ -1,4 +1,4 @@
-"""Who runs and who waits. Pure: the lobby brings the facts."""
+"""Who runs and who waits. Pure: the wait list brings the facts."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

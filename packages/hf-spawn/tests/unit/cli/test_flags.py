@@ -16,7 +16,7 @@ def job_from(*argv, **environ):
     return launch_config(parse(argv, environ), environ)
 
 
-def meeting_from(*argv, **environ):
+def rendezvous_from(*argv, **environ):
     flags = parse([*argv, "x"], environ)
     return rendezvous_config(flags, environ, int(flags.nproc_per_node or 1))
 
@@ -117,32 +117,37 @@ HAI = {"MARSV2_NB_NAME": "x", "WORLD_SIZE": "4", "RANK": "3", "MASTER_IP": "firs
 
 
 def test_srun_gives_the_node_flags():
-    meeting = meeting_from(**SRUN)
-    assert (meeting.max_nodes, meeting.node_rank, meeting.host, meeting.run_id) == (3, 2, "gpu007", "41")
-    assert meeting.port != meeting_from(**{**SRUN, "SLURM_JOB_ID": "42"}).port
-    assert meeting_from("--master-addr", "mine", "--master-port", "7", **SRUN).endpoint == "mine:7"
+    rendezvous = rendezvous_from(**SRUN)
+    assert (rendezvous.max_nodes, rendezvous.node_rank, rendezvous.host, rendezvous.run_id) == (
+        3,
+        2,
+        "gpu007",
+        "41",
+    )
+    assert rendezvous.port != rendezvous_from(**{**SRUN, "SLURM_JOB_ID": "42"}).port
+    assert rendezvous_from("--master-addr", "mine", "--master-port", "7", **SRUN).endpoint == "mine:7"
 
 
 def test_a_batch_script_without_srun_is_one_node():
     batch = {name: value for name, value in SRUN.items() if "STEP" not in name}
-    assert meeting_from(**batch).max_nodes == 1
+    assert rendezvous_from(**batch).max_nodes == 1
 
 
 def test_one_launcher_for_each_task_is_refused():
     with pytest.raises(UsageError, match="--ntasks-per-node 1"):
-        meeting_from(**{**SRUN, "SLURM_STEP_NUM_TASKS": "24"})
+        rendezvous_from(**{**SRUN, "SLURM_STEP_NUM_TASKS": "24"})
 
 
 def test_on_hai_world_size_and_rank_count_nodes():
-    meeting = meeting_from(**HAI)
-    assert (meeting.max_nodes, meeting.node_rank, meeting.endpoint) == (4, 3, "first:2222")
+    rendezvous = rendezvous_from(**HAI)
+    assert (rendezvous.max_nodes, rendezvous.node_rank, rendezvous.endpoint) == (4, 3, "first:2222")
 
 
 @pytest.mark.parametrize("cluster", [SRUN, HAI])
 def test_a_job_can_stay_on_one_node_of_a_cluster(cluster):
-    assert meeting_from("--standalone", **cluster).max_nodes == 1
-    assert meeting_from("--nnodes", "1", **cluster).node_rank == 0
-    assert meeting_from(**cluster, TORCHELASTIC_RUN_ID="outer").max_nodes == 1
+    assert rendezvous_from("--standalone", **cluster).max_nodes == 1
+    assert rendezvous_from("--nnodes", "1", **cluster).node_rank == 0
+    assert rendezvous_from(**cluster, TORCHELASTIC_RUN_ID="outer").max_nodes == 1
 
 
 @pytest.mark.parametrize(
@@ -154,7 +159,7 @@ def test_the_first_host_of_a_slurm_list(names, first):
 
 
 def test_ipv6_endpoints_keep_their_brackets():
-    assert meeting_from("--nnodes", "2", "--master-addr", "[::1]").endpoint == "[::1]:29500"
+    assert rendezvous_from("--nnodes", "2", "--master-addr", "[::1]").endpoint == "[::1]:29500"
 
 
 POD = {"KUBERNETES_SERVICE_HOST": "10.0.0.1"}
@@ -180,14 +185,14 @@ OPERATOR = {**POD, "MASTER_ADDR": "job-master-0", "MASTER_PORT": "23456", "RANK"
 )
 def test_a_pods_environment_gives_the_node_flags(monkeypatch, environ, expected):
     monkeypatch.setattr("socket.getfqdn", lambda: "run-12-12.ranks.team.svc")
-    meeting = meeting_from(**environ)
-    assert (meeting.max_nodes, meeting.node_rank, meeting.endpoint) == expected
+    rendezvous = rendezvous_from(**environ)
+    assert (rendezvous.max_nodes, rendezvous.node_rank, rendezvous.endpoint) == expected
 
 
 def test_an_indexed_job_without_a_service_is_refused(monkeypatch):
     monkeypatch.setattr("socket.getfqdn", lambda: "run-1")
     with pytest.raises(UsageError, match="headless Service"):
-        meeting_from(**POD, JOB_COMPLETION_INDEX="1", PET_NNODES="2")
+        rendezvous_from(**POD, JOB_COMPLETION_INDEX="1", PET_NNODES="2")
 
 
 def test_auto_warns_where_gpus_may_have_gone_uncounted(monkeypatch, capsys):
@@ -219,8 +224,8 @@ MASTER = {"MASTER_ADDR": "first"}
     ],
 )
 def test_a_pod_with_part_of_the_variables_uses_them_or_warns(capsys, flags, environ, expected, warning):
-    meeting = meeting_from(*flags.split(), **POD, **environ)
-    assert (meeting.max_nodes, meeting.node_rank) == expected
+    rendezvous = rendezvous_from(*flags.split(), **POD, **environ)
+    assert (rendezvous.max_nodes, rendezvous.node_rank) == expected
     said = capsys.readouterr().err
     assert warning in said if warning else not said
 
@@ -235,12 +240,12 @@ def test_a_pod_with_part_of_the_variables_uses_them_or_warns(capsys, flags, envi
 )
 def test_a_pod_that_seems_one_of_several_does_not_train_alone(environ, missing):
     with pytest.raises(UsageError, match=f"does not say {missing}.*--standalone"):
-        meeting_from(**POD, **MASTER, **environ)
+        rendezvous_from(**POD, **MASTER, **environ)
 
 
 def test_a_later_pod_without_a_master_is_refused():
     with pytest.raises(UsageError, match=r"node 2 of 4.*MASTER_ADDR"):
-        meeting_from(**POD, WORLD_SIZE="4", RANK="2")
+        rendezvous_from(**POD, WORLD_SIZE="4", RANK="2")
 
 
 @pytest.mark.parametrize("flags", ["--standalone", "--nnodes 1", "--nnodes 1:1"])
@@ -252,8 +257,8 @@ def test_a_later_pod_without_a_master_is_refused():
     ],
 )
 def test_a_typed_single_node_overrides_an_operators_variables(flags, variables):
-    meeting = meeting_from(*flags.split(), **OPERATOR, **variables)
-    assert (meeting.max_nodes, meeting.node_rank, meeting.host) == (1, 0, None)
+    rendezvous = rendezvous_from(*flags.split(), **OPERATOR, **variables)
+    assert (rendezvous.max_nodes, rendezvous.node_rank, rendezvous.host) == (1, 0, None)
 
 
 def test_an_error_names_the_variable_behind_a_flag_that_was_not_typed():

@@ -2,7 +2,7 @@ import random
 
 from hf_spawn._diagnosis.first_cause import LOST_CONTACT, TIMED_OUT, judge
 from hf_spawn._diagnosis.hang import odd_rank
-from hf_spawn._protocol.results import Activity, Identity, NodeResult, RankExit, Snapshot, Stack
+from hf_spawn._protocol.results import Activity, Identity, NodeResult, RankExit, Stack, StackSample
 
 
 def who(rank):
@@ -26,16 +26,16 @@ def test_the_verdict_survives_json_and_ignores_order_and_clock_skew():
 
 
 def test_no_rank_is_blamed_when_all_hang_alike():
-    assert odd_rank([Snapshot(who(rank), Stack(("same",))) for rank in range(3)])[0] is None
+    assert odd_rank([StackSample(who(rank), Stack(("same",))) for rank in range(3)])[0] is None
 
 
 def test_a_node_that_loses_its_peers_is_named_unless_we_had_stopped_them_for_a_hang():
     echo = RankExit("exception", who(0), "RuntimeError: Connection closed by peer", 5.0, 1, echo=True)
-    cut_off = NodeResult([echo], [Snapshot(who(0), Stack(), Activity(victim="gone"))], LOST_CONTACT)
+    cut_off = NodeResult([echo], [StackSample(who(0), Stack(), Activity(victim="gone"))], LOST_CONTACT)
 
     def other_node(reason):
         stopped = RankExit("signal", who(1), "", 5.0, -15, after_stop=True)
-        return NodeResult([stopped], [Snapshot(who(1), Stack(("train.py",)))], reason)
+        return NodeResult([stopped], [StackSample(who(1), Stack(("train.py",)))], reason)
 
     assert judge([cut_off, other_node(TIMED_OUT)]).first_cause.who == who(0)
     assert judge([cut_off, other_node("no output for 9 s")]).first_cause.who == who(1)

@@ -5,14 +5,14 @@ import random
 
 from hf_spawn._diagnosis.flight_recorder import pack_ranks, unpack_ranks
 from hf_spawn._diagnosis.hang import examine
-from hf_spawn._protocol.results import Activity, Identity, Snapshot, Stack, Transfer
+from hf_spawn._protocol.results import Activity, Identity, Stack, StackSample, Transfer
 
 
-def snapshot(rank, calls=(), **activity):
+def sample(rank, calls=(), **activity):
     """Like NCCL's ranks, all have the same stack, in their own code."""
     who = Identity(rank, rank, "host", "cpu", 100 + rank)
-    made = Snapshot(who, Stack(("train.py",)), Activity(list(calls), **activity))
-    return Snapshot.from_json(json.loads(json.dumps(made.to_json())))
+    made = StackSample(who, Stack(("train.py",)), Activity(list(calls), **activity))
+    return StackSample.from_json(json.loads(json.dumps(made.to_json())))
 
 
 def call(members, number, finished=False, name="all_reduce"):
@@ -33,7 +33,7 @@ def run_until_blocked(world, program, culprit, moment, fault):
             calls[rank].append(call(members, number, finished, name))
         if not finished:
             blocked.update(members)
-    return [snapshot(rank, calls[rank]) for rank in range(world)]
+    return [sample(rank, calls[rank]) for rank in range(world)]
 
 
 def test_the_fault_is_traced_through_any_groups_and_no_other_rank_is_named():
@@ -54,22 +54,22 @@ def test_the_fault_is_traced_through_any_groups_and_no_other_rank_is_named():
 
 
 def test_two_absent_ranks_are_only_suspects():
-    finding = examine([snapshot(0, [call([0, 1, 2], 1)]), snapshot(1), snapshot(2)])
+    finding = examine([sample(0, [call([0, 1, 2], 1)]), sample(1), sample(2)])
     assert (finding.culprit, [s.who.rank for s in finding.suspects]) == (None, [1, 2])
 
 
 def test_a_rank_alone_in_another_group_is_named():
-    others = [snapshot(rank, [call([0, 1, 2, 3], 1)]) for rank in (0, 1, 3)]
-    assert examine([*others, snapshot(2, [call([0, 1, 2], 1)])]).culprit.who.rank == 2
+    others = [sample(rank, [call([0, 1, 2, 3], 1)]) for rank in (0, 1, 3)]
+    assert examine([*others, sample(2, [call([0, 1, 2], 1)])]).culprit.who.rank == 2
 
 
 def test_a_send_to_the_wrong_peer_is_told_from_a_wrong_receive_only_by_habit():
     def ranks(step):
         habit = 0 if step else 2
         return [
-            snapshot(0, transfers=(Transfer("send", 2, 2),), posted={"send 1": step, "send 2": 1}),
-            snapshot(1, transfers=(Transfer("recv", 0, habit),), posted={"recv 0": step + 1, "send 2": step}),
-            snapshot(2, transfers=(Transfer("recv", 1, habit),), posted={"recv 1": step + 1}),
+            sample(0, transfers=(Transfer("send", 2, 2),), posted={"send 1": step, "send 2": 1}),
+            sample(1, transfers=(Transfer("recv", 0, habit),), posted={"recv 0": step + 1, "send 2": step}),
+            sample(2, transfers=(Transfer("recv", 1, habit),), posted={"recv 1": step + 1}),
         ]
 
     assert examine(ranks(step=5)).culprit.who.rank == 0

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from hf_spawn._history.ledger import Ledger, Mark, merged
+from hf_spawn._history.ledger import Ledger, StepTime, merged
 
 
 def play(seed, steps):
@@ -33,8 +33,8 @@ def play(seed, steps):
         took_s = step_s * rng.uniform(0.9, 1.1)
         truth["training"] += took_s
         at += took_s
-        ledger.stepped([Mark(at, step, tuple(phases_s))])
-    return ledger.slices(Mark(at, steps, phases_s), "succeeded"), truth
+        ledger.stepped([StepTime(at, step, tuple(phases_s))])
+    return ledger.slices(StepTime(at, steps, phases_s), "succeeded"), truth
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -53,6 +53,6 @@ def test_the_size_does_not_grow_with_the_steps():
 @pytest.mark.parametrize(("outcome", "cause"), [("failed", "stalled"), ("suspended", "waiting")])
 def test_the_time_after_the_last_step_depends_on_the_end(outcome, cause):
     ledger = Ledger(0.0)
-    ledger.stepped([Mark(10.0, 1), Mark(11.0, 2), Mark(12.0, 3)])
-    total = merged(ledger.slices(Mark(20.0, 3, (3.0, 0, 0, 0)), outcome))
+    ledger.stepped([StepTime(10.0, 1), StepTime(11.0, 2), StepTime(12.0, 3)])
+    total = merged(ledger.slices(StepTime(20.0, 3, (3.0, 0, 0, 0)), outcome))
     assert total.time_s == {"starting": 9.0, "training": 3.0, "saving": 3.0, cause: 5.0}

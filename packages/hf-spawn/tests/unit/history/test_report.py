@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hf_spawn import read_report
-from hf_spawn._history.events import Account, Ended, Incident, Slice, Started, event_to_json
+from hf_spawn._history.events import AttemptTotals, Ended, Incident, Slice, Started, event_to_json
 
 
 def attempt(name, at, resumed_after, steps, outcome):
@@ -11,7 +11,7 @@ def attempt(name, at, resumed_after, steps, outcome):
     slices = [Slice({"starting": 2.0}), Slice({"training": float(steps)}, steps, float(steps))]
     slices.append(Slice({"stalled": 5.0} if outcome == "failed" else {}))
     incident = Incident(at + 2 + steps, "hang", "stuck", 1, "n0") if outcome == "failed" else None
-    account = Account(slices, resumed_after, (resumed_after or 0) + steps, 1.0)
+    account = AttemptTotals(slices, resumed_after, (resumed_after or 0) + steps, 1.0)
     return [
         Started(at, name, 0, 1, 2, "train.py", "cpu"),
         Ended(at + 2 + steps + 5 * bool(incident), name, outcome, account, incident),

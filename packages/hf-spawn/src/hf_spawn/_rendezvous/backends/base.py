@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from hf_spawn._rendezvous.base import RendezvousResult
-from hf_spawn._rendezvous.round_store import Board
+from hf_spawn._rendezvous.round_store import RoundStore
 
 PROTOCOL = "hf-spawn/3"  # in every key, so that launchers that would misread each other never meet
 
@@ -12,7 +12,7 @@ class Unfit(Exception):
     """This node failed its health check while it waited."""
 
 
-class Meeting(Protocol):
+class RendezvousBackend(Protocol):
     @property
     def must_stay(self) -> bool:
         """Whether the job needs this process even if the node runs no ranks."""
@@ -20,11 +20,11 @@ class Meeting(Protocol):
     def open(self) -> None:
         """Start the store, if it is this node's to host."""
 
-    def join(self, restarts: int) -> tuple[RendezvousResult, Board]: ...
+    def join(self, restarts: int) -> tuple[RendezvousResult, RoundStore]: ...
 
-    def tick(self, board: Board) -> None: ...
+    def tick(self, round_store: RoundStore) -> None: ...
 
-    def end_job(self, board: Board) -> None: ...
+    def end_job(self, round_store: RoundStore) -> None: ...
 
     def serve_others(self) -> None:
         """Return when the job no longer needs the store that this node hosts."""

@@ -1,4 +1,4 @@
-"""Meeting in torch's TCP or file store, for the static and c10d backends.
+"""The static and c10d backends, in torch's TCP or file store.
 
 torch's own handlers for these would not do: one counts arrivals, so that a launcher that comes twice wrecks the
 job. The other lets a spare take a healthy node's place, and forgets every node after a pause.
@@ -12,10 +12,10 @@ from datetime import timedelta
 from typing import Any
 
 from hf_spawn._rendezvous.backends.base import PROTOCOL, Unfit, open_ranks_store
-from hf_spawn._rendezvous.backends.wait_list import Lobby, Outcome, close, first_open, outcome_of, within
+from hf_spawn._rendezvous.backends.wait_list import Outcome, WaitList, close, first_open, outcome_of, within
 from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousFailed, RendezvousResult
 from hf_spawn._rendezvous.clock import LAST_READER_WAIT_S, TICK_S, AwakeClock, StallGuard, looks
-from hf_spawn._rendezvous.round_store import Board
+from hf_spawn._rendezvous.round_store import RoundStore
 from hf_spawn._rendezvous.spares import Candidate
 
 _C10D_PORT = 29400  # torch's
@@ -23,7 +23,7 @@ _REMINDER_S = 15.0
 _HEALTH_KEEPS_S = 300.0
 
 
-class C10dMeeting:
+class C10dBackend:
     """`is_fit(again)` asks the launcher for a new health check, or whether that has ended. It may raise Unfit."""
 
     def __init__(
@@ -46,7 +46,9 @@ class C10dMeeting:
         self._ranks_store: Any = None
         self._hosts_store = False
         self._address = ""  # for the ranks, if we become node 0
-        self._last_place: tuple[int, int] | None = None  # the lobby's number, and the node rank that it gave
+        self._last_place: tuple[int, int] | None = (
+            None  # the wait list's number, and the node rank that it gave
+        )
         self._waited_s = 0.0
         self._reminded = False
 
@@ -72,7 +74,7 @@ class C10dMeeting:
                 if is_host:  # else we only guessed, and another launcher on this machine came first
                     raise
 
-    def join(self, restarts: int) -> tuple[RendezvousResult, Board]:
+    def join(self, restarts: int) -> tuple[RendezvousResult, RoundStore]:
         from torch.distributed import DistError
 
         self._waited_s, self._reminded = 0.0, False
@@ -86,16 +88,16 @@ class C10dMeeting:
                     raise
                 self._store = self._last_place = None  # node 0 may be started again
 
-    def tick(self, board: Board) -> None:
+    def tick(self, round_store: RoundStore) -> None:
         self._store.add("pulse", 1)
 
-    def end_job(self, board: Board) -> None:
+    def end_job(self, round_store: RoundStore) -> None:
         assert self._last_place
         number = self._last_place[0] + 1
         close(self._store, number, Outcome())
         self._store.add("over", 1)
         tickets = sum(self._store.add(f"lobby/{each}/tickets", 0) for each in (number - 1, number))
-        if self._hosts_store and tickets > board.nodes:
+        if self._hosts_store and tickets > round_store.nodes:
             time.sleep(3 * TICK_S)  # for the spares to hear of it
 
     def serve_others(self) -> None:
@@ -142,7 +144,7 @@ class C10dMeeting:
             config = self._config
             self._say(f"still waiting for {config.min_nodes} nodes to meet at {config.endpoint}: {problem}")
 
-    def _wait_for_place(self, restarts: int) -> tuple[RendezvousResult, Board]:
+    def _wait_for_place(self, restarts: int) -> tuple[RendezvousResult, RoundStore]:
         config = self._config
         with self._guard.limit(config.lost_after_s):
             number = self._last_place[0] + 1 if self._last_place else first_open(self._store)
@@ -152,30 +154,30 @@ class C10dMeeting:
             fixed = config.node_rank if self._static else None
             me = Candidate(0, socket.gethostname(), self._ranks, restarts, self._hosts_store, fixed, last)
             with self._guard.limit(config.lost_after_s):
-                lobby = Lobby(self._store, number, me, config, self._clock)
-                is_spare = self._knock(lobby) or passed_over
-            outcome = self._wait_in(lobby, number, is_spare)
+                wait_list = WaitList(self._store, number, me, config, self._clock)
+                is_spare = self._knock(wait_list) or passed_over
+            outcome = self._wait_in(wait_list, number, is_spare)
             if not outcome.nodes:
                 raise (
                     RendezvousFailed("another node has ended the job") if last is not None else JobAlreadyOver
                 )
             with self._guard.limit(2 * config.lost_after_s):
-                if found := self._take_place(number, outcome, lobby.me.ticket):
+                if found := self._take_place(number, outcome, wait_list.me.ticket):
                     return found
             number, passed_over = number + 1, True
 
-    def _wait_in(self, lobby: Lobby, number: int, is_spare: bool) -> Outcome:
+    def _wait_in(self, wait_list: WaitList, number: int, is_spare: bool) -> Outcome:
         config, answered, heard = self._config, "", ""
         checked_at = -_HEALTH_KEEPS_S if is_spare else self._clock()
         while True:
             began = self._clock()
             with self._guard.limit(config.lost_after_s):
-                lease = lobby.look(answered)
+                lease = wait_list.look(answered)
                 self._store.add("pulse", 1)
                 if outcome := outcome_of(self._store, number):
                     return outcome
-                if self._static and not is_spare and (host := lobby.twin()):
-                    lobby.leave()
+                if self._static and not is_spare and (host := wait_list.duplicate_rank()):
+                    wait_list.leave()
                     raise RendezvousFailed(
                         f"two launchers have --node-rank {config.node_rank}, and the one on host {host} came "
                         "first. Give each node its own."
@@ -187,20 +189,20 @@ class C10dMeeting:
                         answered = heard
                         continue
                 except Unfit:
-                    lobby.leave()
+                    wait_list.leave()
                     raise
             time.sleep(TICK_S if lease.blocked else min(0.05 + config.max_nodes / 1000, TICK_S))
             if lease.problem:
                 self._count_wait(self._clock() - began, config.timeout_s, lease.problem)
 
-    def _knock(self, lobby: Lobby) -> bool:
+    def _knock(self, wait_list: WaitList) -> bool:
         """If a round is running without us, ask to be let in, or say that we wait. True in both cases."""
-        before, config = lobby.before, self._config
+        before, config = wait_list.before, self._config
         keys = within(self._store, before.round_id)
-        if not before.nodes or lobby.me.last_node_rank is not None or keys.check(["verdict"]):
+        if not before.nodes or wait_list.me.last_node_rank is not None or keys.check(["verdict"]):
             return False
         if before.nodes < config.max_nodes:
-            Board(keys, before.nodes, before.nodes, config.lost_after_s).announce("regroup")
+            RoundStore(keys, before.nodes, before.nodes, config.lost_after_s).announce("regroup")
         elif self._static:
             self._say(f"waiting as a spare: the job already has a node with --node-rank {config.node_rank}")
         else:
@@ -209,7 +211,7 @@ class C10dMeeting:
 
     def _take_place(
         self, number: int, outcome: Outcome, ticket: int
-    ) -> tuple[RendezvousResult, Board] | None:
+    ) -> tuple[RendezvousResult, RoundStore] | None:
         """None where there is no place for us, or node 0 was lost before it could open the ranks' store."""
         config, keys = self._config, within(self._store, outcome.round_id)
         if not keys.check([f"place/{ticket}"]):
@@ -226,4 +228,4 @@ class C10dMeeting:
         address, port = json.loads(keys.get("master"))
         sizes = (outcome.nodes, first_rank, outcome.world_size)
         place = RendezvousResult(node, *sizes, outcome.restarts, address, port, outcome.round_id)
-        return place, Board(keys, node, outcome.nodes, config.lost_after_s)
+        return place, RoundStore(keys, node, outcome.nodes, config.lost_after_s)

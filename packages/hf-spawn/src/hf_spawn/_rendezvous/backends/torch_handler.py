@@ -1,4 +1,4 @@
-"""Meeting through one of torch's rendezvous handlers: etcd, or a plug-in."""
+"""A rendezvous through one of torch's rendezvous handlers: etcd, or a plug-in."""
 
 import os
 import socket
@@ -10,10 +10,10 @@ from typing import Any
 from hf_spawn._rendezvous.backends.base import PROTOCOL, open_ranks_store
 from hf_spawn._rendezvous.backends.wait_list import within
 from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousResult
-from hf_spawn._rendezvous.round_store import Board, pack, unpack
+from hf_spawn._rendezvous.round_store import RoundStore, pack, unpack
 
 
-class PluginMeeting:
+class TorchHandlerBackend:
     must_stay = False
 
     def __init__(self, config: RendezvousConfig, ranks: int) -> None:
@@ -34,7 +34,7 @@ class PluginMeeting:
             RendezvousParameters(*where, config.min_nodes, config.max_nodes, config.local_addr, **settings)
         )
 
-    def join(self, restarts: int) -> tuple[RendezvousResult, Board]:
+    def join(self, restarts: int) -> tuple[RendezvousResult, RoundStore]:
         from torch.distributed.elastic.rendezvous import RendezvousGracefulExitError
 
         try:
@@ -57,14 +57,18 @@ class PluginMeeting:
                 store.set(f"place/{each}", pack([each, nodes, first_rank, *common]))
         store.wait([f"place/{node}"], timeout)
         place = RendezvousResult(*unpack(store.get(f"place/{node}")))
-        return place, Board(store, node, nodes, self._config.lost_after_s)
+        return place, RoundStore(store, node, nodes, self._config.lost_after_s)
 
-    def tick(self, board: Board) -> None:
-        if board.node == 0 and board.nodes < self._config.max_nodes and self._handler.num_nodes_waiting():
-            board.announce("regroup")
+    def tick(self, round_store: RoundStore) -> None:
+        if (
+            round_store.node == 0
+            and round_store.nodes < self._config.max_nodes
+            and self._handler.num_nodes_waiting()
+        ):
+            round_store.announce("regroup")
 
-    def end_job(self, board: Board) -> None:
-        if board.node == 0:
+    def end_job(self, round_store: RoundStore) -> None:
+        if round_store.node == 0:
             self._handler.shutdown()
 
     def serve_others(self) -> None:

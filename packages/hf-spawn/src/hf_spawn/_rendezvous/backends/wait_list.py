@@ -1,8 +1,8 @@
 """Where launchers wait for one round, in a store that can compare and set.
 
-Each takes a ticket and beats. One of them, the usher, holds a lease and alone reads everyone's keys. When
+Each takes a ticket and beats. One of them, the leader, holds a lease and alone reads everyone's keys. When
 the round before is over and enough nodes are there, it calls the roll, so that a launcher that has died or
-fallen ill while waiting gets no place. Then it closes the lobby, and whoever is left goes on to the next.
+fallen ill while waiting gets no place. Then it closes the wait list, and whoever is left goes on to the next.
 """
 
 import json
@@ -16,13 +16,13 @@ from hf_spawn._rendezvous.base import RendezvousConfig
 from hf_spawn._rendezvous.round_store import pack
 from hf_spawn._rendezvous.spares import Candidate
 
-_TWIN_AFTER_S = 2.0  # a launcher that is being replaced may overlap with its successor for a moment
+_DUPLICATE_AFTER_S = 2.0  # a launcher that is being replaced may overlap with its successor for a moment
 _LEFT = "left"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a lobby closed. No nodes: the job is over."""
+    """How a wait list closed. No nodes: the job is over."""
 
     round_id: str = ""
     nodes: int = 0
@@ -32,7 +32,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Lease:
-    """What the usher tells those who wait."""
+    """What the leader tells those who wait."""
 
     ticket: int = 0
     count: int = 0
@@ -81,7 +81,7 @@ class _Pulses:
         return -self.changed_at(key, value) + self._clock()
 
 
-class Lobby:
+class WaitList:
     def __init__(
         self, store: Any, number: int, me: Candidate, config: RendezvousConfig, clock: Callable[[], float]
     ) -> None:
@@ -90,13 +90,13 @@ class Lobby:
         self.me = replace(me, ticket=self._keys.add("tickets", 1))
         self._config = config
         self._pulses = _Pulses(clock)
-        self._usher = _Usher(store, number, self.before, config, clock)
+        self._leader = _Leader(store, number, self.before, config, clock)
         self._beats = 0
         self._keys.set(f"beat/{self.me.ticket}", "0 ")
         self._keys.set(f"ticket/{self.me.ticket}", json.dumps(asdict(self.me)))
 
     def look(self, answered: str) -> Lease:
-        """Beat, with the last roll call that we have answered, and do the usher's work if it is ours."""
+        """Beat, with the last roll call that we have answered, and do the leader's work if it is ours."""
         self._beats += 1
         self._keys.set(f"beat/{self.me.ticket}", f"{self._beats} {answered}")
         text = self._keys.compare_set("lease", "", json.dumps(asdict(Lease()))).decode()
@@ -106,11 +106,11 @@ class Lobby:
             self._keys.set(f"beat/{lease.ticket}", _LEFT)
         # The store's host outlives the others in any case, so it does not wait for the lease to lapse.
         if lapsed or lease.ticket in (0, self.me.ticket) or (self.me.hosts_store and self._beats == 1):
-            ours = replace(self._usher.look(), ticket=self.me.ticket, count=self._beats)
+            ours = replace(self._leader.look(), ticket=self.me.ticket, count=self._beats)
             lease = Lease(**json.loads(self._keys.compare_set("lease", text, json.dumps(asdict(ours)))))
         return lease
 
-    def twin(self) -> str | None:
+    def duplicate_rank(self) -> str | None:
         """The host of a living launcher that was here first with our node rank."""
         key = f"twin/{self.me.ticket}"
         return self._keys.get(key).decode() if self._keys.check([key]) else None
@@ -122,7 +122,7 @@ class Lobby:
             self._keys.compare_set("lease", text, json.dumps(asdict(Lease())))
 
 
-class _Usher:
+class _Leader:
     def __init__(
         self, store: Any, number: int, before: Outcome, config: RendezvousConfig, clock: Callable[[], float]
     ) -> None:
@@ -143,7 +143,7 @@ class _Usher:
         waiting = [self._candidates[ticket] for ticket in beats]
         if self._is_blocked():
             return Lease(blocked=True)
-        self._refuse_twins(beats)
+        self._refuse_duplicate_ranks(beats)
         ready = {
             ticket for ticket, beat in beats.items() if self._roll_call and beat.endswith(self._roll_call)
         }
@@ -182,15 +182,15 @@ class _Usher:
         ]
         return any(silent_s <= self._config.lost_after_s for silent_s in silences)
 
-    def _refuse_twins(self, beats: dict[int, str]) -> None:
+    def _refuse_duplicate_ranks(self, beats: dict[int, str]) -> None:
         holders: dict[int, Candidate] = {}
         for ticket in sorted(beats, key=lambda t: (self._candidates[t].last_node_rank is None, t)):
             if (node_rank := self._candidates[ticket].node_rank) is None:
                 continue
             first = holders.setdefault(node_rank, self._candidates[ticket])
             if first.ticket != ticket:
-                met_at = self._pulses.changed_at(("twin", ticket), first.ticket)
-                if self._pulses.changed_at(first.ticket, beats[first.ticket]) > met_at + _TWIN_AFTER_S:
+                met_at = self._pulses.changed_at(("duplicate", ticket), first.ticket)
+                if self._pulses.changed_at(first.ticket, beats[first.ticket]) > met_at + _DUPLICATE_AFTER_S:
                     self._keys.set(f"twin/{ticket}", first.host)
 
     def _seat(self, chosen: list[Candidate]) -> None:

@@ -1,4 +1,4 @@
-"""Many launchers in one lobby, a look at a time."""
+"""Many launchers in one wait list, a look at a time."""
 
 import json
 
@@ -30,7 +30,7 @@ def meet(monkeypatch, nodes, dead=()):
     monkeypatch.setattr(wait_list, "within", lambda _, prefix: Counted(prefix))
     config = RendezvousConfig(nodes, nodes, "c10d", "host", 1, "job", 0, {}, None)
     me = Candidate(0, "host", ranks=8, restarts=0)
-    waiting = {wait_list.Lobby(Counted(""), 0, me, config, lambda: now[0]): "" for _ in range(nodes + 2)}
+    waiting = {wait_list.WaitList(Counted(""), 0, me, config, lambda: now[0]): "" for _ in range(nodes + 2)}
     while not (outcome := wait_list.outcome_of(store, 0)):
         assert now[0] < 60
         for each, answered in waiting.items():
@@ -45,5 +45,5 @@ def test_eight_times_the_nodes_meet_with_eight_times_the_traffic(monkeypatch):
     assert meet(monkeypatch, 128)[1] < 9 * meet(monkeypatch, 16)[1]
 
 
-def test_launchers_that_died_while_waiting_get_no_place_even_the_usher(monkeypatch):
+def test_launchers_that_died_while_waiting_get_no_place_even_the_leader(monkeypatch):
     assert meet(monkeypatch, 3, dead={1, 3})[0] == {2: [0, 0], 4: [1, 8], 5: [2, 16]}
