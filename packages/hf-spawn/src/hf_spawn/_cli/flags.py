@@ -97,7 +97,6 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
     ],
 }
 _SHORT = {"--module": "-m", "--redirects": "-r", "--tee": "-t"}
-_NEWER_FLAGS = {"--max-restarts-without-progress", "--no-restart-exit-codes", "--startup-timeout"}
 _SEVERAL_NODES = ("--nnodes", "--node-rank", "--master-addr", "--rdzv-backend", "--rdzv-endpoint")
 _TAKES_VALUE = {flag: value is not None for section in _FLAGS.values() for flag, value, _ in section}
 
@@ -167,12 +166,6 @@ def _switch(variable: str, environ: Mapping[str, str]) -> bool:
     return value in ("1", "true")
 
 
-def _as_released(name: str) -> str:
-    """An abbreviation that named one flag in an earlier release, as --max-r did, still names it."""
-    older = [flag for flag in _TAKES_VALUE if flag.startswith(name) and flag not in _NEWER_FLAGS]
-    return older[0] if len(older) == 1 else name
-
-
 def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     """Our flags, and the command. argparse must not see the script's own: it would take --n for ours."""
     ours: list[str] = []
@@ -184,10 +177,11 @@ def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
         name, equals, value = word.partition("=")
         if name.startswith("--"):
             name = name.replace("_", "-")
-        name = _as_released(name)
+        matches = sorted(flag for flag in _TAKES_VALUE if flag.startswith(name) or _SHORT.get(flag) == name)
+        # Where one flag begins another, the shorter is meant: torchrun takes --max-restart for --max-restarts.
+        if matches and matches[-1].startswith(matches[0]):
+            name = matches[0]
+            if rest and not equals and _TAKES_VALUE[name]:
+                equals, value = "=", rest.pop(0)
         ours.append(name + equals + value)
-        matches = [flag for flag in _TAKES_VALUE if flag.startswith(name) or _SHORT.get(flag) == name]
-        matches = [name] if name in matches else matches  # one flag's name may begin another's
-        if rest and not equals and len(matches) == 1 and _TAKES_VALUE[matches[0]]:
-            ours[-1] = f"{matches[0]}={rest.pop(0)}"
     return ours, rest

@@ -33,7 +33,7 @@ class Groups:
         self._groups: dict[tuple[str, str], dict[str | None, Group]] = defaultdict(dict)
         calls = [(s.who.rank, call) for s in samples for call in s.collectives or ()]
         # A rank that has destroyed its groups no longer knows their members, so the others come first.
-        for rank, call in sorted(calls, key=lambda each: not each[1].get("members")):
+        for rank, call in sorted(calls, key=lambda each: not each[1]["members"]):
             group = self.of(rank, call)
             group.members.add(rank)
             group.calls[call["number"]][rank] = call
@@ -44,7 +44,7 @@ class Groups:
 
     def of(self, rank: int, call: Call) -> Group:
         """Groups that were split from one parent share a name."""
-        namesakes, members = self._groups[call["group"], call.get("backend", "")], call.get("members")
+        namesakes, members = self._groups[call["group"], call["backend"]], call["members"]
         if not members and (known := [group for group in namesakes.values() if rank in group.members]):
             return known[0]
         if members not in namesakes:
@@ -70,7 +70,7 @@ def describe(call: Call) -> str:
 def _signature(call: Call) -> tuple[object, ...]:
     if call["name"] not in _SAME_INPUTS:
         return (call["name"],)
-    return call["name"], call["inputs"].partition("]")[0], call.get("elements")  # the shape does not matter
+    return call["name"], call["inputs"].partition("]")[0], call["elements"]  # the shape does not matter
 
 
 def find_mismatch(groups: Groups, overrun: set[int]) -> tuple[list[int], bool, str] | None:
@@ -99,7 +99,7 @@ def _in_group(group: Group, overrun: set[int]) -> tuple[list[int], bool, str] | 
             key: f"{name_all(ranks)} called {describe(callers[ranks[0]])}" for key, ranks in sides.items()
         }
         if overrun and len(sides) > 1:
-            smallest = min(sides, key=lambda key: callers[sides[key][0]].get("elements", 0))
+            smallest = min(sides, key=lambda key: callers[sides[key][0]]["elements"])
             if len({call["name"] for call in callers.values()}) > 1:  # no telling which call they made
                 return sorted({*callers, *overrun}), False, _where(group, number, list(words.values()))
             sides[smallest] += overrun

@@ -15,7 +15,7 @@ import socket
 from hf_spawn._os.memfd import memfd_create
 from hf_spawn._protocol.events import RankEvent
 
-_FILE_NAME = "hf-spawn-notes"  # `collect_stacks` finds the ranks of any release by it
+_FILE_NAME = "hf-spawn-notes"  # `collect_stacks` finds the ranks by it
 _WORKER_FILE_NAME = "hf-spawn-worker"
 STACK_SIGNAL = signal.SIGRTMIN + 11  # real-time, so that no scheduler or script means something else by it
 ASK_FOR_DUMP = b"d"

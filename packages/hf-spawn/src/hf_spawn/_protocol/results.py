@@ -46,7 +46,7 @@ class Stack:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Stack":
-        threads, workers = (tuple(map(tuple, data.get(key, ()))) for key in ("threads", "workers"))
+        threads, workers = (tuple(map(tuple, data[key])) for key in ("threads", "workers"))
         return cls(tuple(data["frames"]), data["stopped"], threads, workers)
 
 
@@ -73,7 +73,7 @@ class Activity:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Activity":
-        return cls(**{**data, "transfers": tuple(Transfer(**each) for each in data.get("transfers", ()))})
+        return cls(**{**data, "transfers": tuple(Transfer(**each) for each in data["transfers"])})
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class StackSample:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "StackSample":
-        activity = Activity.from_json(data.get("activity") or {"collectives": data.get("collectives")})
+        activity = Activity.from_json(data["activity"])
         return cls(Identity(**data["who"]), Stack.from_json(data["stack"]), activity)
 
 
@@ -106,11 +106,10 @@ class NodeResult:
     stopped_by: str = ""  # the signal or request that a rank had before it finished
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(self)
-        return {"endings": data.pop("exits"), **data}  # the key that launchers of other releases read
+        return asdict(self)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "NodeResult":
-        exits = [RankExit(**{**e, "who": e["who"] and Identity(**e["who"])}) for e in data["endings"]]
+        exits = [RankExit(**{**e, "who": e["who"] and Identity(**e["who"])}) for e in data["exits"]]
         samples = [StackSample.from_json(sample) for sample in data["snapshots"]]
         return cls(exits, samples, data["hang"], data["regrouping"], data["stopped_by"])

@@ -29,6 +29,16 @@ def test_flags_take_torchruns_spellings(flags):
     assert job_from(*flags, __file__).ranks == 3
 
 
+@pytest.mark.parametrize("flag", ["--max-restarts", "--max_restart", "--max-r"])
+def test_a_longer_flag_of_ours_leaves_torchruns_abbreviations_alone(flag):
+    assert job_from(flag, "3", __file__).restarts.most == 3
+
+
+def test_an_abbreviation_of_two_flags_is_refused():
+    with pytest.raises(UsageError, match="ambiguous option: --start "):
+        job_from("--start", "spawn", __file__)
+
+
 def test_everything_after_the_script_belongs_to_it():
     args = ("--n", "--nproc_per_node=9", "-m", "--", "--help", "$HOME; x")
     job = job_from("-t3", __file__, *args)

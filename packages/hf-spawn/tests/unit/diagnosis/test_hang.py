@@ -16,7 +16,7 @@ def sample(rank, calls=(), **activity):
 
 
 def call(members, number, finished=False, name="all_reduce"):
-    group = {"group": "split", "members": pack_ranks(members)}
+    group = {"group": "split", "backend": "gloo", "members": pack_ranks(members), "elements": 1}
     return {**group, "number": number, "name": name, "inputs": "[Float] [[1]]", "finished": finished}
 
 
