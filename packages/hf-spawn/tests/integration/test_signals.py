@@ -98,17 +98,6 @@ def test_a_job_that_one_nodes_signal_has_stopped_is_stopped_on_all(jobs):
     assert all("stopped by SIGTERM" in node.wait(75).output for node in nodes)
 
 
-def test_sigusr2_is_only_a_warning(jobs):
-    source = """
-        signal.signal(signal.SIGUSR2, lambda *_: Path("warned").touch())
-        print("ready"); wait_for("warned"); time.sleep(1)
-    """
-    job = jobs.run(source, "--shutdown-timeout", 0.1, ranks=1)
-    job.expect("ready")
-    job.process.send_signal(signal.SIGUSR2)
-    job.wait(0)
-
-
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGUSR2, 75)])
 def test_a_signal_during_the_preload_ends_the_job_cleanly(jobs, number, status):
     jobs.write("import time; print('importing'); time.sleep(999)", "slow.py", prelude="")

@@ -13,8 +13,9 @@ from hf_spawn._cli import values
 from hf_spawn._cli.flags import explain
 from hf_spawn._cli.to_rendezvous import rendezvous_config
 from hf_spawn._errors import UsageError, warn
-from hf_spawn._launcher.config import ENDING_SIGNALS, LaunchConfig, has_torch
+from hf_spawn._launcher.config import LaunchConfig, has_torch
 from hf_spawn._launcher.policy import RestartLimits
+from hf_spawn._launcher.signals import ENDING_SIGNALS
 from hf_spawn._monitor.supervisor import Grace
 from hf_spawn._monitor.watchdog import Limits
 from hf_spawn._output.log_files import LogOptions

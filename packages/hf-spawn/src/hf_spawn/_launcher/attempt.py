@@ -14,9 +14,10 @@ import hf_numa
 from hf_spawn._diagnosis.first_cause import TIMED_OUT
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.server import StartRank
-from hf_spawn._launcher.config import ENDING_SIGNALS, SAME_SIGNAL_S, LaunchConfig
+from hf_spawn._launcher.config import LaunchConfig
 from hf_spawn._launcher.job_monitor import JobMonitor
 from hf_spawn._launcher.recorder import HistoryRecorder
+from hf_spawn._launcher.signals import ENDING_SIGNALS, SAME_SIGNAL_S
 from hf_spawn._monitor.meter import Meter
 from hf_spawn._monitor.pages import RankPage
 from hf_spawn._monitor.supervisor import Rank, Supervisor
@@ -109,13 +110,15 @@ class Attempt:
         # For each signal: when it came, and each rank's steps by then.
         self._passed_on: dict[int, tuple[float, list[int]]] = {}
 
+    def _progress(self) -> tuple[float, list[int]]:
+        return time.time(), [page.page.calls for page in self.monitor.pages]
+
+    def stop(self, number: int) -> None:
+        self._passed_on.setdefault(number, self._progress())
+        self.supervisor.interrupt(number)
+
     def pass_on(self, number: int) -> None:
-        when = (time.time(), [page.page.calls for page in self.monitor.pages])
-        if number in ENDING_SIGNALS:
-            self._passed_on.setdefault(number, when)
-            self.supervisor.interrupt(number)
-            return
-        self._passed_on[number] = when
+        self._passed_on[number] = self._progress()
         if number == signal.SIGUSR2:
             self.monitor.watchdog.noticed()
         self.supervisor.send(number)

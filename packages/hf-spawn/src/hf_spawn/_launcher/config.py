@@ -1,7 +1,6 @@
 """Everything that a launch asks for, already checked."""
 
 import importlib.util
-import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,6 @@ from hf_spawn._monitor.watchdog import Limits
 from hf_spawn._output.log_files import LogOptions
 from hf_spawn._protocol.script import Script
 from hf_spawn._rendezvous.base import RendezvousConfig
-
-SAME_SIGNAL_S = 1.0  # Slurm signals every process of a job, one after another
-ENDING_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 
 
 @dataclass(frozen=True)

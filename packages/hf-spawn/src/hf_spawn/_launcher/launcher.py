@@ -23,9 +23,10 @@ from hf_spawn._history.events import AttemptTotals, Started
 from hf_spawn._history.writer import HistoryWriter
 from hf_spawn._launcher import keepers, policy
 from hf_spawn._launcher.attempt import Attempt, NodeContext, fork_server_lost
-from hf_spawn._launcher.config import ENDING_SIGNALS, SAME_SIGNAL_S, LaunchConfig, has_torch
+from hf_spawn._launcher.config import LaunchConfig, has_torch
 from hf_spawn._launcher.decision import Decision, decide
 from hf_spawn._launcher.recorder import HistoryRecorder
+from hf_spawn._launcher.signals import Action, Event, Signal, Stage, State, next_state
 from hf_spawn._monitor.watchdog import Pace
 from hf_spawn._os.loop import Loop
 from hf_spawn._os.loopback import LOOPBACK_VARIABLES
@@ -57,13 +58,9 @@ class Launcher:
         self._attempt: Attempt | None = None
         self._server: ForkServer | None = None
         self._keepers = keepers.Keepers(self._loop)
-        self._ctrl_cs = 0
+        self._state = State()
         self._said: set[str] = set()
-        self._signalled: dict[int, tuple[float, bool]] = {}
-        self._interrupt: int | None = None
-        self._skip_result_exchange = False
         self._restarts = 0
-        self._exchanging = False
         # Python's own start counts too, but not what a shell did before it exec'd us.
         self._began_at = time.monotonic() - min(max(own_age_s(), 0.0), _LONGEST_IMPORT_S)
         self._pace = Pace()
@@ -71,6 +68,10 @@ class Launcher:
         self._idle_restarts = 0
         self._dummy_steps = 0
         self._unreaped: set[int] = set()  # process ids
+
+    @property
+    def _interrupt(self) -> int | None:
+        return self._state.interrupt
 
     def run(self) -> int:
         """Returns the exit status."""
@@ -113,8 +114,8 @@ class Launcher:
             self._say(f"the nodes did not meet at {rendezvous.endpoint}: {error}")
             return 1
         finally:
-            ctrl_cs = self._ctrl_cs
-            self._keepers.finish(status, self._say, lambda: self._ctrl_cs > min(ctrl_cs, 1))
+            ctrl_cs = self._state.ctrl_cs
+            self._keepers.finish(status, self._say, lambda: self._state.ctrl_cs > min(ctrl_cs, 1))
             self._end_fork_server()
             writer.close()
             logs.close()
@@ -174,7 +175,7 @@ class Launcher:
         if self._server is None or self._server.lost:
             self._end_fork_server(self._keepers.pids())
             self._server = self._start_fork_server(node, logs)
-        self._exchanging = False
+        self._advance("next attempt")
         server = self._server
         self._loop.run_until(lambda: server.ready or server.lost or self._interrupt)
         try:
@@ -193,13 +194,14 @@ class Launcher:
         if joined.nodes > 1:
             history.ledger.saw("rendezvous", rendezvous_at, time.monotonic())
         self._attempt = Attempt(node, joined, logs, history, self._pace, self._dummy_steps)
+        self._advance("ranks started")
         result = self._attempt.run(server, fresh_interpreter, lambda: self._sweep(server, node.nodes))
         self._pace, self._dummy_steps = self._attempt.monitor.pace, self._attempt.dummy_steps
         self._unreaped |= {each.who.pid for each in result.exits if each.who and each.is_unreaped}
-        self._attempt, self._exchanging = None, True
+        self._attempt = None
         statuses = {rank_exit.status for rank_exit in result.exits}
-        if self._interrupt and statuses != {0} and SUSPENDED not in statuses:
-            self._skip_result_exchange = True
+        self._advance("ranks done" if statuses == {0} or SUSPENDED in statuses else "ranks failed")
+        if self._interrupt and self._state.stage is Stage.LEAVING:
             host = socket.gethostname()
             message = f"hf-spawn on host {host} was ended by {signal_name(self._interrupt)}"
             rank_exit = RankExit("signal", None, message, time.time(), -self._interrupt, host=host)
@@ -210,7 +212,7 @@ class Launcher:
             own.append(self._decide(results, history))
             return own[-1].to_json()
 
-        shared = node.nodes.decide(result, decide_for_all, lambda: self._skip_result_exchange)
+        shared = node.nodes.decide(result, decide_for_all, lambda: self._state.stage is Stage.LEAVING)
         decision = Decision.from_json(shared)
         if has_decided := bool(own) and own[-1].ended == decision.ended:
             decision = own[-1]  # whose report is not cut
@@ -325,24 +327,21 @@ class Launcher:
                 self._on_signal(number, True)
 
     def _on_signal(self, number: int, to_launcher: bool) -> None:
-        at, was_to_launcher = self._signalled.get(number, (0.0, to_launcher))
-        if was_to_launcher != to_launcher and time.monotonic() - at < SAME_SIGNAL_S:
-            return
-        self._signalled[number] = (time.monotonic(), to_launcher)
-        self._ctrl_cs += number == signal.SIGINT
+        action = self._advance(Signal(number, time.monotonic(), to_launcher))
         if self._attempt is None:
-            if number in ENDING_SIGNALS or (number == signal.SIGUSR2 and not self._exchanging):
-                self._interrupt = self._interrupt or number
-                self._skip_result_exchange = True
-        elif number not in ENDING_SIGNALS:
+            return
+        if action == "pass on":
             self._attempt.pass_on(number)
-        elif number == signal.SIGINT and self._interrupt:
-            self._attempt.supervisor.kill()
-        else:
+        elif action == "stop":
             if number == signal.SIGINT:
                 self._say("stopping the ranks; Ctrl-C again kills them")
-            self._interrupt = self._interrupt or number
-            self._attempt.pass_on(number)
+            self._attempt.stop(number)
+        elif action == "kill":
+            self._attempt.supervisor.kill()
+
+    def _advance(self, event: Event) -> Action:
+        self._state, action = next_state(self._state, event)
+        return action
 
     def _report(self, decision: Decision, logs: LogFolder) -> None:
         text = decision.text
