@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from typing import Any
 
 from hf_spawn._forkserver.client import ForkServer
 from hf_spawn._forkserver.server import StartHelper
@@ -22,6 +23,7 @@ from hf_spawn._rendezvous.base import (
 )
 from hf_spawn._rendezvous.health import check_health
 from hf_spawn._rendezvous.outbox import Outbox
+from hf_spawn._rendezvous.stages import Reply, Request, Stage, next_state
 from hf_spawn._rendezvous.store_process import serve
 
 _LEAVE_WAIT_S = 10.0
@@ -43,7 +45,8 @@ class MultiNode:
         self._connection: Connection | None = None
         self._reply: RendezvousResult | Exception | None = None
         self._outbox: Outbox | None = None
-        self._latest: Json = {}  # of each kind of message in this round
+        self._stage = Stage.JOINING
+        self._received: dict[Reply, Any] = {}  # the latest value of each kind in this round
         self._on_event: Callable[[NodeEvent], None] | None = None
         self._early_events: list[NodeEvent] = []
 
@@ -58,16 +61,12 @@ class MultiNode:
             self._outbox = Outbox(self._connection)
             self._loop.watch(self._connection.fileno(), self._on_readable)
         self._reply = None
-        request_kind = "join"
-        while True:
+        request_kind: Request = "join"
+        while not cancelled() and (request_kind == "join" or self._stage is Stage.CHECKING):
             self._check_health(server, cancelled)
             if not cancelled():
                 self._send(request_kind, restarts)
-            self._loop.run_until(
-                lambda: self._reply or self._connection is None or cancelled() or "check" in self._latest
-            )
-            if not self._latest.pop("check", False):
-                break
+            self._wait_while(lambda: self._stage is Stage.JOINING, cancelled)
             request_kind = "healthy"
         if cancelled():
             return None
@@ -85,8 +84,8 @@ class MultiNode:
     def retire(self, error: NodeUnhealthy, cancelled: Callable[[], object]) -> None:
         # Where the store process stays for hours to host the store, the user must not wait for the reason.
         self._send("unhealthy", None)
-        self._loop.run_until(lambda: self._connection is None or cancelled() or "stays" in self._latest)
-        if "stays" in self._latest:
+        self._wait_while(lambda: self._stage is not Stage.HOSTING, cancelled)
+        if self._stage is Stage.HOSTING:
             self._say(f"{error}\nThis node runs no ranks, and stays to host the others' rendezvous store.")
             self._loop.run_until(lambda: self._connection is None or cancelled())
         self._drop_connection()
@@ -100,33 +99,29 @@ class MultiNode:
         self._send("announce", event)
 
     def share(self, summary: Json) -> None:
-        self._send("share", json.dumps(summary), latest_wins=True)
+        self._send("share", json.dumps(summary))
 
     def summaries(self) -> dict[int, Json]:
-        return dict(self._latest.get("summaries", {}))
+        return dict(self._received.get("summaries", {}))
 
     def publish(self, view: Json) -> None:
-        self._send("publish", json.dumps(view), latest_wins=True)
+        self._send("publish", json.dumps(view))
 
     def view(self) -> Json | None:
-        return self._latest.get("view")
+        return self._received.get("view")
 
     def decide(self, result: NodeResult, judge: Judge, cancelled: Callable[[], object]) -> Json:
-        latest, results = self._latest, [result]
-
-        def is_over() -> object:
-            return "verdict" in latest or self._connection is None or cancelled()
-
+        results = [result]
         self._send("result", result.to_json())
-        self._loop.run_until(lambda: "results" in latest or is_over())
-        if "results" in latest:
-            results = [NodeResult.from_json(each) for each in latest["results"]]
+        self._wait_while(lambda: self._stage is Stage.DECIDING, cancelled)
+        if self._stage is Stage.JUDGING:
+            results = [NodeResult.from_json(each) for each in self._received["results"]]
             verdict: Json = json.loads(json.dumps(judge(results)))
-            self._send("verdict", verdict)
-            self._loop.run_until(is_over)
-            return dict(latest.get("verdict", verdict))
-        if "verdict" in latest:
-            return dict(latest["verdict"])
+            self._send("judged", verdict)
+            self._wait_while(lambda: self._stage is Stage.JUDGING, cancelled)
+            return dict(self._received.get("verdict", verdict))
+        if self._stage is Stage.DECIDED:
+            return dict(self._received["verdict"])
         if self._connection is None:
             message = f"lost contact with the node that hosts the rendezvous at {self._rendezvous.endpoint}"
             loss = RankExit("lost", None, message, time.time(), host=self._rendezvous.host)
@@ -139,9 +134,13 @@ class MultiNode:
             self._loop.run_until(lambda: self._connection is None, _LEAVE_WAIT_S)
         self._drop_connection()
 
-    def _send(self, kind: str, value: object, latest_wins: bool = False) -> None:
+    def _wait_while(self, holds: Callable[[], bool], cancelled: Callable[[], object]) -> None:
+        self._loop.run_until(lambda: not holds() or self._connection is None or cancelled())
+
+    def _send(self, kind: Request, value: object) -> None:
+        self._stage = next_state(self._stage, kind)
         if self._outbox:
-            self._outbox.send(kind, value, latest_wins=latest_wins)
+            self._outbox.send(kind, value)
 
     def _drop_connection(self) -> None:
         if self._connection and self._outbox:
@@ -158,16 +157,17 @@ class MultiNode:
             self._drop_connection()
             self._tell("failed")
             return
+        self._stage = next_state(self._stage, kind)
         if kind == "joined":
             self._reply = value
-            self._latest.clear()
+            self._received.clear()
             self._early_events.clear()
         elif kind == "say":
             self._say(value)
         elif kind == "event":
             self._tell(value)
         else:
-            self._latest[kind] = value
+            self._received[kind] = value
 
     def _tell(self, event: NodeEvent) -> None:
         if self._on_event:

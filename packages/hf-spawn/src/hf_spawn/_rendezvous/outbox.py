@@ -5,6 +5,10 @@ import os
 import threading
 from multiprocessing.connection import Connection
 
+from hf_spawn._rendezvous.stages import Reply, Request
+
+_LATEST_WINS = ("share", "publish", "summaries", "view")  # one that is still queued is replaced
+
 
 class Outbox:
     """Messages are (kind, value), and go out in order."""
@@ -16,9 +20,9 @@ class Outbox:
         own = Connection(os.dup(connection.fileno()))
         threading.Thread(target=self._drain, args=(own,), name="outbox", daemon=True).start()
 
-    def send(self, kind: str, value: object = None, *, latest_wins: bool = False) -> None:
+    def send(self, kind: Request | Reply, value: object) -> None:
         with self._changed:
-            self._queue[kind if latest_wins else object()] = (kind, value)
+            self._queue[kind if kind in _LATEST_WINS else object()] = (kind, value)
             self._changed.notify()
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, Rendezvo
 from hf_spawn._rendezvous.clock import FIRST_LOOK_S, LAST_READER_WAIT_S, TICK_S, StallGuard, looks
 from hf_spawn._rendezvous.outbox import Outbox
 from hf_spawn._rendezvous.round_store import RoundStore
+from hf_spawn._rendezvous.stages import Reply, Request, Stage, next_state
 
 
 def serve(rendezvous: RendezvousConfig, ranks: int, launcher_fd: int) -> None:
@@ -33,31 +34,27 @@ class _StoreProcess:
         self._outbox = Outbox(launcher)
         self._guard = StallGuard()
         self._backend: RendezvousBackend = (
-            C10dBackend(
-                rendezvous, ranks, self._guard, lambda text: self._outbox.send("say", text), self._is_fit
-            )
+            C10dBackend(rendezvous, ranks, self._guard, lambda text: self._send("say", text), self._is_fit)
             if rendezvous.backend in ("static", "c10d")
             else TorchHandlerBackend(rendezvous, ranks)
         )
         self._round: RoundStore | None = None
-        self._is_checking = False
         self._tick_at = 0.0
         self._look_s = TICK_S
-        self._stage = "running"  # then "deciding", on one node "judging", and "decided"
+        self._stage = Stage.JOINING
 
     def run(self) -> None:
         failure = self._try_to_open()  # at once, so that others can connect during this node's health check
         while True:
             wait_s = min(self._look_s, max(self._tick_at - time.monotonic(), 0)) if self._round else None
-            request: tuple[str, Any] = self._launcher.recv() if self._launcher.poll(wait_s) else ("", None)
-            kind, value = request
+            kind, value = self._receive(wait_s)
             if kind == "unhealthy":
                 return self._retire()
             if kind == "join":
                 reply = failure or self._try_to_join(value)
                 if isinstance(reply, Unfit):
                     return self._retire()
-                self._outbox.send("joined", reply)
+                self._send("joined", reply)
             elif self._round and kind == "leave":
                 with self._guard.limit(self._rendezvous.lost_after_s + 2 * LAST_READER_WAIT_S):
                     return self._leave(self._round, job_is_over=value)
@@ -65,7 +62,18 @@ class _StoreProcess:
                 with self._guard.limit(self._rendezvous.lost_after_s):
                     self._serve(self._round, kind, value)
 
-    def _serve(self, store: RoundStore, kind: str, value: Any) -> None:
+    def _receive(self, wait_s: float | None = 0) -> tuple[Request | None, Any]:
+        if not self._launcher.poll(wait_s):
+            return None, None
+        kind, value = self._launcher.recv()
+        self._stage = next_state(self._stage, kind)
+        return kind, value
+
+    def _send(self, kind: Reply, value: object = None) -> None:
+        self._stage = next_state(self._stage, kind)
+        self._outbox.send(kind, value)
+
+    def _serve(self, store: RoundStore, kind: Request | None, value: Any) -> None:
         self._look_s = min(1.3 * self._look_s, TICK_S)
         if kind == "announce":
             store.announce(value)
@@ -75,31 +83,29 @@ class _StoreProcess:
             store.publish(json.loads(value))
         elif kind == "result":
             store.hand_in(value)
-            self._stage, self._look_s = "deciding", FIRST_LOOK_S
-        elif kind == "verdict":
+            self._look_s = FIRST_LOOK_S
+        elif kind == "judged":
             store.give_verdict(value)
         if time.monotonic() >= self._tick_at:
             self._tick_at = time.monotonic() + TICK_S
             self._tick(store)
-        if self._stage in ("deciding", "judging") and (verdict := store.verdict()) is not None:
-            self._stage = "decided"
-            self._outbox.send("verdict", verdict)
-        elif self._stage == "deciding" and (results := store.results_to_judge()):
-            self._stage = "judging"
-            self._outbox.send("results", results)
+        if self._stage in (Stage.DECIDING, Stage.JUDGING) and (verdict := store.verdict()) is not None:
+            self._send("verdict", verdict)
+        elif self._stage is Stage.DECIDING and (results := store.results_to_judge()):
+            self._send("results", results)
 
     def _tick(self, store: RoundStore) -> None:
         store.beat()
         self._backend.tick(store)
         if store.node == 0:
-            self._outbox.send("summaries", store.summaries(), latest_wins=True)
+            self._send("summaries", store.summaries())
         elif (view := store.new_view()) is not None:
-            self._outbox.send("view", view, latest_wins=True)
+            self._send("view", view)
         for event in store.events():
-            self._outbox.send("event", event)
+            self._send("event", event)
 
     def _leave(self, store: RoundStore, job_is_over: bool) -> None:
-        if self._stage != "decided" or not job_is_over:
+        if self._stage is not Stage.DECIDED or not job_is_over:
             store.give_up(store.node, "left the job")
             return
         store.sign_off()
@@ -112,19 +118,16 @@ class _StoreProcess:
             with self._guard.limit(self._rendezvous.lost_after_s):
                 self._round.give_up(self._round.node, "failed its health check")
         if self._backend.must_stay:
-            self._outbox.send("stays")
+            self._send("stays")
             self._backend.serve_others()
 
     def _is_fit(self, again: bool) -> bool:
-        if again and self._rendezvous.health_check and not self._is_checking:
-            self._is_checking = True
-            self._outbox.send("check", True)
-        while self._launcher.poll():
-            kind, _ = self._launcher.recv()
+        if again and self._rendezvous.health_check and self._stage is Stage.JOINING:
+            self._send("check")
+        while kind := self._receive()[0]:
             if kind == "unhealthy":
                 raise Unfit
-            self._is_checking &= kind != "healthy"
-        return not self._is_checking
+        return self._stage is not Stage.CHECKING
 
     def _try_to_open(self) -> RendezvousFailed | None:
         try:
@@ -134,7 +137,7 @@ class _StoreProcess:
         return None
 
     def _try_to_join(self, restarts: int) -> RendezvousResult | Exception:
-        self._round, self._stage = None, "running"
+        self._round = None
         try:
             place, self._round = self._backend.join(restarts)
         except (JobAlreadyOver, RendezvousFailed, Unfit) as error:
