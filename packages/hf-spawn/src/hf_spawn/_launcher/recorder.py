@@ -85,9 +85,8 @@ class HistoryRecorder:
         if (key := (type(event), event.time)) not in self._reported:
             self._reported.add(key)
             if isinstance(event, Stalled) and self._is_kept("stall"):
-                self._say(
-                    f"{formatting.stall(event.incident)}\n{event.incident.stack}\nthe job is left running"
-                )
+                found = event.incident
+                self._say(f"{formatting.stall(found)}\n{found.stack}\nthe job is left running")
                 self._new.append(event)
             elif isinstance(event, Straggled) and self._is_kept("straggler"):
                 self._say(formatting.straggler(event.straggler))

@@ -138,13 +138,12 @@ class Watchdog:
 
     def _overrun(self, ranks: Sequence[RankStatus], elapsed_s: float) -> str | None:
         earlier, self._phases_s = self._phases_s, {}
+        is_counted = self.pause_reason not in _FROZEN
         for rank in ranks:
             if rank.phase_limit:
                 name, began_at, limit_s = rank.phase_limit
                 key = (rank.rank, began_at)
-                spent_s = (
-                    earlier[key] + elapsed_s * (self.pause_reason not in _FROZEN) if key in earlier else 0.0
-                )
+                spent_s = earlier[key] + elapsed_s * is_counted if key in earlier else 0.0
                 if spent_s > limit_s + self._slack_s:
                     return f"the phase {name!r} took more than {limit_s:g} s"
                 self._phases_s[key] = spent_s

@@ -46,9 +46,7 @@ class C10dBackend:
         self._ranks_store: Any = None
         self._hosts_store = False
         self._address = ""  # for the ranks, if we become node 0
-        self._last_place: tuple[int, int] | None = (
-            None  # the wait list's number, and the node rank that it gave
-        )
+        self._last_place: tuple[int, int] | None = None  # the wait list's number, and our node rank
         self._waited_s = 0.0
         self._reminded = False
 

@@ -60,11 +60,8 @@ class TorchHandlerBackend:
         return place, RoundStore(store, node, nodes, self._config.lost_after_s)
 
     def tick(self, round_store: RoundStore) -> None:
-        if (
-            round_store.node == 0
-            and round_store.nodes < self._config.max_nodes
-            and self._handler.num_nodes_waiting()
-        ):
+        may_grow = round_store.nodes < self._config.max_nodes
+        if round_store.node == 0 and may_grow and self._handler.num_nodes_waiting():
             round_store.announce("regroup")
 
     def end_job(self, round_store: RoundStore) -> None:
