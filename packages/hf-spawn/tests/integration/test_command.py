@@ -14,7 +14,7 @@ def test_a_busy_port_a_bad_log_folder_and_a_missing_preload_are_bad_input(jobs):
 
 def test_help_has_examples_and_version_prints(jobs):
     assert "examples:" in jobs.command(*HF_SPAWN, "--help").wait().output
-    assert jobs.command(*HF_SPAWN, "--version").wait().output == "hf-spawn 0.2.0"
+    assert jobs.command(*HF_SPAWN, "--version").wait().output == "hf-spawn 0.3.0"
 
 
 @needs_torch
