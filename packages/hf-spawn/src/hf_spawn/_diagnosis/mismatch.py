@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_spawn._diagnosis.flight_recorder import unpack_ranks
 from hf_spawn._diagnosis.stacks import name_all
-from hf_spawn._protocol.results import Snapshot
+from hf_spawn._protocol.results import StackSample
 
 # Other collectives may rightly take inputs of a different size on each rank.
 _SAME_INPUTS = ("all_reduce", "broadcast", "reduce")
@@ -29,22 +29,22 @@ class Group:
 
 
 class Groups:
-    def __init__(self, snapshots: Sequence[Snapshot]) -> None:
+    def __init__(self, samples: Sequence[StackSample]) -> None:
         self._groups: dict[tuple[str, str], dict[str | None, Group]] = defaultdict(dict)
-        calls = [(s.who.rank, call) for s in snapshots for call in s.collectives or ()]
+        calls = [(s.who.rank, call) for s in samples for call in s.collectives or ()]
         # A rank that has destroyed its groups no longer knows their members, so the others come first.
-        for rank, call in sorted(calls, key=lambda each: not each[1].get("members")):
+        for rank, call in sorted(calls, key=lambda each: not each[1]["members"]):
             group = self.of(rank, call)
             group.members.add(rank)
             group.calls[call["number"]][rank] = call
             group.newest[rank] = max(call["number"], group.newest.get(rank, 0))
-        for snapshot in snapshots:
-            for call in pending_calls(snapshot):
-                self.of(snapshot.who.rank, call).is_stuck = True
+        for sample in samples:
+            for call in pending_calls(sample):
+                self.of(sample.who.rank, call).is_stuck = True
 
     def of(self, rank: int, call: Call) -> Group:
         """Groups that were split from one parent share a name."""
-        namesakes, members = self._groups[call["group"], call.get("backend", "")], call.get("members")
+        namesakes, members = self._groups[call["group"], call["backend"]], call["members"]
         if not members and (known := [group for group in namesakes.values() if rank in group.members]):
             return known[0]
         if members not in namesakes:
@@ -55,8 +55,8 @@ class Groups:
         return (group for namesakes in self._groups.values() for group in namesakes.values())
 
 
-def pending_calls(snapshot: Snapshot) -> list[Call]:
-    calls, activity = snapshot.collectives or [], snapshot.activity
+def pending_calls(sample: StackSample) -> list[Call]:
+    calls, activity = sample.collectives or [], sample.activity
     pending = [call for call in calls if not call["finished"]]
     if activity.victim and not activity.transfers:  # a collective that has failed counts as finished
         return pending or calls[-1:]
@@ -70,7 +70,7 @@ def describe(call: Call) -> str:
 def _signature(call: Call) -> tuple[object, ...]:
     if call["name"] not in _SAME_INPUTS:
         return (call["name"],)
-    return call["name"], call["inputs"].partition("]")[0], call.get("elements")  # the shape does not matter
+    return call["name"], call["inputs"].partition("]")[0], call["elements"]  # the shape does not matter
 
 
 def find_mismatch(groups: Groups, overrun: set[int]) -> tuple[list[int], bool, str] | None:
@@ -99,7 +99,7 @@ def _in_group(group: Group, overrun: set[int]) -> tuple[list[int], bool, str] | 
             key: f"{name_all(ranks)} called {describe(callers[ranks[0]])}" for key, ranks in sides.items()
         }
         if overrun and len(sides) > 1:
-            smallest = min(sides, key=lambda key: callers[sides[key][0]].get("elements", 0))
+            smallest = min(sides, key=lambda key: callers[sides[key][0]]["elements"])
             if len({call["name"] for call in callers.values()}) > 1:  # no telling which call they made
                 return sorted({*callers, *overrun}), False, _where(group, number, list(words.values()))
             sides[smallest] += overrun

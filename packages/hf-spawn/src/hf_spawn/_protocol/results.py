@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["exception", "exit", "signal", "oom", "hang", "lost"]
+ANY_PEER = -1
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Stack:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Stack":
-        threads, workers = (tuple(map(tuple, data.get(key, ()))) for key in ("threads", "workers"))
+        threads, workers = (tuple(map(tuple, data[key])) for key in ("threads", "workers"))
         return cls(tuple(data["frames"]), data["stopped"], threads, workers)
 
 
@@ -72,11 +73,11 @@ class Activity:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Activity":
-        return cls(**{**data, "transfers": tuple(Transfer(**each) for each in data.get("transfers", ()))})
+        return cls(**{**data, "transfers": tuple(Transfer(**each) for each in data["transfers"])})
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class StackSample:
     """What a rank was doing when the job had hung. One that had died of a peer error has no stack."""
 
     who: Identity
@@ -91,25 +92,24 @@ class Snapshot:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Snapshot":
-        activity = Activity.from_json(data.get("activity") or {"collectives": data.get("collectives")})
+    def from_json(cls, data: dict[str, Any]) -> "StackSample":
+        activity = Activity.from_json(data["activity"])
         return cls(Identity(**data["who"]), Stack.from_json(data["stack"]), activity)
 
 
 @dataclass(frozen=True)
 class NodeResult:
     exits: list[RankExit]
-    snapshots: list[Snapshot] = field(default_factory=list)
-    hang: str = ""  # why the snapshots were taken
+    snapshots: list[StackSample] = field(default_factory=list)  # named as its JSON key
+    hang: str = ""  # why the samples were taken
     regrouping: bool = False  # the ranks were stopped to let another node in
     stopped_by: str = ""  # the signal or request that a rank had before it finished
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(self)
-        return {"endings": data.pop("exits"), **data}  # the key that launchers of other releases read
+        return asdict(self)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "NodeResult":
-        exits = [RankExit(**{**e, "who": e["who"] and Identity(**e["who"])}) for e in data["endings"]]
-        snapshots = [Snapshot.from_json(snapshot) for snapshot in data["snapshots"]]
-        return cls(exits, snapshots, data["hang"], data["regrouping"], data["stopped_by"])
+        exits = [RankExit(**{**e, "who": e["who"] and Identity(**e["who"])}) for e in data["exits"]]
+        samples = [StackSample.from_json(sample) for sample in data["snapshots"]]
+        return cls(exits, samples, data["hang"], data["regrouping"], data["stopped_by"])
