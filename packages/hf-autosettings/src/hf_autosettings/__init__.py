@@ -49,8 +49,8 @@ if TYPE_CHECKING:
     from hf_autosettings._calibration.calibrate import calibrate, predict, validate
     from hf_autosettings._calibration.scores import Scores
     from hf_autosettings._frameworks.emit import Emitted, emit
-    from hf_autosettings._frameworks.megatron.read import Setup
     from hf_autosettings._frameworks.reading import read_script
+    from hf_autosettings._frameworks.setup import Setup
     from hf_autosettings._input.errors import InputError, PlanningError
     from hf_autosettings._logs.diagnose import Diagnosis, diagnose
     from hf_autosettings._mindspeed.auto_settings import AutoSettings, add_arguments
@@ -78,7 +78,7 @@ else:
         "_input.errors": "InputError PlanningError",
         "_search.explain": "Explanation Stage explain",
         "_frameworks.emit": "Emitted emit",
-        "_frameworks.megatron.read": "Setup",
+        "_frameworks.setup": "Setup",
         "_frameworks.reading": "read_script",
         "_logs.diagnose": "Diagnosis diagnose",
         "_search.job": "Job",

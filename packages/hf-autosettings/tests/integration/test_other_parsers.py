@@ -13,8 +13,8 @@ import pytest
 
 from hf_autosettings import emit
 from hf_autosettings._frameworks.chunks import planned_chunks
-from hf_autosettings._frameworks.torchtitan import FLAGS_RELEASE, RECIPE_RELEASE
-from hf_autosettings._frameworks.torchtitan_flavors import FLAVORS, flavor_model
+from hf_autosettings._frameworks.torchtitan.flavors import FLAVORS, flavor_model
+from hf_autosettings._frameworks.torchtitan.write import FLAGS_RELEASE, RECIPE_RELEASE
 from hf_autosettings._model.arithmetic import arithmetic_of
 from hf_autosettings._model.blocks.embedding import Embedding
 from megatron_plans import random_plan

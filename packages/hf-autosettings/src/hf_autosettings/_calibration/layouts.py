@@ -7,6 +7,7 @@ import numpy as np
 
 from hf_autosettings._calibration.cells import Cells
 from hf_autosettings._cost.pipelines import all_schedules
+from hf_autosettings._frameworks.mindspeed.table_flags import SETS, read_flags
 from hf_autosettings._input.csv import is_blank, plain_decimal, plain_integer
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._model.model import Model
@@ -25,7 +26,6 @@ from hf_autosettings._spec.layout import (
     encode,
     is_any,
 )
-from hf_autosettings._spec.mindspeed_flags import SETS, read_flags
 from hf_autosettings._spec.network import BLANK, cluster_of
 from hf_autosettings._spec.pipeline_layout import read_chunks
 from hf_autosettings._spec.values import Words

@@ -16,7 +16,7 @@ from hf_autosettings._spec.layout import LAYOUT_COLUMNS
 from hf_autosettings._trials.settings import Trials
 
 if TYPE_CHECKING:
-    from hf_autosettings._frameworks.megatron.read import Setup
+    from hf_autosettings._frameworks.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -116,9 +116,7 @@ def search_pins(args: Namespace, job: Job, setup: "Setup | None") -> dict[str, A
         return pins_of(args)
     from hf_autosettings._frameworks import advice
 
-    return (
-        advice.pins_of(setup, job) | advice.limits_of(setup, job, advice.own_flags(setup))[0] | pins_of(args)
-    )
+    return advice.pins_of(setup, job) | advice.limits_of(setup, job, setup.flags)[0] | pins_of(args)
 
 
 def trials_of(args: Namespace) -> Trials:

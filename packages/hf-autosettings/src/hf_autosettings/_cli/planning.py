@@ -17,7 +17,7 @@ from hf_autosettings._search.size_choice import OutOfReach
 from hf_autosettings._trials.settings import Trials
 
 if TYPE_CHECKING:
-    from hf_autosettings._frameworks.megatron.read import Setup
+    from hf_autosettings._frameworks.setup import Setup
 
 
 def search(args: Namespace) -> Output:
@@ -98,7 +98,7 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.
                 changes.insert(0, f"run on {plan.job.devices} devices in place of {setup.devices}")
         document |= {"yours": yours.to_json(), "changes": changes}
         parts += text.comparison_text(yours, best, changes)
-        notes += [*setup.notes, *advice.limits_of(setup, plan.job, advice.own_flags(setup))[1]]
+        notes += [*setup.notes, *advice.limits_of(setup, plan.job, setup.flags)[1]]
     if args.report:
         noted = replace(plan, notes=tuple(notes))
         api.write_report(

@@ -18,7 +18,7 @@ from hf_autosettings._search.results import Plan
 from hf_autosettings._search.size_choice import Limits, OutOfReach, cheapest_within, plan_within
 
 if TYPE_CHECKING:
-    from hf_autosettings._frameworks.megatron.read import Setup
+    from hf_autosettings._frameworks.setup import Setup
 
 
 def white_search(args: Namespace, job: Job, setup: "Setup | None") -> Plan:

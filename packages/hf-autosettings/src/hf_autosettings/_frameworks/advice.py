@@ -6,8 +6,8 @@ from typing import Any
 
 from hf_autosettings._frameworks.megatron.edits import flag_changes
 from hf_autosettings._frameworks.megatron.kept_flags import demands
-from hf_autosettings._frameworks.megatron.read import Setup, flags_of
 from hf_autosettings._frameworks.megatron.script_edits import as_script, script_changes
+from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._search.explain import Explanation, explain
 from hf_autosettings._search.job import Job
@@ -108,7 +108,7 @@ def _is_faster(yours: Explanation, best: Candidate) -> bool:
 
 def compare_with_best(setup: Setup, plan: Plan) -> tuple[Explanation, list[str]]:
     if setup.framework not in ("torchtitan", "deepspeed"):
-        return compare(setup, plan, own_flags(setup))
+        return compare(setup, plan, setup.flags)
     # Only Megatron's flags have a list of edits.
     return explain_script(replace(setup, notes=()), replace(plan.job, framework=setup.framework), {}), []
 
@@ -119,7 +119,3 @@ def _rescaled(layout: Layout, devices: int) -> Layout:
     # A script states the number of groups, so their size follows the replicas.
     group = layout.zero_group and max(layout.zero_group * dp // layout.dp, 1)
     return replace(layout, dp=dp, zero_group=group)
-
-
-def own_flags(setup: Setup) -> Mapping[str, Any]:
-    return flags_of(setup)

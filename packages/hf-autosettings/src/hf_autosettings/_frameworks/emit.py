@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hf_autosettings._frameworks import deepspeed, torchtitan
-from hf_autosettings._frameworks.megatron import hybrid, mindspeed_llm
+from hf_autosettings._frameworks.deepspeed import write as deepspeed
+from hf_autosettings._frameworks.megatron import hybrid
 from hf_autosettings._frameworks.megatron import layout_flags as megatron
 from hf_autosettings._frameworks.megatron.arithmetic_flags import Part, arithmetic_parts
 from hf_autosettings._frameworks.megatron.flags import inexpressible, model_flags
@@ -16,8 +16,10 @@ from hf_autosettings._frameworks.megatron.notes import notes as megatron_notes
 from hf_autosettings._frameworks.megatron.pipeline_flags import empty_slots
 from hf_autosettings._frameworks.megatron.script_arithmetic import script_parts
 from hf_autosettings._frameworks.megatron.setting_flags import kernel_flags
+from hf_autosettings._frameworks.mindspeed import layer_specs
 from hf_autosettings._frameworks.notes import requirements, unstated
-from hf_autosettings._frameworks.torchtitan_flavors import flavor_of
+from hf_autosettings._frameworks.torchtitan import write as torchtitan
+from hf_autosettings._frameworks.torchtitan.flavors import flavor_of
 from hf_autosettings._frameworks.words import Flags, as_words
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.notes import Caution
@@ -28,7 +30,7 @@ from hf_autosettings._search.rules import broken_rules
 from hf_autosettings._spec.layout import Layout
 
 if TYPE_CHECKING:
-    from hf_autosettings._frameworks.megatron.read import Setup
+    from hf_autosettings._frameworks.setup import Setup
 
 EMITTERS = ("megatron", "mindspeed", "torchtitan", "deepspeed")
 
@@ -157,7 +159,7 @@ def _written(job: Job, stated: Flags, layout: Layout) -> _Written:
     if isinstance(most := flags["max-position-embeddings"], int):  # A script's own may be too few.
         flags["max-position-embeddings"] = max(most, job.seq_len)
     if job.framework == "mindspeed":
-        flags |= mindspeed_llm.layer_flags(flags)
+        flags |= layer_specs.layer_flags(flags)
     program = hybrid.PROGRAM if hybrid.is_hybrid(job.model, job.framework) else "pretrain_gpt.py"
     return _Written(_exports(job, layout), program, as_words(flags), None)
 

@@ -11,7 +11,7 @@ from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import MIB, PathLike, read_text
 from hf_autosettings._input.notes import Caution
 from hf_autosettings._shell.interpreter import Script
-from hf_autosettings._shell.marks import unknowns_in, without_marks
+from hf_autosettings._shell.unknowns import unknowns_in, without_marks
 
 _WORDS = {"true": True, "false": False, "none": None}
 # The values that slow a job down.

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from hf_autosettings._frameworks.megatron.read import Setup
+from hf_autosettings._frameworks.deepspeed.read import read_deepspeed
 from hf_autosettings._frameworks.megatron.script import MAX_LOG_BYTES, noting_unused, read_megatron
-from hf_autosettings._frameworks.read_deepspeed import read_deepspeed
-from hf_autosettings._frameworks.read_torchtitan import is_torchtitan, read_torchtitan
+from hf_autosettings._frameworks.setup import Setup
+from hf_autosettings._frameworks.torchtitan.read import is_torchtitan, read_torchtitan
 from hf_autosettings._input.files import PathLike, read_text
 from hf_autosettings._model.load import ModelSource, load_model
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_autosettings._input.fields import Fields
 from hf_autosettings._input.notes import Caution
-from hf_autosettings._shell.marks import unknowns_in
+from hf_autosettings._shell.unknowns import unknowns_in
 
 _DEEPEST = 8
 

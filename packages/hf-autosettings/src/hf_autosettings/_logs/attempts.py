@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hf_autosettings._frameworks.megatron.read import Setup
+from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._logs.readings import Readings
 from hf_autosettings._logs.shape import Finding
 

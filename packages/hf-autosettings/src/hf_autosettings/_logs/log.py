@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from hf_autosettings._frameworks.megatron.read import Setup
 from hf_autosettings._frameworks.megatron.script import read_script
+from hf_autosettings._frameworks.setup import Setup
+from hf_autosettings._frameworks.torchtitan import read_log as torchtitan
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import MIB, PathLike, read_text
-from hf_autosettings._logs import torchtitan
 from hf_autosettings._logs.attempts import attempts_in
 from hf_autosettings._logs.readings import COLOUR
 from hf_autosettings._logs.shape import Finding

@@ -11,7 +11,8 @@ from typing import Any
 
 from hf_autosettings._frameworks.emit import layout_arguments
 from hf_autosettings._frameworks.megatron.arguments import NAMESPACE
-from hf_autosettings._frameworks.megatron.read import Setup, setup_from
+from hf_autosettings._frameworks.megatron.read import setup_from
+from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._input.errors import InputError, unknown_name
 from hf_autosettings._mindspeed.local_device import detect_device
 from hf_autosettings._model.load import load_model

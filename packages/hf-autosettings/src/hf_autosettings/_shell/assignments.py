@@ -3,8 +3,8 @@
 import re
 
 from hf_autosettings._shell.conditions import Verdict
-from hf_autosettings._shell.marks import marks_in, unknown
 from hf_autosettings._shell.syntax import commands
+from hf_autosettings._shell.unknowns import marks_in, unknown
 from hf_autosettings._shell.words import Variables, may_multiply
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[^\]]*\])?(\+?)=(.*)", re.S)

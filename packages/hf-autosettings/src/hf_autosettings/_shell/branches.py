@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from hf_autosettings._shell.conditions import Verdict, both, either, matches, negate, pattern_of
-from hf_autosettings._shell.marks import unknown, unknowns_in
+from hf_autosettings._shell.unknowns import unknown, unknowns_in
 from hf_autosettings._shell.words import Variables, changed_in, may_multiply
 
 _ROUNDS = "how often a loop runs"

@@ -5,7 +5,7 @@ import glob
 import operator
 import re
 
-from hf_autosettings._shell.marks import unknown, unknowns_in, without_marks
+from hf_autosettings._shell.unknowns import unknown, unknowns_in, without_marks
 
 _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 

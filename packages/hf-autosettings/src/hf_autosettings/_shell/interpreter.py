@@ -9,8 +9,8 @@ from hf_autosettings._shell import assignments
 from hf_autosettings._shell.assignments import ASSIGNMENT
 from hf_autosettings._shell.branches import CLOSERS, Branches
 from hf_autosettings._shell.conditions import Verdict, both, either, holds, negate, pattern_of
-from hf_autosettings._shell.marks import shown, unknown, unknowns_in, without_marks
 from hf_autosettings._shell.syntax import Command, commands, function_at
+from hf_autosettings._shell.unknowns import shown, unknown, unknowns_in, without_marks
 from hf_autosettings._shell.words import Variables
 
 _DECLARATIONS = {"export", "declare", "local", "readonly", "typeset"}

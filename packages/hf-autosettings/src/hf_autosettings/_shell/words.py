@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import MIB
 from hf_autosettings._shell.arithmetic import evaluate
-from hf_autosettings._shell.marks import marks_in, unknown, unknowns_in
 from hf_autosettings._shell.syntax import skip
+from hf_autosettings._shell.unknowns import marks_in, unknown, unknowns_in
 
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!]")
 _BRACED = re.compile(r"(#?)(\w+|[@*])(?:\[([^\]]*)\])?(?:(:?[-=+?])(.*))?", re.S)

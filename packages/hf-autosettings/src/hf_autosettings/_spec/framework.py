@@ -1,4 +1,4 @@
-"""What each training framework can run and how it holds memory, read from data files."""
+"""What each training framework can run and how it holds memory, read from its `spec.json`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from functools import cache
 from hf_autosettings._input.errors import unknown_name
 from hf_autosettings._input.files import DATA, read_object
 
+FOLDERS = DATA.with_name("_frameworks")  # One for each framework.
 DEFAULT_FRAMEWORK = {"gpu": "megatron", "npu": "mindspeed", "cpu": "torch"}
 
 
@@ -76,7 +77,7 @@ class Framework:
 
 
 def framework_names() -> list[str]:
-    return sorted(path.stem for path in (DATA / "frameworks").glob("*.json"))
+    return sorted(path.parent.name for path in FOLDERS.glob("*/spec.json"))
 
 
 @cache
@@ -84,4 +85,4 @@ def load_framework(name: str) -> Framework:
     key = name.strip().lower()
     if key not in framework_names():
         raise unknown_name("framework", name, framework_names())
-    return Framework(name=key, **read_object(DATA / "frameworks" / f"{key}.json", "framework file"))
+    return Framework(name=key, **read_object(FOLDERS / key / "spec.json", "framework file"))

@@ -7,7 +7,7 @@ from typing import Any
 from hf_autosettings._frameworks.megatron.known_flags import known_flags
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.fields import Fields
-from hf_autosettings._shell.marks import unknowns_in
+from hf_autosettings._shell.unknowns import unknowns_in
 
 NAMESPACE = "the arguments"  # The source's name where there is no file, and so no --set.
 

@@ -9,7 +9,7 @@ from typing import Any
 from hf_autosettings._frameworks.launch import as_value, launcher_of, training_command
 from hf_autosettings._frameworks.megatron.known_flags import key_of, known_flags
 from hf_autosettings._input.files import PathLike
-from hf_autosettings._shell.marks import unknowns_in, without_marks
+from hf_autosettings._shell.unknowns import unknowns_in, without_marks
 
 PROGRAM = "program name"  # A key that no flag can have.
 _TELLING = re.compile(

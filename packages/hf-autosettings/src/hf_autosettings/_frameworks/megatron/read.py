@@ -1,7 +1,7 @@
 """Reads Megatron's arguments, by their names in its namespace, as a model, a batch and a layout."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from hf_autosettings._frameworks.megatron.arguments import Arguments
@@ -10,6 +10,7 @@ from hf_autosettings._frameworks.megatron.left_out import note_what_is_left_out
 from hf_autosettings._frameworks.megatron.read_model import model_of, unread_parts
 from hf_autosettings._frameworks.megatron.read_options import options_in
 from hf_autosettings._frameworks.megatron.stages import with_stages
+from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._frameworks.words import names
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.fields import Fields
@@ -27,32 +28,6 @@ _MINDSPEED_ONLY = names("""
     is_instruction_dataset tokenizer_name_or_path prompt_type stage
 """)
 _TP_OVERLAP = ("tp_comm_overlap", "use_ascend_mc2", "use_mc2", "use_ascend_coc", "coc_fused_kernel")
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What a launch script, a log or a namespace describes."""
-
-    model: Model
-    global_batch: int
-    seq_len: int
-    devices: int
-    devices_per_node: int | None
-    framework: str | None  # mindspeed, where its flags show it.
-    layout: Layout
-    notes: tuple[str, ...] = ()
-    _flags: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    _words: Mapping[str, list[str]] = field(default_factory=dict, compare=False, repr=False)
-
-
-def flags_of(setup: Setup) -> Mapping[str, Any]:
-    """A Megatron script's own flags, by their names in its namespace. A log has none."""
-    return setup._flags
-
-
-def words_of(setup: Setup) -> Mapping[str, list[str]]:
-    """The program and each of those flags, as the script has them."""
-    return setup._words
 
 
 def setup_from(

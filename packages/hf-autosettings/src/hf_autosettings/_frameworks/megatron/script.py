@@ -8,12 +8,13 @@ from typing import Any
 from hf_autosettings._frameworks.launch import as_value
 from hf_autosettings._frameworks.megatron.command_line import from_script as _from_script
 from hf_autosettings._frameworks.megatron.known_flags import key_of, known_flags
-from hf_autosettings._frameworks.megatron.read import Setup, setup_from, words_of
+from hf_autosettings._frameworks.megatron.read import setup_from
+from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import MIB, PathLike, read_text
 from hf_autosettings._model.load import ModelSource, load_model
 from hf_autosettings._model.model import Model
-from hf_autosettings._shell.marks import shown
+from hf_autosettings._shell.unknowns import shown
 
 MAX_LOG_BYTES = 256 * MIB
 _DUMP_LINE = re.compile(r"(?<!\S)(\w+) \.+ (.*?)\s*$")
@@ -39,7 +40,7 @@ def noting_unused(read: Callable[[Mapping[str, str]], Setup], given: Mapping[str
     def matters(name: str) -> bool:
         try:
             other = read({key: given[key] for key in given if key != name})
-            return (other, words_of(other)) != (setup, words_of(setup))
+            return (other, other.words) != (setup, setup.words)
         except InputError:
             return True
 
@@ -63,8 +64,8 @@ def read_megatron(
     return replace(
         setup,
         notes=(*map(shown, setup.notes), *doubts),
-        _flags={} if dump else arguments | flags,
-        _words={key: words for key, words in typed.items() if key not in flags},
+        flags={} if dump else arguments | flags,
+        words={key: words for key, words in typed.items() if key not in flags},
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from hf_autosettings._frameworks.megatron.arithmetic_flags import Part
 from hf_autosettings._frameworks.megatron.known_flags import flag_of, known_flags
 from hf_autosettings._frameworks.words import names
-from hf_autosettings._shell.marks import unknowns_in
+from hf_autosettings._shell.unknowns import unknowns_in
 
 _OF_BOTH = names("""
     swiglu squared_relu openai_gelu no_bias_gelu_fusion norm_epsilon apply_layernorm_1p spec

@@ -3,15 +3,15 @@
 from hf_autosettings._frameworks.megatron.arguments import NAMESPACE, Arguments
 from hf_autosettings._frameworks.megatron.command_line import PROGRAM
 from hf_autosettings._frameworks.megatron.known_flags import flag_of, key_of
-from hf_autosettings._frameworks.megatron.read import Setup, flags_of, words_of
 from hf_autosettings._frameworks.megatron.read_model import unread_parts
 from hf_autosettings._frameworks.megatron.script_arithmetic import FINE_TUNING, arithmetic_in
 from hf_autosettings._frameworks.megatron.script_edits import as_script, edited
+from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._frameworks.words import as_words
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.notes import Caution
 from hf_autosettings._search.job import Job
-from hf_autosettings._shell.marks import unknowns_in
+from hf_autosettings._shell.unknowns import unknowns_in
 from hf_autosettings._spec.layout import Layout
 
 _OF_THE_LAUNCHER = (PROGRAM, "nproc_per_node", "nnodes", "world_size")
@@ -19,7 +19,7 @@ _OF_THE_LAUNCHER = (PROGRAM, "nproc_per_node", "nnodes", "world_size")
 
 def keeps_command(setup: Setup, job: Job) -> bool:
     """Else the command is written anew: for a log, for another framework, or for a model that replaces the script's."""
-    values = flags_of(setup)
+    values = setup.flags
     is_its_model = setup.model.flags is not None or bool(unread_parts(Arguments(values, NAMESPACE)))
     keeps = bool(values) and is_its_model and job.framework == (setup.framework or "megatron")
     stated = arithmetic_in(values)
@@ -38,8 +38,8 @@ def script_command(
     setup: Setup, job: Job, old: Layout, new: Layout
 ) -> tuple[list[str], list[str], list[str]]:
     """The program, its arguments and notes."""
-    values = {key: value for key, value in flags_of(setup).items() if key not in _OF_THE_LAUNCHER}
-    script, typed = as_script(values), words_of(setup)
+    values = {key: value for key, value in setup.flags.items() if key not in _OF_THE_LAUNCHER}
+    script, typed = as_script(values), setup.words
     flags = edited(script, job, old, new) | {"global-batch-size": job.global_batch}
     if job.seq_len != setup.seq_len:
         lengths = ("seq-length", "encoder-seq-length")

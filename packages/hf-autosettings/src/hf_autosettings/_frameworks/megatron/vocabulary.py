@@ -8,7 +8,7 @@ from typing import Any
 from hf_autosettings._frameworks.launch import beside
 from hf_autosettings._frameworks.megatron.arguments import NAMESPACE, Arguments
 from hf_autosettings._input.files import MIB
-from hf_autosettings._shell.marks import shown
+from hf_autosettings._shell.unknowns import shown
 
 _PATHS = ("tokenizer_name_or_path", "tokenizer_model", "vocab_file")
 _GPT2, _LLAMA2 = 50257, 32000

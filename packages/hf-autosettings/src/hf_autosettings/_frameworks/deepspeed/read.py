@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from hf_autosettings._frameworks.launch import as_value
-from hf_autosettings._frameworks.megatron.read import Setup
 from hf_autosettings._frameworks.settings import Settings, flattened
+from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._input.files import PathLike, read_object
 from hf_autosettings._model.model import Model
 from hf_autosettings._spec.layout import Layout

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from hf_autosettings._frameworks.megatron.read import Setup
+from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.fields import Fields
 from hf_autosettings._model.load import load_model

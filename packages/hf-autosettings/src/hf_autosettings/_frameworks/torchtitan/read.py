@@ -7,10 +7,10 @@ from itertools import product
 from typing import Any
 
 from hf_autosettings._frameworks.chunks import planned_chunks
-from hf_autosettings._frameworks.megatron.read import Setup
 from hf_autosettings._frameworks.settings import Settings
-from hf_autosettings._frameworks.torchtitan_flavors import FLAVORS, flavor_model
-from hf_autosettings._frameworks.torchtitan_keys import FLAG, is_toml, keys_in
+from hf_autosettings._frameworks.setup import Setup
+from hf_autosettings._frameworks.torchtitan.flavors import FLAVORS, flavor_model
+from hf_autosettings._frameworks.torchtitan.keys import FLAG, is_toml, keys_in
 from hf_autosettings._input.files import MIB, PathLike
 from hf_autosettings._model.model import Model
 from hf_autosettings._spec.layout import Layout

@@ -10,7 +10,7 @@ from hf_autosettings._frameworks.launch import as_value, beside, launcher_of, tr
 from hf_autosettings._frameworks.settings import flattened
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import MIB, PathLike, read_text
-from hf_autosettings._shell.marks import shown, unknowns_in
+from hf_autosettings._shell.unknowns import shown, unknowns_in
 
 FLAG = re.compile(r"--((?:job|parallelism|training)\.[\w-]+)")
 

@@ -1,0 +1,1 @@
+"""DeepSpeed's config, under the transformers Trainer."""

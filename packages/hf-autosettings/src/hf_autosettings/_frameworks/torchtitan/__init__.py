@@ -1,0 +1,1 @@
+"""torchtitan's configs, flags and logs."""
