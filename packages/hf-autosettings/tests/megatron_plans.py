@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from hf_autosettings import Job, Layout
 from hf_autosettings._frameworks.chunks import planned_chunks
-from hf_autosettings._frameworks.megatron.setting_flags import kernel_switches
+from hf_autosettings._frameworks.megatron import setting_flags as megatron
+from hf_autosettings._frameworks.mindspeed import setting_flags as mindspeed
 from hf_autosettings._frameworks.words import words_in
 from hf_autosettings._model.blocks.experts import Experts
 from hf_autosettings._search.builder import NoLegalLayout
@@ -133,7 +134,10 @@ def as_flags_state_it(job, layout: Layout):
     ascend, model = job.framework == "mindspeed", job.model
     precise = layout.optimizer == "adam-bf16-moments" and not ascend
     zero = layout.zero or int(layout.offload_optimizer or layout.fp8_weights or precise)
-    switched = {*kernel_switches(model, ascend), *["param_gather_overlap"] * (layout.dp_overlap and zero > 0)}
+    switched = {
+        *(mindspeed if ascend else megatron).kernel_switches(model),
+        *["param_gather_overlap"] * (layout.dp_overlap and zero > 0),
+    }
     if ascend and layout.cp > 1 and layout.cp_mode == "ring":
         switched |= {"ring_update", "ring_overlap"}
     off = switched.intersection(words_in(layout.kernels_off))

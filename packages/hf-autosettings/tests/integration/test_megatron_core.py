@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from hf_autosettings import InputError, emit
-from hf_autosettings._frameworks.megatron.script import _from_script
+from hf_autosettings._frameworks.megatron.command_line import from_script
 from megatron_plans import PLAIN_MODELS
 from plan_kit import any_legal_layout, jobs, seeded, stage_layers
 
@@ -23,7 +23,7 @@ def test_megatron_core_accepts_the_emitted_flags(job, data):
     except InputError as error:  # It lists every layout at once, which a search never does.
         assume("Pin a dimension" not in str(error))
         raise
-    flags = _from_script(emit(job, layout).command, {}, "emitted")[0]
+    flags = from_script(emit(job, layout).command, {}, "emitted")[0]
     kind = core.MLATransformerConfig if flags.get("multi_latent_attention") else core.TransformerConfig
     renamed = {
         "num_experts": "num_moe_experts",

@@ -17,6 +17,7 @@ from hf_autosettings import InputError, Job, Layout, Trials, emit, load_model, r
 from hf_autosettings._frameworks.advice import limits_of
 from hf_autosettings._frameworks.megatron.script_edits import script_changes
 from hf_autosettings._frameworks.megatron.setting_flags import mlp_of
+from hf_autosettings._frameworks.registry import adapter_named
 from hf_autosettings._model.blocks.attention import Attention
 from hf_autosettings._model.blocks.embedding import Embedding
 from hf_autosettings._model.blocks.experts import Experts
@@ -384,7 +385,9 @@ def test_megatron_takes_a_script_after_the_advice_on_it(judged, plans, commands)
         flags = flags_in(emitted.arguments)
         pins = kept_choices(layout) | limits_of(SimpleNamespace(layout=layout), job, flags)[0]
         for best in search(job, top=1, **pins).layouts:
-            words, exports = applied(flags, script_changes(flags, job, layout, best.layout))
+            words, exports = applied(
+                flags, script_changes(adapter_named(job.framework), flags, job, layout, best.layout)
+            )
             launch = launched(emitted.command)
             advised.append((job, best.layout))
             launches.append({"words": ["train.py", *words], "environment": launch["environment"] | exports})

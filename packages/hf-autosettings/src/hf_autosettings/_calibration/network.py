@@ -8,7 +8,7 @@ from hf_autosettings._input.fields import Fields
 from hf_autosettings._input.files import PathLike, check_version, read_object
 from hf_autosettings._spec.constants import HARDWARE
 from hf_autosettings._spec.device import Device
-from hf_autosettings._spec.framework import DEFAULT_FRAMEWORK, load_framework
+from hf_autosettings._spec.framework import default_framework, load_framework
 from hf_autosettings._spec.network import network_of
 from hf_autosettings._spec.profile import Profile
 
@@ -35,7 +35,7 @@ def with_measured_network(
         ranks = file.integer("ranks", least=2)
         nodes = file.integer("nodes", most=ranks)
         latency_s, speed = _ring(file, ranks)
-        constants = profile.constants(device, load_framework(DEFAULT_FRAMEWORK[device.kind]))
+        constants = profile.constants(device, load_framework(default_framework(device.kind)))
         links, *_, adapters = network_of(
             device, device.devices_per_node, device.node_network_gbps, constants
         ).tiers

@@ -30,7 +30,7 @@ from hf_autosettings._model.model import Model
 from hf_autosettings._search.rules import impossibilities
 from hf_autosettings._spec.columns import Array, Layouts
 from hf_autosettings._spec.device import Device, load_device
-from hf_autosettings._spec.framework import DEFAULT_FRAMEWORK, Framework, load_framework
+from hf_autosettings._spec.framework import Framework, default_framework, load_framework
 from hf_autosettings._spec.layout import DIMENSIONS, FP4, FP8, LAYOUT_COLUMNS
 from hf_autosettings._spec.network import BLANK
 
@@ -154,7 +154,7 @@ def _owners(cells: Cells, folder: Path) -> list[tuple[Model, Device, Framework]]
     devices = cells.read("device", lambda cell: load_device(_beside(folder, cell)), spoilt=load_device("cpu"))
     named = cells.read("framework", load_framework, False, str.lower)
     return [
-        (model, device, framework or load_framework(DEFAULT_FRAMEWORK[device.kind]))
+        (model, device, framework or load_framework(default_framework(device.kind)))
         for model, device, framework in zip(models, devices, named, strict=True)
     ]
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hf_autosettings import __version__
+from hf_autosettings._frameworks.registry import adapter_names
+from hf_autosettings._spec.framework import framework_names
 from hf_autosettings._spec.layout import DIMENSIONS
 from hf_autosettings._spec.values import Switch
 
@@ -168,7 +170,7 @@ def _job_options(parser: argparse.ArgumentParser) -> None:
     add("--devices", type=_counts, metavar="N[,N...]", help="how many; a search compares several counts")
     add("--global-batch", type=int, metavar="N", help="sequences a step")
     add("--seq-len", type=int, metavar="N", help="tokens a sequence")
-    add("--framework", help="megatron, mindspeed, torch, torchtitan, deepspeed, fsdp, nanotron or aa-scaling")
+    add("--framework", help=f"one of {', '.join(framework_names())}")
     _cluster_options(add)
     add("--images-per-sequence", type=int, metavar="N", help="for a vision-language model (default 1)")
     add(
@@ -229,7 +231,7 @@ def _search_options(parser: argparse.ArgumentParser) -> None:
     add("--dist-train", action="store_true", help="give the vision encoder devices and a layout of its own")
     add(
         "--emit",
-        choices=("megatron", "mindspeed", "torchtitan", "deepspeed"),
+        choices=adapter_names(),
         help="print the best layout's launch command",
     )
     add("--report", metavar="FILE.html", help="write a page with every layout, which works offline")

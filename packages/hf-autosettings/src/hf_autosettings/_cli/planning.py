@@ -17,6 +17,7 @@ from hf_autosettings._search.size_choice import OutOfReach
 from hf_autosettings._trials.settings import Trials
 
 if TYPE_CHECKING:
+    from hf_autosettings._frameworks.base import Rewriter
     from hf_autosettings._frameworks.setup import Setup
 
 
@@ -39,7 +40,7 @@ def search(args: Namespace) -> Output:
     pins = given.search_pins(args, job, setup)
     if args.dist_train:
         return _split(args, job, setup, pins)
-    if args.emit and not _keeps_command(setup, job):  # Before a search, which may take trials.
+    if args.emit and not _rewriter(setup, job):  # Before a search, which may take trials.
         from hf_autosettings._frameworks.emit import statement_of
 
         statement_of(job, any(read_pins(pins).get("lora_rank", ())))
@@ -57,12 +58,12 @@ def search(args: Namespace) -> Output:
     return _plan_output(args, plan, setup, runs[0])
 
 
-def _keeps_command(setup: "Setup | None", job: Job) -> bool:
+def _rewriter(setup: "Setup | None", job: Job) -> "Rewriter | None":
     if not setup:
-        return False
-    from hf_autosettings._frameworks.megatron.script_command import keeps_command
+        return None
+    from hf_autosettings._frameworks.reading import reader_of
 
-    return keeps_command(setup, job)
+    return reader_of(setup).rewriter(setup, job)
 
 
 def _split(args: Namespace, job: Job, setup: "Setup | None", pins: dict[str, Any]) -> Output:
@@ -88,8 +89,9 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.
     yours, changes = None, list[str]()
     if setup:
         from hf_autosettings._frameworks import advice  # Only a script needs it, and it is slow to import.
+        from hf_autosettings._frameworks.reading import reader_of
 
-        yours, changes = advice.compare_with_best(setup, plan)
+        yours, changes = reader_of(setup).compare(setup, plan)
         if setup.devices not in (None, plan.job.devices):
             notes.append(
                 f"Your script has {setup.devices} devices. It is shown as it would run on {plan.job.devices}."
@@ -111,10 +113,10 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.
     if args.type != "white" and not (failure or (best and best.measured)):
         failure = "No trial gave a step time."
     if args.emit and best:
-        if setup and yours and _keeps_command(setup, plan.job):
+        if yours and (rewrite := _rewriter(setup, plan.job)):
             from hf_autosettings._frameworks.emit import emit_script
 
-            emitted, to_add = emit_script(setup, plan.job, yours.layout, best.layout), ""
+            emitted, to_add = emit_script(rewrite, plan.job, yours.layout, best.layout), ""
         else:
             emitted = api.emit(plan.job, best)
             to_add = "Add your data, tokenizer and learning rate to the command."

@@ -1,14 +1,17 @@
 """Tells which framework a user's file is for, and reads it."""
 
-import re
 from collections.abc import Mapping
+from functools import partial
 
-from hf_autosettings._frameworks.deepspeed.read import read_deepspeed
-from hf_autosettings._frameworks.megatron.script import MAX_LOG_BYTES, noting_unused, read_megatron
-from hf_autosettings._frameworks.setup import Setup
-from hf_autosettings._frameworks.torchtitan.read import is_torchtitan, read_torchtitan
-from hf_autosettings._input.files import PathLike, read_text
+from hf_autosettings._frameworks.base import Adapter
+from hf_autosettings._frameworks.registry import adapter_named, adapters, find_adapter, usual_adapter
+from hf_autosettings._frameworks.setup import Given, Setup, noting_unused
+from hf_autosettings._input.files import MIB, PathLike, read_text
 from hf_autosettings._model.load import ModelSource, load_model
+from hf_autosettings._spec.device import Device
+from hf_autosettings._spec.framework import default_framework
+
+MAX_LOG_BYTES = 256 * MIB
 
 
 def read_script(
@@ -24,13 +27,17 @@ def read_script(
     Nothing is run. `values` sets shell variables, and flags or keys by their name. `devices` and `seq_len`
     count where the file does not say, and `model` replaces the one that it describes.
     """
-    text, given = read_text(path, "launch script or log", MAX_LOG_BYTES), dict(values or {})
-    loaded = None if model is None else load_model(model)
+    text = read_text(path, "launch script or log", MAX_LOG_BYTES)
+    given = Given(dict(values or {}), devices, None if model is None else load_model(model), seq_len)
+    adapter = next(each for each in adapters() if each.recognises(text, path))
+    return noting_unused(partial(adapter.read, text, path), given)
 
-    def read(settings: Mapping[str, str]) -> Setup:
-        if str(path).lower().endswith(".json") or (re.match(r'\s*\{\s*"', text) and "arguments" not in text):
-            return read_deepspeed(path, settings, devices, loaded, seq_len)
-        reader = read_torchtitan if is_torchtitan(text, path) else read_megatron
-        return reader(text, path, settings, devices, loaded)
 
-    return noting_unused(read, given)
+def reader_of(setup: Setup) -> Adapter:
+    return adapter_named(setup.framework) if setup.framework else usual_adapter()
+
+
+def framework_of(setup: Setup, device: Device) -> str:
+    """Where the flags suit several, the device decides."""
+    usual = find_adapter(default_framework(device.kind))
+    return setup.framework or (usual if usual and usual.takes(setup) else usual_adapter()).name

@@ -1,11 +1,21 @@
 """A job and its layout, as a user's file states them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from hf_autosettings._input.errors import InputError
 from hf_autosettings._model.model import Model
 from hf_autosettings._spec.layout import Layout
+
+
+class Given(NamedTuple):
+    """What the user gives beside a file."""
+
+    values: Mapping[str, str]  # Shell variables, and flags or keys by their name.
+    devices: int | None = None  # It counts where the file does not say.
+    model: Model | None = None  # It replaces the file's.
+    seq_len: int | None = None
 
 
 @dataclass(frozen=True)
@@ -23,3 +33,26 @@ class Setup:
     # Where an adapter edits a script: its own flags, and the words in which each was typed. A log has none.
     flags: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     words: Mapping[str, list[str]] = field(default_factory=dict, compare=False, repr=False)
+
+    def layout_on(self, devices: int) -> Layout:
+        """As the script would run on another number of devices."""
+        layout = self.layout
+        dp = max(devices // (layout.tp * layout.pp * layout.cp), 1)
+        # A script states the number of groups, so their size follows the replicas.
+        group = layout.zero_group and max(layout.zero_group * dp // layout.dp, 1)
+        return replace(layout, dp=dp, zero_group=group)
+
+
+def noting_unused(read: Callable[[Given], Setup], given: Given) -> Setup:
+    setup, values = read(given), given.values
+
+    def matters(name: str) -> bool:
+        try:
+            other = read(given._replace(values={key: values[key] for key in values if key != name}))
+            return (other, other.words) != (setup, setup.words)
+        except InputError:
+            return True
+
+    hint = "changes nothing. Name a variable as the script spells it, or a whole flag."
+    unused = [f"Setting {name} {hint}" for name in values if not matters(name)]
+    return replace(setup, notes=(*setup.notes, *unused))

@@ -3,6 +3,7 @@
 import shlex
 
 Flags = dict[str, object]  # True is a switch, and a tuple several values; False and None are left out.
+Part = Flags | str  # Some flags, or the name of what none states.
 
 
 def as_words(flags: Flags) -> list[str]:

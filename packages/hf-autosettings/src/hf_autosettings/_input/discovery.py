@@ -1,4 +1,4 @@
-"""Finds the classes of a folder, so that a new block or schedule is one new file."""
+"""Finds the classes of a folder, so that a new block, schedule or framework is only new files."""
 
 import pkgutil
 from functools import cache
@@ -10,12 +10,16 @@ from typing import Any
 @cache
 def classes_in(package: ModuleType, base: type) -> list[Any]:
     """The subclasses of `base` that the package's modules define, in the order of the files' names."""
-    modules = [
-        import_module(f"{package.__name__}.{each.name}") for each in pkgutil.iter_modules(package.__path__)
-    ]
     return [
         value
-        for module in modules
-        for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, base) and value.__module__ == module.__name__
+        for each in pkgutil.iter_modules(package.__path__)
+        for value in classes_of(f"{package.__name__}.{each.name}", base)
+    ]
+
+
+def classes_of(module: str, base: type) -> list[Any]:
+    return [
+        value
+        for value in vars(import_module(module)).values()
+        if isinstance(value, type) and issubclass(value, base) and value.__module__ == module
     ]

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from hf_autosettings._frameworks.megatron.script import read_script
-from hf_autosettings._frameworks.setup import Setup
-from hf_autosettings._frameworks.torchtitan import read_log as torchtitan
+from hf_autosettings._frameworks.megatron.script import DUMP_MARKS
+from hf_autosettings._frameworks.reading import MAX_LOG_BYTES, framework_of
+from hf_autosettings._frameworks.registry import adapters
+from hf_autosettings._frameworks.setup import Given, Setup
 from hf_autosettings._input.errors import InputError
-from hf_autosettings._input.files import MIB, PathLike, read_text
+from hf_autosettings._input.files import PathLike, read_text
 from hf_autosettings._logs.attempts import attempts_in
 from hf_autosettings._logs.readings import COLOUR
 from hf_autosettings._logs.shape import Finding
@@ -20,9 +21,7 @@ from hf_autosettings._search.job import Job
 from hf_autosettings._spec.columns import Array
 from hf_autosettings._spec.device import Device, load_device
 
-_MAX_BYTES = 256 * MIB
-_DUMP_MARKS = ("- arguments -", " Arguments -")
-_MARKS = (*_DUMP_MARKS, "elapsed time per iteration", "local batch size ", " tps: ")
+_MARKS = (*DUMP_MARKS, "elapsed time per iteration", "local batch size ", " tps: ")
 _DEVICE = re.compile(r"CUDA capacity: (.{1,80}?) with ")
 
 
@@ -46,18 +45,17 @@ class Log:
 
     def job(self, device: Device | PathLike, **given: Any) -> Job:
         setup, device = self.setup, load_device(device)
-        usual = "mindspeed" if device.kind == "npu" else "megatron"
         stated = {
             name: getattr(setup, name) for name in ("devices", "global_batch", "seq_len", "devices_per_node")
         }
-        stated["framework"] = setup.framework or usual
+        stated["framework"] = framework_of(setup, device)
         return Job(setup.model, device=device, **stated | {k: v for k, v in given.items() if v is not None})
 
 
 def is_log(path: PathLike) -> bool:
     if str(path).lower().endswith((".csv", ".tsv")):
         return False
-    text = read_text(path, "runs table or log", 4 * _MAX_BYTES)
+    text = read_text(path, "runs table or log", 4 * MAX_LOG_BYTES)
     return any(mark in text for mark in _MARKS)
 
 
@@ -69,14 +67,10 @@ def read_log(
     model: ModelSource | None = None,
 ) -> Log:
     """Of a job that was restarted into the same file, only the last attempt that got under way counts."""
-    text = COLOUR.sub("", read_text(path, "log", _MAX_BYTES))
-    if torchtitan.is_torchtitans(text):
-        # Each rank prints the start, so the last one begins after the last step that precedes it.
-        start = text.rfind(" tps: ", 0, text.rfind("local batch size ")) + 1
-        setup = torchtitan.read_setup(text[start:], path, None if model is None else load_model(model))
-    elif any(mark in text for mark in _DUMP_MARKS):
-        setup = read_script(path, values=values, devices=devices, model=model)
-    else:
+    text = COLOUR.sub("", read_text(path, "log", MAX_LOG_BYTES))
+    given = Given(values or {}, devices, None if model is None else load_model(model))
+    setup = next(filter(None, (each.read_log(text, path, given) for each in adapters())), None)
+    if not setup:
         raise InputError(
             f"{path} does not say what ran: it has neither Megatron's arguments nor torchtitan's first lines. "
             "Pass the first rank's log from its start, joined with the last rank's if that has the steps."

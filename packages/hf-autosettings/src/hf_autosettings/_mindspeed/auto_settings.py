@@ -12,6 +12,7 @@ from typing import Any
 from hf_autosettings._frameworks.emit import layout_arguments
 from hf_autosettings._frameworks.megatron.arguments import NAMESPACE
 from hf_autosettings._frameworks.megatron.read import setup_from
+from hf_autosettings._frameworks.reading import framework_of
 from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._input.errors import InputError, unknown_name
 from hf_autosettings._mindspeed.local_device import detect_device
@@ -145,7 +146,7 @@ class AutoSettings:
         setup = setup_from({**values, "world_size": devices}, NAMESPACE, model=named and load_model(named))
         if device.kind == "cpu" and not chosen:
             remedy = "Name the device to plan for, as in --auto-settings-device ascend-910b3."
-            if setup.framework == "mindspeed":
+            if setup.framework:  # Megatron-LM's own arguments show none.
                 raise InputError(f"these are MindSpeed's arguments, and this machine has no NPU. {remedy}")
             notes.append(f"This machine has no NPU or GPU, so the plan is for its CPUs. {remedy}")
         setup = replace(setup, notes=(*notes, *setup.notes))
@@ -155,7 +156,7 @@ class AutoSettings:
             devices=devices,
             global_batch=setup.global_batch,
             seq_len=setup.seq_len,
-            framework="mindspeed" if device.kind == "npu" else setup.framework or "megatron",
+            framework=framework_of(setup, device),
             profile=_option(args, "auto-settings-profile"),
         )
         return (replace(job, devices_per_node=per_node) if devices > per_node else job), setup

@@ -9,7 +9,8 @@ import numpy as np
 
 from hf_autosettings._cost.pipelines import schedule_of
 from hf_autosettings._cost.schedules.base import Direction
-from hf_autosettings._frameworks.emit import EMITTERS, emit_legal, statement_of
+from hf_autosettings._frameworks.emit import emit_legal, statement_of
+from hf_autosettings._frameworks.registry import adapter_names
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._report.timeline import timeline
 from hf_autosettings._search.explain import breakdowns
@@ -149,7 +150,7 @@ def commands(
 ) -> dict[int, dict[str, list[int]]]:
     """The lines and the notes for these rows."""
     written, stated = {}, cache(partial(statement_of, problem.job))
-    for row in rows if problem.job.framework in EMITTERS else ():
+    for row in rows if problem.job.framework in adapter_names() else ():
         layout = layouts.row(row)
         try:
             launch = emit_legal(problem, layout, stated(bool(layout.lora_rank)))

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_autosettings._frameworks.emit import EMITTERS
+from hf_autosettings._frameworks.registry import adapter_names
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import PathLike, write_text
 from hf_autosettings._report import columns
@@ -80,7 +80,7 @@ def data_of(plan: Plan, failures: Failures | None = None, yours: Explanation | N
         "imbalance": SURVIVED_IMBALANCE,
         "error": time_error(job)[0],
         "unchecked": time_error(job)[1],
-        "emits": job.framework in EMITTERS,
+        "emits": job.framework in adapter_names(),
         "job_mtbf_hours": failures and failures.device_mtbf_hours / job.devices,
         "verdict": yours and yours.verdict,
         "causes": list(CAUSES.values()),

@@ -8,7 +8,7 @@ from hf_autosettings._input.files import PathLike
 from hf_autosettings._model.load import ModelSource, load_model
 from hf_autosettings._model.model import Model
 from hf_autosettings._spec.device import Default, DefaultFloat, DefaultInt, Device, load_device
-from hf_autosettings._spec.framework import DEFAULT_FRAMEWORK, load_framework
+from hf_autosettings._spec.framework import default_framework, load_framework
 from hf_autosettings._spec.layout import MAX_DEVICES
 from hf_autosettings._spec.network import BLANK, cluster_of, host_of
 from hf_autosettings._spec.profile import Profile, load_profile
@@ -64,7 +64,7 @@ class Job:
             devices=devices,
             global_batch=given.integer("global_batch"),
             seq_len=given.integer("seq_len"),
-            framework=load_framework(given.text("framework", default=DEFAULT_FRAMEWORK[device.kind])).name,
+            framework=load_framework(given.text("framework", default=default_framework(device.kind))).name,
             **_nodes(given, device, devices),
             profile=load_profile(profile),
             min_free_gib=None if min_free_gib is None else given.number("min_free_gib", zero_ok=True),

@@ -6,7 +6,7 @@ import numpy as np
 
 from hf_autosettings._model.blocks.latent_attention import LatentAttention
 from hf_autosettings._model.model import Model
-from hf_autosettings._search.framework_rules import FRAMEWORK_RULES
+from hf_autosettings._search.framework_rules import own_rules
 from hf_autosettings._search.job import Job
 from hf_autosettings._spec.framework import Framework
 from hf_autosettings._spec.layout import (
@@ -38,8 +38,7 @@ def option_rules(job: Job, framework: Framework) -> Iterator[Rule]:
         yield from _expert_rules(job)
     else:
         yield from (_at_default(name, f"{name} needs experts") for name in _OF_EXPERTS)
-    if own_rules := FRAMEWORK_RULES.get(framework.name):
-        yield from own_rules(job.model)
+    yield from own_rules(framework, job.model)
 
 
 def _at_default(name: str, demand: str) -> Rule:

@@ -56,8 +56,7 @@ def _settings_that_fit(problem: Problem, pins: Pins, needed_gib: float) -> tuple
         for name in ("tp", "pp", "cp", "ep", "zero", "micro_batch", "recompute")
         if name in pins and _fits(problem, {other: pins[other] for other in pins if other != name})
     ]
-    # The planner costs LoRA under these two, but they have no flags for it.
-    taken = {*pins, *["lora_rank"] * (problem.job.framework in ("megatron", "torchtitan"))}
+    taken = {*pins, *problem.framework.without_flags}
     keeping, changing = ([each for each in group.items() if each[0] not in taken] for group in _SAVINGS)
     for tries in (combinations(keeping, 1), combinations(keeping, 2), combinations(changing, 1)):
         found = found or [

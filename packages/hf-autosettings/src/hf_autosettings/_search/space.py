@@ -51,13 +51,15 @@ def outlines(problem: Problem, pins: Pins, device_counts: range | None = None) -
     build.usual("attention")
     build.usual("compile")
     build.cross("fused_norm", [job.device.kind != "cpu"])
-    # MindSpeed's DualPipeV and its overlapped experts each rule out an overlap that is otherwise on.
-    is_mindspeed = framework.name == "mindspeed"
-    is_dual = is_mindspeed and encode("schedule", "dualpipev") in pins.get("schedule", ())
-    build.cross("dp_overlap", [1, 0] if is_dual else framework.dp_overlap[:1])
+    giving_way = {
+        overlap
+        for overlap, rivals in framework.gives_way.items()
+        if any(encode(name, value) in pins.get(name, ()) for name, value in rivals.items())
+    }
+    build.cross("dp_overlap", [1, 0] if "dp_overlap" in giving_way else framework.dp_overlap[:1])
     _meshes(build, job, device_counts or range(job.devices, job.devices + 1))
     build.cross("sequence_parallel", [1, 0])
-    (build.cross if is_mindspeed and any(pins.get("ep_overlap", ())) else build.prefer)("tp_overlap", [1, 0])
+    (build.cross if "tp_overlap" in giving_way else build.prefer)("tp_overlap", [1, 0])
     build.cross("cp_mode", (encode("cp_mode", mode) for mode in framework.cp_modes))
     if "grad_dtype" in pins:
         build.cross("grad_dtype", ())

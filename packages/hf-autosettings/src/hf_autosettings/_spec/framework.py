@@ -8,7 +8,6 @@ from hf_autosettings._input.errors import unknown_name
 from hf_autosettings._input.files import DATA, read_object
 
 FOLDERS = DATA.with_name("_frameworks")  # One for each framework.
-DEFAULT_FRAMEWORK = {"gpu": "megatron", "npu": "mindspeed", "cpu": "torch"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +29,9 @@ class Framework:
     # For each optional dimension that it has, the values or words that it takes. An empty list takes any.
     options: Mapping[str, Sequence[str]] = field(default_factory=dict)
     searched: Sequence[str] = ()  # The options, and `schedule`, that a search varies unasked.
+    without_flags: Sequence[str] = ()  # The options that are costed, though no command can state them.
+    # An overlap that is otherwise on, and the pins under which a search tries it off too.
+    gives_way: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     recompute_layers: bool = False
     sequence_parallel: Sequence[int] = (0,)  # The choices under tensor parallelism.
     tp_overlap: bool = False
@@ -72,6 +74,8 @@ class Framework:
     selective_redoes: float = 0.0
     selective_keeps: float = 1.0
 
+    default_for: Sequence[str] = ()  # Kinds of device.
+    is_built_in: bool = False  # This package's trainer runs it, so trials need no command.
     behaves_like: str = ""  # Whose fitted constants it uses until it has its own.
     constants: Mapping[str, float] = field(default_factory=dict)
 
@@ -86,3 +90,9 @@ def load_framework(name: str) -> Framework:
     if key not in framework_names():
         raise unknown_name("framework", name, framework_names())
     return Framework(name=key, **read_object(FOLDERS / key / "spec.json", "framework file"))
+
+
+@cache
+def default_framework(kind: str) -> str:
+    [name] = [name for name in framework_names() if kind in load_framework(name).default_for]
+    return name

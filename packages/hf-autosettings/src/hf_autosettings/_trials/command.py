@@ -13,12 +13,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from hf_autosettings._frameworks.emit import layout_arguments
-from hf_autosettings._frameworks.megatron import layout_flags as megatron
-from hf_autosettings._frameworks.megatron.edits import relaid
-from hf_autosettings._frameworks.words import as_words
+from hf_autosettings._frameworks.registry import find_adapter
 from hf_autosettings._input.errors import InputError, unknown_name
 from hf_autosettings._input.files import MIB
 from hf_autosettings._search.job import Job
+from hf_autosettings._spec.framework import load_framework
 from hf_autosettings._spec.layout import DIMENSIONS, Layout
 from hf_autosettings._spec.values import Count
 from hf_autosettings._trials.settings import Trials
@@ -44,7 +43,7 @@ class Launch:
 
 def check_command(job: Job, trials: Trials) -> None:
     if not trials.command:
-        if job.framework != "torch":
+        if not load_framework(job.framework).is_built_in:
             raise InputError(
                 f"{job.framework} layouts can only be measured with your own training command. "
                 "Give it after `--`, or use the built-in trainer with --framework torch."
@@ -91,9 +90,10 @@ def launch_of(job: Job, layout: Layout, trials: Trials) -> Launch:
     words = _fill(job, layout, trials.command, values)
     environment = {ENVIRONMENT_PREFIX + name.upper(): value for name, value in values.items()}
     environment[ENVIRONMENT_PREFIX + "TRIAL"] = "1"
-    if job.framework == "megatron":  # Without these it refuses the layout. The user's own values stand.
+    if adapter := find_adapter(job.framework):  # The user's own values stand.
         environment |= {
-            name: os.environ.get(name, value) for name, value in megatron.environment(job, layout).items()
+            name: os.environ.get(name, value)
+            for name, value in adapter.trial_environment(job, layout).items()
         }
 
     program = _program_of(words)
@@ -134,20 +134,12 @@ def _program_of(words: Sequence[str]) -> str:
 
 
 def _fill(job: Job, layout: Layout, command: Sequence[str], values: dict[str, str]) -> list[str]:
-    """Replaces {tp} and the like. A Megatron command without placeholders gets the layout's flags appended."""
+    """Replaces {tp} and the like. A command without placeholders is left to its framework's adapter."""
     placeholder = re.compile(r"(?<!\$)\{(" + "|".join(values) + r")\}")
     words = list(command)
     has_placeholders = "{flags}" in words or any(placeholder.search(word) for word in words)
-    if job.framework in ("megatron", "mindspeed") and not has_placeholders:
-        # The job may differ from what the command says, as it does when `profile` shrinks the batch and depth.
-        # Megatron takes only one of its two flags for the length, and by default logs one step in 100.
-        by_encoder = any(word.startswith("--encoder-seq-length") for word in words)
-        kept, flags = relaid(words, job, layout)
-        flags["log-interval"] = 1
-        flags["encoder-seq-length" if by_encoder else "seq-length"] = job.seq_len
-        flags["global-batch-size"] = job.global_batch
-        flags.setdefault("num-layers", job.model.layers)  # MindSpeed's empty slots count too.
-        return [*kept, *as_words(flags)]
+    if not has_placeholders and (adapter := find_adapter(job.framework)):
+        return adapter.trial_command(words, job, layout)
     filled: list[str] = []
     for word in words:
         filled += (

@@ -9,6 +9,7 @@ import pytest
 from hf_autosettings import Job, Layout, emit, explain, read_script
 from hf_autosettings._frameworks.advice import limits_of
 from hf_autosettings._frameworks.megatron.script_edits import script_changes
+from hf_autosettings._frameworks.registry import adapter_named
 from megatron_plans import applied, as_flags_state_it, flags_in, random_plan
 from plan_kit import cli, llama_job
 
@@ -20,7 +21,7 @@ def advised(job, old, new, without="", extra=""):
     """The flags of a script for `old` that has its own spelling, after the advice."""
     flags = flags_in(emit(job, old).arguments) | flags_in(extra.split())
     flags = {name: value for name, value in flags.items() if name not in without.split()}
-    return flags_in(applied(flags, script_changes(flags, job, old, new))[0])
+    return flags_in(applied(flags, script_changes(adapter_named(job.framework), flags, job, old, new))[0])
 
 
 def test_leaving_dualpipev_removes_what_belongs_to_it():
@@ -56,7 +57,12 @@ def test_the_ends_no_longer_count_as_layers_once_the_stages_change():
 
 def test_a_layout_that_stays_needs_no_edit():
     flags = {"use-mc2": True, "recompute-activations": True}
-    assert script_changes(flags, llama_job("llama-3.1-8b", **ASCEND), OVERLAPPED, OVERLAPPED) == []
+    assert (
+        script_changes(
+            adapter_named("mindspeed"), flags, llama_job("llama-3.1-8b", **ASCEND), OVERLAPPED, OVERLAPPED
+        )
+        == []
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_autosettings import InputError, Layout, emit, load_model, read_script, search
-from hf_autosettings._frameworks.megatron.script import _from_script
+from hf_autosettings._frameworks.megatron.command_line import from_script
 from megatron_plans import PLAIN_MODELS, blocks_of
 from plan_kit import (
     H100,
@@ -155,7 +155,7 @@ def test_each_shell_style_reads_the_same(tmp_path, style, windows):
 
 
 def test_a_logs_argument_dump_reads_like_the_script(tmp_path):
-    values = _from_script(STYLES["continued lines"], {}, "")[0] | {
+    values = from_script(STYLES["continued lines"], {}, "")[0] | {
         "world_size": 16,
         "fp8": None,
         "add_bias_linear": False,

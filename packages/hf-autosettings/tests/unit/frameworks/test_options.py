@@ -8,8 +8,8 @@ import pytest
 from hf_autosettings import InputError, Job, Layout, Trials, emit, read_script
 from hf_autosettings._frameworks.advice import pins_of
 from hf_autosettings._frameworks.chunks import planned_chunks
-from hf_autosettings._frameworks.emit import EMITTERS
 from hf_autosettings._frameworks.megatron.edits import flag_changes
+from hf_autosettings._frameworks.registry import adapter_named, adapter_names
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.rules import rules_of
 from hf_autosettings._spec.framework import load_framework
@@ -55,7 +55,7 @@ def is_another_name(name, *values):
     return name == "fp8_recipe" and set(values) == {"current", "tensorwise"}
 
 
-@pytest.mark.parametrize("framework", EMITTERS)
+@pytest.mark.parametrize("framework", adapter_names())
 def test_changing_any_dimension_changes_the_command_or_a_note(framework):
     rng, varied, unflagged = random.Random(1), set(), set()
     drawn = plans(framework, 4)
@@ -138,7 +138,7 @@ def test_a_trial_gets_ratios_texts_and_open_values():
 def test_changes_are_quoted_and_name_the_environment():
     old = Layout(pp=2, dp=32, pipeline_layout="Et*17|t*15L")
     new = replace(old, pipeline_layout="Et*18|t*14L", cuda_graphs="attn mlp")
-    assert flag_changes(llama_job("llama-3.1-8b"), old, new) == [
+    assert flag_changes(adapter_named("megatron"), llama_job("llama-3.1-8b"), old, new) == [
         "change --pipeline-model-parallel-layout 'Et*17|t*15L' to 'Et*18|t*14L'",
         "add --cuda-graph-impl transformer_engine",
         "add --cuda-graph-modules attn mlp",
@@ -194,7 +194,7 @@ def test_mindspeed_fills_a_v_with_empty_layers():
     assert "virtual" not in words
 
 
-@pytest.mark.parametrize("framework", EMITTERS)
+@pytest.mark.parametrize("framework", adapter_names())
 @pytest.mark.parametrize("kinds", [["mamba"] * 4, ["mamba", "mlp"] * 2, ["attention"] * 4])
 def test_a_model_without_attention_or_an_mlp_is_emitted_or_refused(framework, kinds):
     config = {

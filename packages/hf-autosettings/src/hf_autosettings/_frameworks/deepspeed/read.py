@@ -1,12 +1,9 @@
 """Reads a DeepSpeed JSON. It holds no model, sequence length or device count, so the user gives those."""
 
-from collections.abc import Mapping
-
 from hf_autosettings._frameworks.launch import as_value
 from hf_autosettings._frameworks.settings import Settings, flattened
-from hf_autosettings._frameworks.setup import Setup
+from hf_autosettings._frameworks.setup import Given, Setup
 from hf_autosettings._input.files import PathLike, read_object
-from hf_autosettings._model.model import Model
 from hf_autosettings._spec.layout import Layout
 
 _BATCH = _TOTAL, _MICRO, _STEPS = (
@@ -36,16 +33,15 @@ _USUAL = {
 _OPTIMIZERS = {"Adam": "adam", "AdamW": "adam", "FusedAdam": "adam", "SGD": "sgd", "Muon": "muon"}
 
 
-def read_deepspeed(
-    path: PathLike, given: Mapping[str, str], devices: int | None, model: Model | None, seq_len: int | None
-) -> Setup:
+def read_deepspeed(path: PathLike, given: Given) -> Setup:
+    changes, devices, model, seq_len = given
     values = dict(flattened(read_object(path, "DeepSpeed config")))
     keys = Settings(values, path)
     if not any(key.startswith((*_BATCH, "zero_optimization")) for key in keys.values):
         raise keys.error("it is no DeepSpeed config. If it is a model's, give it as --model.")
     # Any two of the batch's sizes give the third.
     values = {key: value for key, value in values.items() if key not in _BATCH or value != "auto"}
-    keys = Settings(values | {name: as_value(value) for name, value in given.items()}, path)
+    keys = Settings(values | {name: as_value(value) for name, value in changes.items()}, path)
     if not devices and all(map(keys.has, _BATCH)):
         devices = max(keys.integer(_TOTAL) // (keys.integer(_MICRO) * keys.integer(_STEPS)), 1)
     if not (model and seq_len and devices):

@@ -1,1 +1,1 @@
-"""The flags of Megatron-LM and MindSpeed."""
+"""The flags of Megatron-LM, and one reader for all frameworks that take them."""

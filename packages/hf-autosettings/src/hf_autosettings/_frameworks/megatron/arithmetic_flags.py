@@ -1,44 +1,47 @@
-"""Writes what a config's model computes as Megatron-LM's, or MindSpeed's, flags."""
+"""Writes what a config's model computes as Megatron-LM's flags."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from hf_autosettings._frameworks.megatron.setting_flags import mlp_of
-from hf_autosettings._frameworks.words import Flags
+from hf_autosettings._frameworks.words import Flags, Part
 from hf_autosettings._model.arithmetic import Arithmetic, Router, arithmetic_of
 from hf_autosettings._model.blocks.latent_attention import LatentAttention
-from hf_autosettings._model.blocks.residuals import Residuals
 from hf_autosettings._model.blocks.sparse_attention import SparseAttention
 from hf_autosettings._model.model import Model
 from hf_autosettings._model.rotary import Rotary
 
-Part = Flags | str  # Some flags, or the name of what none states.
-
 _SAME_BASE = 1e-6  # A few steps of fp32, in which the angles are computed. StarCoder2 has 999999.44.
 
 
-def arithmetic_parts(model: Model, ascend: bool) -> Iterator[Part]:
+class Spelling(NamedTuple):
+    """Where the dialects differ."""
+
+    gated: Callable[[Arithmetic], dict[str, Flags]]  # The gated activations besides SwiGLU.
+    norm_offset: Callable[[Model, bool], Part]
+    scaling: Callable[[Rotary, bool], Part | None]
+    multipliers: Mapping[str, str]
+
+
+def arithmetic_parts(model: Model, spelling: Spelling) -> Iterator[Part]:
     found = arithmetic_of(model)
     yield from found.unread
     if not found.is_checked:
         return
-    yield _activation(model, found, ascend)
-    if ascend and found.zero_centered_norm and model.needs(Residuals).norm.layer_norm:
-        yield "a LayerNorm that adds 1 to its weights"  # It takes --apply-layernorm-1p, and ignores it.
+    yield _activation(model, found, spelling.gated(found))
+    yield {"norm-epsilon": found.norm_epsilon}
+    yield spelling.norm_offset(model, found.zero_centered_norm)
     yield {
-        "norm-epsilon": found.norm_epsilon,
-        "add-rmsnorm-offset" if ascend else "apply-layernorm-1p": found.zero_centered_norm,
         "dsa-indexer-k-norm-epsilon": 1e-6 if model.stack.find(SparseAttention) else None,
         "attention-dropout": found.attention_dropout,
         "hidden-dropout": found.hidden_dropout,
         "init-method-std": found.init_std,
     }
-    for flag, what, value in (
-        ("embedding-multiplier-scale", "embedding", found.embedding_multiplier),
-        ("output-multiplier-scale", "logits", found.logits_multiplier),
-    ):
+    for what, value in (("embedding", found.embedding_multiplier), ("logits", found.logits_multiplier)):
         if value != 1:
-            yield {flag: value} if ascend else f"a multiplier of {value:.4g} on the {what}"
+            flag = spelling.multipliers.get(what)
+            yield {flag: value} if flag else f"a multiplier of {value:.4g} on the {what}"
     if rotary := found.rotary:
         is_latent = model.stack.find(LatentAttention) is not None
         yield {
@@ -48,14 +51,12 @@ def arithmetic_parts(model: Model, ascend: bool) -> Iterator[Part]:
         }
         if not math.isclose(rotary.base, round(rotary.base), rel_tol=_SAME_BASE):
             yield f"a rotary base of {rotary.base}, which is no whole number"
-        yield (_mindspeed_scaling if ascend else _megatron_scaling)(
-            rotary, is_latent
-        ) or f"the rotary scaling {rotary.scaling_text}"
+        yield spelling.scaling(rotary, is_latent) or f"the rotary scaling {rotary.scaling_text}"
     if found.router and model.experts:
         yield from _router(found.router, model.experts.active)
 
 
-def _activation(model: Model, found: Arithmetic, ascend: bool) -> Part:
+def _activation(model: Model, found: Arithmetic, gated: Mapping[str, Flags]) -> Part:
     if not (mlp := mlp_of(model)):
         return {}
     flags: dict[tuple[str, bool], Flags] = {
@@ -65,18 +66,18 @@ def _activation(model: Model, found: Arithmetic, ascend: bool) -> Part:
     }
     if mlp.bias:  # Megatron's GELU is the tanh approximation only where it is fused with a bias.
         flags["gelu_tanh", False] = {}
-    if ascend:
-        flags["gelu", True] = {"geglu": True, "use-fused-swiglu": False}
-        flags["gelu_tanh", True] = {"gelu-tanh": True, "use-fused-swiglu": False}
-    else:
-        clamped: Flags = {"glu-linear-offset": 1.0, "activation-func-clamp-value": found.activation_limit}
-        # The fused kernel clamps before it adds the bias, and gpt-oss after.
-        flags["quick_gelu", True] = {"quick-geglu": True, **clamped, "no-bias-gelu-fusion": True}
+    flags |= {(name, True): each for name, each in gated.items()}
     kind = "a gated MLP" if mlp.gated else "an MLP"
     return flags.get((found.activation, mlp.gated), f"{kind} with the activation {found.activation}")
 
 
-def _megatron_scaling(rotary: Rotary, is_latent: bool) -> Part | None:
+def _gated(found: Arithmetic) -> dict[str, Flags]:
+    clamped: Flags = {"glu-linear-offset": 1.0, "activation-func-clamp-value": found.activation_limit}
+    # The fused kernel clamps before it adds the bias, and gpt-oss after.
+    return {"quick_gelu": {"quick-geglu": True, **clamped, "no-bias-gelu-fusion": True}}
+
+
+def _scaling(rotary: Rotary, is_latent: bool) -> Part | None:
     shape = (rotary.scaling, rotary.original_len, rotary.ramp, rotary.truncates)
     yarn: Flags = {
         "rotary-scaling-factor": rotary.factor,
@@ -104,32 +105,6 @@ def _megatron_scaling(rotary: Rotary, is_latent: bool) -> Part | None:
     if rotary.scaling not in ("default", "linear") or rotary.factor % 1:
         return None
     return {"rotary-seq-len-interpolation-factor": int(rotary.factor) if rotary.factor > 1 else None}
-
-
-def _mindspeed_scaling(rotary: Rotary, is_latent: bool) -> Flags | None:
-    flags: Flags = {"rope-scaling-type": rotary.scaling, "rope-scaling-factor": rotary.factor}
-    if rotary.scaling == "llama3":
-        return flags | {
-            "low-freq-factor": rotary.ramp[0],
-            "high-freq-factor": rotary.ramp[1],
-            "original-max-position-embeddings": rotary.original_len,
-        }
-    # Outside latent attention, it takes YaRN's factor from --max-position-embeddings.
-    if (
-        rotary.scaling == "yarn"
-        and is_latent
-        and rotary.truncates
-        and not any(each % 1 for each in rotary.ramp)
-    ):
-        return flags | {
-            "beta-fast": int(rotary.ramp[0]),
-            "beta-slow": int(rotary.ramp[1]),
-            "rope-scaling-mscale": rotary.mscale[0],
-            "rope-scaling-mscale-all-dim": rotary.mscale[1],
-            "rope-scaling-original-max-position-embeddings": rotary.original_len,
-        }
-    # It takes --rotary-seq-len-interpolation-factor, and never hands it to the model.
-    return {"rope-scaling-type": None} if rotary.scaling == "default" else None
 
 
 def _router(router: Router, active: int) -> Iterator[Part]:
@@ -161,3 +136,6 @@ def _router(router: Router, active: int) -> Iterator[Part]:
         "more chosen groups than chosen experts": router.chosen_groups > active,
     }
     yield from (name for name, is_present in problems.items() if is_present)
+
+
+SPELLING = Spelling(_gated, lambda _, adds_one: {"apply-layernorm-1p": adds_one}, _scaling, {})

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
-from hf_autosettings._frameworks.megatron.layout_flags import FSDP_FORMAT, environment, layout_flags
+from hf_autosettings._frameworks.megatron.dialect import Dialect
+from hf_autosettings._frameworks.megatron.layout_flags import FSDP_FORMAT
 from hf_autosettings._frameworks.words import Flags, as_text, names
 from hf_autosettings._search.job import Job
 from hf_autosettings._spec.layout import Layout
@@ -64,9 +65,9 @@ def without_layout_flags(words: Sequence[str], dropped: Collection[str] = LAYOUT
     return kept
 
 
-def relaid(words: Sequence[str], job: Job, layout: Layout) -> tuple[list[str], Flags]:
+def relaid(dialect: Dialect, words: Sequence[str], job: Job, layout: Layout) -> tuple[list[str], Flags]:
     """What stays of a command, and the flags that then give it this layout."""
-    flags, given = layout_flags(job, layout), {_name(word) for word in words if word.startswith("--")}
+    flags, given = dialect.layout_flags(job, layout), {_name(word) for word in words if word.startswith("--")}
     theirs = {name for name in _USERS_CHOICE & given if flags.get(name)}
     if "moe-expert-capacity-factor" in given:  # Padded or not, as the user has it.
         theirs.add("moe-pad-expert-input-to-capacity")
@@ -74,9 +75,11 @@ def relaid(words: Sequence[str], job: Job, layout: Layout) -> tuple[list[str], F
     return kept, {name: value for name, value in flags.items() if name not in theirs}
 
 
-def flag_changes(job: Job, old: Layout, new: Layout) -> list[str]:
+def flag_changes(dialect: Dialect, job: Job, old: Layout, new: Layout) -> list[str]:
     """What to edit in a Megatron script, one flag or variable a line."""
-    before, after = ({"num-layers": job.model.layers, **layout_flags(job, layout)} for layout in (old, new))
+    before, after = (
+        {"num-layers": job.model.layers, **dialect.layout_flags(job, layout)} for layout in (old, new)
+    )
     changes = []
     for name in {**before, **after}:
         was, now = (as_text({name: flags.get(name)}) for flags in (before, after))
@@ -86,9 +89,9 @@ def flag_changes(job: Job, old: Layout, new: Layout) -> list[str]:
             changes.append(
                 f"change {was} to {value}" if was and now else f"add {now}" if now else f"remove {was}"
             )
-    return changes + environment_changes(job, old, new)
+    return changes + environment_changes(dialect, old, new)
 
 
-def environment_changes(job: Job, old: Layout, new: Layout) -> list[str]:
-    had, needed = environment(job, old), environment(job, new)
+def environment_changes(dialect: Dialect, old: Layout, new: Layout) -> list[str]:
+    had, needed = dialect.environment(old), dialect.environment(new)
     return [f"export {name}={value}" for name, value in needed.items() if had.get(name) != value]

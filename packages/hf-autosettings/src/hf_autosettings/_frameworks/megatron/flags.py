@@ -1,4 +1,4 @@
-"""Writes a model as Megatron-LM's, or MindSpeed's, flags."""
+"""Writes a model as Megatron-LM's flags."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,23 +22,28 @@ from hf_autosettings._model.model import Model
 from hf_autosettings._search.job import Job
 
 _KNOWN_BLOCKS = (Embedding, Residuals, Attention, LatentAttention, Mlp, Experts, Head, Vision)
-_NEWER_BLOCKS = (GatedDeltaNet, SparseAttention)  # MindSpeed's Megatron has no flags for these.
+_NEWER_BLOCKS = (GatedDeltaNet, SparseAttention)
 
 
-def model_flags(job: Job, empty_slots: Sequence[int] = (), tp: int = 1) -> Flags:
+def model_flags(job: Job, tp: int) -> Flags:
+    model = job.model
+    experts = expert_flags(model, layer_patterns(model, ()), "moe-shared-expert-gate")
+    return dense_flags(job, tp, _windows(model)) | experts | _newer_parts(model) | batch_flags(job)
+
+
+def dense_flags(job: Job, tp: int, windows: Flags, takes_biases: bool = True) -> Flags:
     model = job.model
     attention, mlp, embedding = model.stack.find(Attention), mlp_of(model), model.needs(Embedding)
     # One flag gives biases to attention and to the MLP. Experts that lack them must not get them, or lose tp.
     all_biased = bool(mlp and mlp.bias) or bool(attention and attention.out_bias and not model.experts)
-    ascend = job.framework == "mindspeed"
-    all_biased &= not (ascend and model.experts)  # Its Megatron refuses them beside experts.
+    all_biased &= takes_biases
     unlearned = "rope" if attention and attention.rotary else "none"
-    flags: Flags = {
+    return {
         "num-layers": model.layers,
         "hidden-size": model.hidden,
         "ffn-hidden-size": mlp.ffn if mlp else None,
         **(_attention(model, attention) if attention else _without_attention(model)),
-        **_windows(model, ascend),
+        **windows,
         "vocab-size": embedding.vocab,
         "padded-vocab-size": usual_padding(embedding.vocab, tp),  # Else the tokenizer decides.
         "max-position-embeddings": max(embedding.positions, job.seq_len),
@@ -48,18 +53,23 @@ def model_flags(job: Job, empty_slots: Sequence[int] = (), tp: int = 1) -> Flags
         "disable-bias-linear": not all_biased,
         "add-qkv-bias": bool(attention and attention.qkv_bias and not all_biased),
     }
-    if experts := model.experts:
-        flags |= {
-            "num-experts": experts.count,
-            "moe-router-topk": experts.active,
-            "moe-ffn-hidden-size": experts.ffn,
-            **(dense_first if ascend else layer_patterns)(model, empty_slots),
-            "moe-shared-expert-intermediate-size": experts.shared_ffn or None,
-            "shared-expert-gate" if ascend else "moe-shared-expert-gate": experts.shared_gate,
-        }
-    if job.framework == "megatron":
-        flags |= _newer_parts(model)
-    return flags | {"seq-length": job.seq_len, "global-batch-size": job.global_batch}
+
+
+def expert_flags(model: Model, places: Flags, gate: str) -> Flags:
+    if not (experts := model.experts):
+        return {}
+    return {
+        "num-experts": experts.count,
+        "moe-router-topk": experts.active,
+        "moe-ffn-hidden-size": experts.ffn,
+        **places,
+        "moe-shared-expert-intermediate-size": experts.shared_ffn or None,
+        gate: experts.shared_gate,
+    }
+
+
+def batch_flags(job: Job) -> Flags:
+    return {"seq-length": job.seq_len, "global-batch-size": job.global_batch}
 
 
 def layer_patterns(model: Model, empty_slots: Sequence[int]) -> Flags:
@@ -100,10 +110,8 @@ def _attention(model: Model, attention: Attention) -> Flags:
     return flags
 
 
-def _windows(model: Model, ascend: bool) -> Flags:
+def _windows(model: Model) -> Flags:
     windows = [each.window if each else 0 for each in model.stack.in_layers(Attention)]
-    if ascend:  # It has one window for all layers.
-        return {"sliding-window": max(windows) if all(windows) else None}
     if not any(windows):
         return {}
     return {"window-size": f"{max(windows) - 1},0", "window-attn-skip-freq": _pattern(windows, ())}
@@ -136,7 +144,7 @@ def _newer_parts(model: Model) -> Flags:
             "dsa-indexer-topk": sparse.picked,
             "no-rope-fusion": True,  # Megatron refuses it with the indexer.
         }
-    if hybrid.is_hybrid(model, "megatron"):
+    if hybrid.is_hybrid(model):
         mamba = model.needs(Mamba)
         flags |= {
             "spec": hybrid.SPEC,
@@ -162,18 +170,13 @@ def _pattern(layers: Sequence[object], empty_slots: Sequence[int]) -> str | None
     return None if all(layers) else f"({runs})"
 
 
-def inexpressible(model: Model, framework: str = "megatron") -> list[str]:
-    """The parts of a model that no flag states exactly."""
+def inexpressible(model: Model, older: bool = False) -> list[str]:
+    """The parts of a model that no flag states exactly. `older` is for the releases that others patch."""
     residuals, embedding, head = model.needs(Residuals), model.needs(Embedding), model.needs(Head)
-    blocks, mlp, experts, older = (
-        list(model.stack.blocks()),
-        mlp_of(model),
-        model.experts,
-        framework != "megatron",
-    )
+    blocks, mlp, experts = list(model.stack.blocks()), mlp_of(model), model.experts
     sparse = list(map(bool, model.stack.in_layers(Experts)))
     attentions = [block for block in blocks if isinstance(block, Attention)]
-    is_hybrid, mamba = hybrid.is_hybrid(model, framework), model.stack.find(Mamba)
+    is_hybrid, mamba = hybrid.is_hybrid(model) and not older, model.stack.find(Mamba)
     known = (*_KNOWN_BLOCKS, *(() if older else _NEWER_BLOCKS), *[Mamba] * is_hybrid)
     shapes = {replace(each, window=0) if isinstance(each, Attention) else each for each in blocks}
     kinds = [type(each) for each in shapes if not isinstance(each, Residuals)]

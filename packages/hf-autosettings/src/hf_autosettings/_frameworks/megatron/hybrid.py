@@ -22,12 +22,12 @@ def _symbols(blocks: Blocks) -> str:
     return "".join(_SYMBOLS.get(type(block), "") for block in blocks)
 
 
-def is_hybrid(model: Model, framework: str) -> bool:
-    """Whether it has Mamba layers, and the flag can state the rest. MindSpeed's Megatron is too old for it."""
+def is_hybrid(model: Model) -> bool:
+    """Whether it has Mamba layers, and the flag can state the rest."""
     kinds = model.stack.kinds
     known = all(type(block) in (*_SYMBOLS, Residuals) for blocks in kinds for block in blocks)
     single = all(len(_symbols(blocks)) == 1 for blocks in kinds)
-    return framework == "megatron" and known and single and model.stack.find(Mamba) is not None
+    return known and single and model.stack.find(Mamba) is not None
 
 
 def pattern(job: Job, layout: Layout) -> str:

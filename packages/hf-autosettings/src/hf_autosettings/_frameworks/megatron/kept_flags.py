@@ -1,15 +1,13 @@
 """What the flags that a script keeps ask of its layout, and which of them cannot outlast a change."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
 
+from hf_autosettings._frameworks.megatron.dialect import Demanding, Demands, Script
 from hf_autosettings._frameworks.words import names
 from hf_autosettings._search.job import Job
 from hf_autosettings._spec.layout import Layout
 
 _OF_TRANSFORMER_ENGINE = ("tp_overlap", "cp", "cuda_graphs", "ep_overlap", "recompute_modules")
-
-Script = Mapping[str, Any]  # By flag, without its dashes in front. True is a switch.
 
 
 def _any_of(*flags: str) -> Callable[[Script], bool]:
@@ -63,43 +61,44 @@ def orphans(script: Script) -> list[str]:
     return [name for name in script if name not in left]
 
 
-def demands(script: Script, job: Job, layout: Layout) -> Iterator[tuple[str, list[Any], str]]:
-    """A dimension, the values that it may take, and the flag that allows no others."""
-    model = job.model
+def of_alibi(script: Script, job: Job, layout: Layout) -> Demands:
     if script.get("position-embedding-type") == "alibi":
         yield "cp", [1], "--position-embedding-type alibi"
-    # Under cp, these need a particular algorithm, mask or padding, which only their user can choose.
-    for flag in ("reset-attention-mask", "enable-dsa-indexer", "mtp-num-layers", "sliding-window"):
-        if script.get(flag) and job.framework == "mindspeed":
-            yield "cp", sorted({1, layout.cp}), f"--{flag}"
-            yield (
-                "cp_mode",
-                sorted({"ring", layout.cp_mode}) if layout.cp == 1 else [layout.cp_mode],
-                f"--{flag}",
-            )
+
+
+def of_sizes(script: Script, job: Job, layout: Layout) -> Demands:
     if script.get("tp-2d"):  # --tp-x and --tp-y factor tp.
         for name in ("tp", "cp", "ep", "sequence_parallel"):
             yield name, [getattr(layout, name)], "--tp-2d"
     if isinstance(dense := script.get("first-k-dense-replace"), int) and dense > 0:
-        stages = [
-            pp for pp in range(1, model.layers + 1) if pp in (1, layout.pp) or model.layers // pp > dense
-        ]
+        layers = job.model.layers
+        stages = [pp for pp in range(1, layers + 1) if pp in (1, layout.pp) or layers // pp > dense]
         yield "pp", stages, "--first-k-dense-replace"
+
+
+def _of_libraries(script: Script, job: Job, layout: Layout) -> Demands:
     for flag in ("--transformer-impl local", "--use-legacy-models"):
         name, _, value = flag[2:].partition(" ")
-        if job.framework == "megatron" and script.get(name) == (value or True):
+        if script.get(name) == (value or True):
             yield from ((name, [getattr(layout, name)], flag) for name in _OF_TRANSFORMER_ENGINE)
-    if not model.experts:
-        return
-    if script.get("moe-token-dispatcher-type") != "flex" and job.framework == "megatron":  # It needs DeepEP.
+    if job.model.experts and script.get("moe-token-dispatcher-type") != "flex":  # It needs DeepEP.
         yield "moe_dispatcher", sorted({"alltoall", layout.moe_dispatcher}), "lack of DeepEP's flags"
-    counts = [ep for ep in range(1, model.experts.count + 1) if model.experts.count % ep == 0]
+
+
+def of_router(script: Script, job: Job, layout: Layout) -> Demands:
+    if not (experts := job.model.experts):
+        return
     if script.get("fix-router"):
-        yield "ep", counts[1:], "--fix-router"
+        yield "ep", [ep for ep in range(2, experts.count + 1) if experts.count % ep == 0], "--fix-router"
     if script.get("moe-router-load-balancing-type") == "group_limited_greedy":  # Each device is a group.
         for name in ("tp", "ep", "etp") if script.get("moe-tp-extend-ep") else ("ep",):
             yield name, [getattr(layout, name)], "--moe-router-load-balancing-type group_limited_greedy"
-    if job.framework == "mindspeed" and script.get("moe-grouped-gemm") and not layout.tp_overlap:
-        yield "tp_overlap", [False], "--moe-grouped-gemm"
-    if script.get("moe-token-dispatcher-type") == "alltoall_seq" and not script.get("moe-tp-extend-ep"):
+
+
+def of_dispatcher(script: Script, job: Job, layout: Layout) -> Demands:
+    is_older = script.get("moe-token-dispatcher-type") == "alltoall_seq"
+    if job.model.experts and is_older and not script.get("moe-tp-extend-ep"):
         yield "etp", [None], "--moe-token-dispatcher-type alltoall_seq"
+
+
+DEMANDS: Sequence[Demanding] = (of_alibi, of_sizes, _of_libraries, of_router, of_dispatcher)

@@ -1,6 +1,6 @@
-"""Writes a layout as Megatron-LM's, or MindSpeed's, flags and environment."""
+"""Writes a layout as Megatron-LM's flags and environment."""
 
-from hf_autosettings._frameworks.megatron.option_flags import option_flags
+from hf_autosettings._frameworks.megatron.option_flags import basic_options, option_flags
 from hf_autosettings._frameworks.megatron.pipeline_flags import pipeline_flags
 from hf_autosettings._frameworks.megatron.setting_flags import setting_flags
 from hf_autosettings._frameworks.words import Flags, words_in
@@ -13,42 +13,29 @@ FSDP_FORMAT = "fsdp_dtensor"  # Megatron takes this checkpoint format with its F
 
 def layout_flags(job: Job, layout: Layout) -> Flags:
     """A flag that is named here, even as False, replaces that of a user's command."""
-    ascend = job.framework == "mindspeed"
-    flags: Flags = {
+    flags = mesh_flags(job, layout, pipeline_flags(job, layout)) | {"tp-comm-overlap": layout.tp_overlap}
+    flags |= sharding_flags(layout, needs_it=layout.optimizer == "adam-bf16-moments")
+    if layout.cp > 1:
+        flags["cp-comm-type"] = "p2p" if layout.cp_mode == "ring" else "a2a"
+    return flags | basic_options(job, layout) | option_flags(layout) | setting_flags(job, layout)
+
+
+def mesh_flags(job: Job, layout: Layout, pipeline: Flags) -> Flags:
+    return {
         "tensor-model-parallel-size": layout.tp,
         "pipeline-model-parallel-size": layout.pp,
-        **pipeline_flags(job, layout),
+        **pipeline,
         "context-parallel-size": layout.cp,
         "expert-model-parallel-size": layout.ep if job.model.experts else None,
         "expert-tensor-parallel-size": layout.etp,
         "micro-batch-size": layout.micro_batch,
         "sequence-parallel": layout.sequence_parallel,
-        **_tp_overlap(job, layout),
-        **_sharding(layout, ascend),
     }
-    ring, off = layout.cp_mode == "ring", words_in(layout.kernels_off)
-    if layout.cp > 1 and ascend:
-        flags["context-parallel-algo"] = "megatron_cp_algo" if ring else "ulysses_cp_algo"
-        flags["use-cp-send-recv-overlap"] = ring and "ring_overlap" not in off
-        flags["use-fused-ring-attention-update"] = ring and "ring_update" not in off
-    elif layout.cp > 1:
-        flags["cp-comm-type"] = "p2p" if ring else "a2a"
-    return flags | option_flags(job, layout) | setting_flags(job, layout)
 
 
-def _tp_overlap(job: Job, layout: Layout) -> Flags:
-    if job.framework != "mindspeed":
-        return {"tp-comm-overlap": layout.tp_overlap}
-    if layout.tp_overlap and job.model.experts and "grouped_gemm" not in words_in(layout.kernels_off):
-        # MindSpeed-LLM refuses MC2 beside grouped experts. CoC overlaps the same traffic.
-        return {"use-ascend-coc": True, "transformer-impl": "local"}
-    return {"use-ascend-mc2": layout.tp_overlap}
-
-
-def _sharding(layout: Layout, ascend: bool) -> Flags:
-    # These exist only in the distributed optimiser. The rules allow them zero 0 only on a single replica.
-    needs_it = layout.offload_optimizer or layout.fp8_weights
-    sharded = layout.zero > 0 or needs_it or (layout.optimizer == "adam-bf16-moments" and not ascend)
+def sharding_flags(layout: Layout, needs_it: bool = False) -> Flags:
+    # Some options exist only in the distributed optimiser. The rules allow them zero 0 only on a single replica.
+    sharded = layout.zero > 0 or layout.offload_optimizer or layout.fp8_weights or needs_it
     copies, fsdp = layout.dp * layout.cp // (layout.zero_group or layout.dp * layout.cp), layout.zero > 1
     gathers_early = layout.dp_overlap and "param_gather_overlap" not in words_in(layout.kernels_off)
     return {
@@ -64,10 +51,10 @@ def _sharding(layout: Layout, ascend: bool) -> Flags:
     }
 
 
-def environment(job: Job, layout: Layout) -> dict[str, str]:
+def environment(layout: Layout) -> dict[str, str]:
     """Megatron insists on one queue to order its overlapped calls, and under FSDP on more than one."""
-    variables, own = {}, job.framework == "megatron"
-    if layout.ep_overlap and own:  # Two micro-batches cannot run side by side through one queue.
+    variables = {}
+    if layout.ep_overlap:  # Two micro-batches cannot run side by side through one queue.
         variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     elif layout.zero > 1:
         variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"  # CUDA's default, in case the shell has set 1.
@@ -75,6 +62,6 @@ def environment(job: Job, layout: Layout) -> dict[str, str]:
         variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     if layout.cuda_graphs not in ("none", "full_iteration"):
         variables["NCCL_GRAPH_REGISTER"] = "0"  # Else it refuses graphs beside expandable segments.
-    if words_in(layout.offload_layers) and own:
+    if words_in(layout.offload_layers):
         variables["NVTE_CPU_OFFLOAD_V1"] = "1"
     return variables

@@ -1,24 +1,20 @@
-"""What a user must know before running a Megatron-LM or MindSpeed command."""
+"""What a user must know before running a Megatron-LM command."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from hf_autosettings._frameworks.chunks import planned_chunks
-from hf_autosettings._frameworks.megatron.layout_flags import layout_flags
 from hf_autosettings._frameworks.megatron.setting_flags import mlp_of
 from hf_autosettings._frameworks.words import words_in
 from hf_autosettings._input.notes import Caution
 from hf_autosettings._model.arithmetic import arithmetic_of
 from hf_autosettings._model.blocks.linear_attention import GatedDeltaNet, full_attention_period
-from hf_autosettings._model.blocks.mlp import Mlp
 from hf_autosettings._model.blocks.sparse_attention import SparseAttention
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._spec.layout import Layout
 
 
-def notes(problem: Problem, layout: Layout) -> Iterator[str]:
-    job = problem.job
+def arithmetic_notes(job: Job, layout: Layout) -> Iterator[str]:
     experts, mlp = job.model.experts, mlp_of(job.model)
     found = arithmetic_of(job.model) if job.model.flags is None else None
     router = found.router if found else None
@@ -31,10 +27,10 @@ def notes(problem: Problem, layout: Layout) -> Iterator[str]:
         )
     if mlp and not mlp.gated and mlp.bias and "glu" in words_in(layout.kernels_off):
         yield "Without its fused kernel, Megatron's GELU is the exact one, not the tanh approximation."
-    yield from _mindspeed(job, layout) if job.framework == "mindspeed" else _megatron(problem, layout)
 
 
-def _megatron(problem: Problem, layout: Layout) -> Iterator[str]:
+def notes(problem: Problem, layout: Layout) -> Iterator[str]:
+    yield from arithmetic_notes(problem.job, layout)
     has_experts, stack = problem.job.model.experts is not None, problem.job.model.stack
     if layout.mtp_layers and stack.find(GatedDeltaNet) and not full_attention_period(stack):
         yield Caution(
@@ -69,34 +65,4 @@ def _megatron(problem: Problem, layout: Layout) -> Iterator[str]:
     if layout.fused_loss == "ce-in-place":
         yield Caution(
             "megatron-core 0.19 refuses Transformer Engine's loss. For it, plan with --fused-loss ce."
-        )
-
-
-def _mindspeed(job: Job, layout: Layout) -> Iterator[str]:
-    model = job.model
-    if layout.lora_rank:
-        yield "LoRA needs peft, and a --lora-alpha."
-    flags = layout_flags(job, layout)
-    if (
-        layout_flags(job, replace(layout, layers_impl="mcore"))["overlap-param-gather"]
-        != flags["overlap-param-gather"]
-    ):
-        yield (
-            "Legacy layers no longer take --overlap-param-gather, which the plan counts on. "
-            "To plan without it, add param_gather_overlap to --kernels-off."
-        )
-    if "use-ascend-coc" in flags:
-        yield "tp_overlap is CoC here, since MindSpeed-LLM refuses MC2 beside grouped experts. It is costed as MC2."
-    if layout.optimizer == "muon":
-        yield "--optimizer muon needs MindSpeed 26.1 or later."
-    if layout.pipeline_layout and layout.mtp_layers:
-        yield "MindSpeed puts the MTP layers beside the loss, wherever pipeline_layout has them."
-    named = {"mlp_act", "moe_act"}.intersection(words_in(layout.recompute_modules))
-    present = {
-        word for word, block in (("mlp_act", model.stack.find(Mlp)), ("moe_act", model.experts)) if block
-    }
-    if named and named != present:
-        yield (
-            f"--recompute-activation-function covers {' and '.join(sorted(present)) or 'nothing'} in this model, "
-            f"and the plan counts {' and '.join(sorted(named))}."
         )

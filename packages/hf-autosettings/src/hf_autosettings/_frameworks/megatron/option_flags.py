@@ -7,7 +7,8 @@ from hf_autosettings._spec.layout import Layout
 _OFFLOADS_IN_FLIGHT = 2  # A whole-step graph needs a bound: one copy under way, and the next queued.
 
 
-def option_flags(job: Job, layout: Layout) -> Flags:
+def basic_options(job: Job, layout: Layout) -> Flags:
+    """Those that older releases have too."""
     flags: Flags = {"recompute-granularity": None if layout.recompute == "none" else layout.recompute}
     if layout.recompute == "full":
         flags["recompute-method"] = "block" if layout.recompute_layers else "uniform"
@@ -16,12 +17,10 @@ def option_flags(job: Job, layout: Layout) -> Flags:
         flex = layout.moe_dispatcher in ("deepep", "hybridep")
         flags["moe-token-dispatcher-type"] = "flex" if flex else layout.moe_dispatcher
         flags["moe-flex-dispatcher-backend"] = layout.moe_dispatcher if flex else None
-        if job.framework == "mindspeed" and layout.lora_rank:  # The only one that takes adapters.
-            flags["moe-token-dispatcher-type"] = "alltoall_seq"
-    return flags | (_mindspeed(layout) if job.framework == "mindspeed" else _megatron(layout))
+    return flags
 
 
-def _megatron(layout: Layout) -> Flags:
+def option_flags(layout: Layout) -> Flags:
     recomputed, offloaded = words_in(layout.recompute_modules), words_in(layout.offload_layers)
     graphed, whole_step = words_in(layout.cuda_graphs), layout.cuda_graphs == "full_iteration"
     flags: Flags = {
@@ -43,24 +42,4 @@ def _megatron(layout: Layout) -> Flags:
         flags["use-precision-aware-optimizer"] = True
     if layout.ep_overlap or "shared_experts" in recomputed or layout.moe_dispatcher == "allgather":
         flags["moe-shared-expert-overlap"] = False  # Megatron refuses it with these.
-    return flags
-
-
-def _mindspeed(layout: Layout) -> Flags:
-    recomputed = words_in(layout.recompute_modules)
-    overlap = (
-        "moe-fb-overlap" if layout.schedule == "dualpipev" else f"moe-{layout.moe_dispatcher}-overlap-comm"
-    )
-    flags: Flags = {
-        "recompute-norm": "layernorm" in recomputed,
-        "recompute-activation-function": "mlp_act" in recomputed or "moe_act" in recomputed,
-        overlap: layout.ep_overlap,
-        "swap-attention": bool(layout.offload_layers),
-        "swap-optimizer": layout.offload_optimizer,
-        "reuse-fp32-param": layout.reuse_fp32_param,
-    }
-    if layout.ep_overlap and (layout.moe_dispatcher == "allgather" or layout.lora_rank):
-        flags["moe-permutation-async-comm"] = True  # Their overlaps insist on it.
-    if recomputed and "core_attn" not in recomputed:  # Its `selective` means attention and nothing else.
-        flags["recompute-granularity"] = None
     return flags

@@ -3,7 +3,6 @@
 import re
 
 from hf_autosettings._cost.stages import stage_sizes
-from hf_autosettings._frameworks.chunks import planned_chunks
 from hf_autosettings._frameworks.megatron import hybrid
 from hf_autosettings._frameworks.words import Flags
 from hf_autosettings._model.model import Model
@@ -13,37 +12,23 @@ from hf_autosettings._spec.pipeline_layout import read_chunks
 
 
 def pipeline_flags(job: Job, layout: Layout) -> Flags:
-    if hybrid.is_hybrid(job.model, job.framework):
+    if hybrid.is_hybrid(job.model):
         flags: Flags = {"hybrid-layer-pattern": hybrid.pattern(job, layout), "hybrid-override-pattern": None}
-        return flags | _schedule(layout)
+        return flags | schedule_flags(layout)
+    return stage_flags(job.model, layout)
+
+
+def stage_flags(model: Model, layout: Layout) -> Flags:
     if layout.pp == 1:
         return {}
     if layout.schedule == "zb-v":  # The fork cuts each stage in two by itself.
-        return _schedule(layout)
-    if _is_spelt_out_for_mindspeed(job, layout):
-        return _mindspeed_chunks(job, layout) | _schedule(layout)
+        return schedule_flags(layout)
     if layout.pipeline_layout:
-        return {"pipeline-model-parallel-layout": _unnested(layout.pipeline_layout)} | _schedule(layout)
-    flags = _end_stages(job.model, layout)
-    if job.framework == "mindspeed" and layout.pp == 2:
-        flags |= _two_mindspeed_stages(flags, layout)
-    return flags | _schedule(layout)
+        return {"pipeline-model-parallel-layout": _unnested(layout.pipeline_layout)} | schedule_flags(layout)
+    return _end_stages(model, layout) | schedule_flags(layout)
 
 
-def _two_mindspeed_stages(flags: Flags, layout: Layout) -> Flags:
-    if flags.get("decoder-first-pipeline-num-layers"):  # With both named, it divides by the 0 stages between.
-        return {"decoder-last-pipeline-num-layers": None}
-    if (
-        "account-for-loss-in-pipeline-split" in flags
-    ):  # MindSpeed-LLM would count the chunks without the ends.
-        return {
-            "num-layers-per-virtual-pipeline-stage": None,
-            "num-virtual-stages-per-pipeline-rank": layout.vpp,
-        }
-    return {}
-
-
-def _schedule(layout: Layout) -> Flags:
+def schedule_flags(layout: Layout) -> Flags:
     if layout.schedule == "dualpipev":
         return {"schedules-method": "dualpipev"}
     if layout.schedule == "zb-v":
@@ -82,30 +67,3 @@ def _end_stages(model: Model, layout: Layout) -> Flags:
             "num-virtual-stages-per-pipeline-rank": vpp if vpp > 1 else None,
         }
     return {"num-layers-per-virtual-pipeline-stage": chunk if vpp > 1 else None}
-
-
-def _is_spelt_out_for_mindspeed(job: Job, layout: Layout) -> bool:
-    stated = bool(layout.pipeline_layout) or layout.schedule == "dualpipev"
-    return job.framework == "mindspeed" and layout.pp > 1 and stated
-
-
-def empty_slots(job: Job, layout: Layout) -> list[int]:
-    """MindSpeed's chunks are all of one size, so short ones are filled up with layers that do nothing."""
-    if not _is_spelt_out_for_mindspeed(job, layout):
-        return []
-    chunks = planned_chunks(job.model, layout)
-    if layout.vpp == 1 and all(chunks):  # --num-layer-list does without them.
-        return []
-    size = max(chunks)
-    return [at * size + slot for at, layers in enumerate(chunks) for slot in range(layers, size)]
-
-
-def _mindspeed_chunks(job: Job, layout: Layout) -> Flags:
-    chunks, empty = planned_chunks(job.model, layout), empty_slots(job, layout)
-    if layout.vpp == 1 and not empty:
-        return {"num-layer-list": ",".join(map(str, chunks))}
-    interleaved = layout.vpp > 1 and layout.schedule != "dualpipev"
-    padding: Flags = {"num-layers": job.model.layers + len(empty), "noop-layers": ",".join(map(str, empty))}
-    return {"num-layers-per-virtual-pipeline-stage": max(chunks) if interleaved else None} | (
-        padding if empty else {}
-    )

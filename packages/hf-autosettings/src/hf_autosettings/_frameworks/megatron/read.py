@@ -5,28 +5,20 @@ from dataclasses import replace
 from typing import Any
 
 from hf_autosettings._frameworks.megatron.arguments import Arguments
+from hf_autosettings._frameworks.megatron.dialect import Dialect, dialect_of
 from hf_autosettings._frameworks.megatron.layout_flags import SHARDING
 from hf_autosettings._frameworks.megatron.left_out import note_what_is_left_out
 from hf_autosettings._frameworks.megatron.read_model import model_of, unread_parts
 from hf_autosettings._frameworks.megatron.read_options import options_in
 from hf_autosettings._frameworks.megatron.stages import with_stages
 from hf_autosettings._frameworks.setup import Setup
-from hf_autosettings._frameworks.words import names
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.fields import Fields
-from hf_autosettings._model.blocks.residuals import Residuals
 from hf_autosettings._model.model import Model
 from hf_autosettings._search.rules import largest_chunk
 from hf_autosettings._spec.columns import Layouts, columns_of
 from hf_autosettings._spec.layout import Layout
 
-_MINDSPEED_ONLY = names("""
-    use_ascend_mc2 use_mc2 use_ascend_coc use_fused_rmsnorm use_fused_swiglu use_fused_rotary_pos_emb
-    use_fused_moe_token_permute_and_unpermute context_parallel_algo schedules_method moe_fb_overlap
-    moe_alltoall_overlap_comm moe_allgather_overlap_comm swap_attention swap_optimizer reuse_fp32_param
-    recompute_norm recompute_activation_function o2_optimizer o2_gradient ai_framework
-    is_instruction_dataset tokenizer_name_or_path prompt_type stage
-""")
 _TP_OVERLAP = ("tp_comm_overlap", "use_ascend_mc2", "use_mc2", "use_ascend_coc", "coc_fused_kernel")
 
 
@@ -49,7 +41,8 @@ def setup_from(
         nodes = args.values.get("nnodes", 1)
         world = per_node * nodes if per_node and isinstance(nodes, int) else devices
     world = Fields({"world_size": world}, source).integer("world_size")
-    layout = _layout(args, model, world)
+    dialect = dialect_of(args.values)
+    layout = _layout(args, model, world, dialect)
     note_what_is_left_out(args, model, layout)
     return Setup(
         model,
@@ -57,13 +50,13 @@ def setup_from(
         seq_len=args.integer("seq_length", "encoder_seq_length"),
         devices=world,
         devices_per_node=per_node if per_node and world > per_node else None,
-        framework="mindspeed" if any(args.values.get(name) for name in _MINDSPEED_ONLY) else None,
+        framework=dialect.name if dialect.marks else None,
         layout=layout,
         notes=tuple(args.notes),
     )
 
 
-def _layout(args: Arguments, model: Model, devices: int) -> Layout:
+def _layout(args: Arguments, model: Model, devices: int, dialect: Dialect) -> Layout:
     tp, pp, cp = (
         args.integer(f"{name}_size", default=1)
         for name in ("tensor_model_parallel", "pipeline_model_parallel", "context_parallel")
@@ -93,11 +86,6 @@ def _layout(args: Arguments, model: Model, devices: int) -> Layout:
     )
     if fsdp_grads:
         wide = fsdp_grads in ("fp32", "torch.float32")  # A log has torch's spelling.
-    ascend = any(args.values.get(name) for name in _MINDSPEED_ONLY)
-    own_kernels = ascend or args.text("transformer_impl", default="") == "local"
-    unfused = "unfused" in str(args.raw("attention_backend", "")) or (
-        own_kernels and not args.flag("use_flash_attn", default=False)
-    )
     exchange = str(args.raw("cp_comm_type", "")) + args.text("context_parallel_algo", default="")
     sequence_parallel = tp > 1 and args.flag("sequence_parallel", default=False)
     quantised = next((name for name in ("fp4", "fp8") if args.has(name, f"{name}_format")), None)
@@ -113,17 +101,13 @@ def _layout(args: Arguments, model: Model, devices: int) -> Layout:
             sequence_parallel=sequence_parallel,
             recompute=recompute,
             recompute_layers=args.integer("recompute_num_layers", default=1) if by_block else None,
-            attention="unfused" if unfused else "flash",
-            fused_norm=not ascend
-            or model.needs(Residuals).norm.layer_norm
-            or args.flag("use_fused_rmsnorm", default=False),
             dtype=quantised or ("fp16" if fp16 else "bf16"),
             grad_dtype="fp32" if wide else "fp16" if fp16 else "bf16",
             tp_overlap=sequence_parallel and args.on(*_TP_OVERLAP),
             dp_overlap=args.flag("overlap_grad_reduce", default=False),
             cp_mode="all_to_all" if cp > 1 and ("a2a" in exchange or "ulysses" in exchange) else "ring",
         )
-        layout = replace(layout, **options_in(args, model, layout, ascend))
+        layout = replace(layout, **dialect.kernels_in(args, model, layout), **options_in(args, model, layout))
         layout = with_stages(args, layout, model.layers) if pp > 1 else layout
         if layout.recompute_layers:  # More than a chunk has means all of it.
             largest = int(largest_chunk(model.layers, Layouts(columns_of([layout])))[0])

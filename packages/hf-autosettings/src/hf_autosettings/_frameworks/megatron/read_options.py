@@ -1,10 +1,9 @@
 """Reads Megatron's and MindSpeed's arguments as a layout's optional dimensions."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from hf_autosettings._frameworks.megatron.arguments import Arguments
-from hf_autosettings._frameworks.megatron.setting_flags import LORA_TARGETS, kernel_switches
+from hf_autosettings._frameworks.megatron.setting_flags import LORA_TARGETS
 from hf_autosettings._model.blocks.mlp import Mlp
 from hf_autosettings._model.model import Model
 from hf_autosettings._spec.layout import DIMENSIONS, GRAPHED, OFFLOADED, RECOMPUTED, Layout
@@ -19,7 +18,7 @@ _EP_OVERLAP = (
 _LORA_RANK = 16  # MindSpeed-LLM's default.
 
 
-def options_in(args: Arguments, model: Model, layout: Layout, ascend: bool) -> dict[str, Any]:
+def options_in(args: Arguments, model: Model, layout: Layout) -> dict[str, Any]:
     """`layout` has the other dimensions. What has no dimension is added to `args.left_out`."""
     copies = args.integer("num_distributed_optimizer_instances", default=1) if layout.zero else 1
     if layout.dp * layout.cp % copies:
@@ -27,8 +26,6 @@ def options_in(args: Arguments, model: Model, layout: Layout, ascend: bool) -> d
             f"--num-distributed-optimizer-instances {copies} does not divide dp * cp ({layout.dp * layout.cp})."
         )
     predicting = args.text("hybrid_layer_pattern", default="").count("/")
-    legacy = args.on("use_legacy_models")
-    args.left_out += ["--use-legacy-models"] * (legacy and not ascend)
     return {
         **(_experts(args, layout) if model.experts else {}),
         **_recompute(args, model, layout),
@@ -38,9 +35,6 @@ def options_in(args: Arguments, model: Model, layout: Layout, ascend: bool) -> d
         "reuse_fp32_param": args.on("reuse_fp32_param"),
         "zero_group": layout.dp * layout.cp // copies if copies > 1 else None,
         "cuda_graphs": _graphed(args),
-        "kernels_off": " ".join(_kernels_off(args, model, layout, ascend)),
-        "layers_impl": "legacy" if legacy and ascend else "mcore",
-        "fused_loss": _loss(args, ascend),
         "optimizer": _optimizer(args),
         "mtp_layers": args.integer("mtp_num_layers", "num_nextn_predict_layers", default=predicting, least=0),
         "lora_rank": _lora_rank(args),
@@ -133,14 +127,6 @@ def _precision(args: Arguments, layout: Layout) -> dict[str, Any]:
     return {"fp8_recipe": recipe, "fp8_weights": layout.dtype == "fp8" and args.on("fp8_param_gather")}
 
 
-def _loss(args: Arguments, ascend: bool) -> str | None:
-    if not args.on("cross_entropy_loss_fusion"):
-        return None if ascend else "none"
-    return (
-        "ce-in-place" if args.text("cross_entropy_fusion_impl", default="") == "te" and not ascend else "ce"
-    )
-
-
 def _optimizer(args: Arguments) -> str:
     name = args.text("optimizer", default="adam").removeprefix("dist_")
     if name in ("sgd", "muon"):
@@ -161,20 +147,3 @@ def _lora_rank(args: Arguments) -> int | None:
             "LoRA is costed on all of a layer's matmuls, whichever --lora-target-modules names."
         )
     return args.integer("lora_r", default=_LORA_RANK) if targets else None
-
-
-def _kernels_off(args: Arguments, model: Model, layout: Layout, ascend: bool) -> Iterator[str]:
-    for word, flag in kernel_switches(model, ascend).items():
-        key = flag.replace("-", "_")
-        if key.startswith("no_"):  # A log or a namespace has the opposite switch.
-            opposite = "apply_rope_fusion" if word == "rope" else key.removeprefix("no_")
-            is_off = args.on(key) or not args.flag(opposite, default=True)
-        else:
-            is_off = not args.on(key) and not (word == "moe_permute" and args.on("moe_permute_fusion"))
-        if is_off:
-            yield word
-    if layout.dp_overlap and layout.zero and not args.on("overlap_param_gather"):
-        yield "param_gather_overlap"
-    if ascend and layout.cp > 1 and layout.cp_mode == "ring":
-        ring = {"ring_overlap": "use_cp_send_recv_overlap", "ring_update": "use_fused_ring_attention_update"}
-        yield from (word for word, key in ring.items() if not args.on(key))

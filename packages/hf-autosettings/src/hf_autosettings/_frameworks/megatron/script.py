@@ -1,64 +1,32 @@
 """Finds Megatron's arguments in a launch script, or in the dump at the top of a training log."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from hf_autosettings._frameworks.launch import as_value
-from hf_autosettings._frameworks.megatron.command_line import from_script as _from_script
+from hf_autosettings._frameworks.megatron.command_line import from_script
 from hf_autosettings._frameworks.megatron.known_flags import key_of, known_flags
 from hf_autosettings._frameworks.megatron.read import setup_from
-from hf_autosettings._frameworks.setup import Setup
+from hf_autosettings._frameworks.setup import Given, Setup
 from hf_autosettings._input.errors import InputError
-from hf_autosettings._input.files import MIB, PathLike, read_text
-from hf_autosettings._model.load import ModelSource, load_model
-from hf_autosettings._model.model import Model
+from hf_autosettings._input.files import MIB, PathLike
 from hf_autosettings._shell.unknowns import shown
 
-MAX_LOG_BYTES = 256 * MIB
+DUMP_MARKS = ("- arguments -", " Arguments -")
 _DUMP_LINE = re.compile(r"(?<!\S)(\w+) \.+ (.*?)\s*$")
 _TOKENIZER_LINE = re.compile(r"padded vocab \(size: (\d{1,9})\)")
 
 
-def read_script(
-    path: PathLike,
-    *,
-    values: Mapping[str, str] | None = None,
-    devices: int | None = None,
-    model: ModelSource | None = None,
-) -> Setup:
-    """For a file that is known to be Megatron-LM's or MindSpeed's."""
-    text = read_text(path, "launch script or log", MAX_LOG_BYTES)
-    loaded = None if model is None else load_model(model)
-    return noting_unused(lambda given: read_megatron(text, path, given, devices, loaded), values or {})
-
-
-def noting_unused(read: Callable[[Mapping[str, str]], Setup], given: Mapping[str, str]) -> Setup:
-    setup = read(given)
-
-    def matters(name: str) -> bool:
-        try:
-            other = read({key: given[key] for key in given if key != name})
-            return (other, other.words) != (setup, setup.words)
-        except InputError:
-            return True
-
-    hint = "changes nothing. Name a variable as the script spells it, or a whole flag."
-    unused = [f"Setting {name} {hint}" for name in given if not matters(name)]
-    return replace(setup, notes=(*setup.notes, *unused))
-
-
-def read_megatron(
-    text: str, path: PathLike, given: Mapping[str, str], devices: int | None, model: Model | None
-) -> Setup:
+def read_megatron(text: str, path: PathLike, given: Given) -> Setup:
     dump = _from_log(text)
     if not dump and len(text) > MIB:
         raise InputError(f"{path} has no argument dump, and is over the limit of 1 MiB for a launch script.")
-    arguments, doubts, typed = (dump, [], {}) if dump else _from_script(text, given, path)
-    flags = {key_of(name): as_value(value) for name, value in given.items() if _is_flag(name, dump)}
+    arguments, doubts, typed = (dump, [], {}) if dump else from_script(text, given.values, path)
+    flags = {key_of(name): as_value(value) for name, value in given.values.items() if _is_flag(name, dump)}
     try:
-        setup = setup_from(arguments | flags, path, devices, model)
+        setup = setup_from(arguments | flags, path, given.devices, given.model)
     except InputError as error:
         raise InputError(" ".join([shown(str(error)), *doubts])) from None
     return replace(

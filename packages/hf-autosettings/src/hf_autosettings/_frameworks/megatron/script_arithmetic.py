@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hf_autosettings._frameworks.megatron.arithmetic_flags import Part
+from hf_autosettings._frameworks.megatron.dialect import Dialect, dialects
 from hf_autosettings._frameworks.megatron.known_flags import flag_of, known_flags
-from hf_autosettings._frameworks.words import names
+from hf_autosettings._frameworks.words import Part, names
 from hf_autosettings._shell.unknowns import unknowns_in
 
-_OF_BOTH = names("""
+_OF_ALL = names("""
     swiglu squared_relu openai_gelu no_bias_gelu_fusion norm_epsilon apply_layernorm_1p spec
     apply_residual_connection_post_layernorm apply_query_key_layer_scaling attention_dropout hidden_dropout
     init_method_std init_method_xavier_uniform position_embedding_type rotary_base rotary_percent
@@ -21,52 +21,27 @@ _OF_BOTH = names("""
     moe_router_load_balancing_type moe_aux_loss_coeff moe_z_loss_coeff moe_input_jitter_eps
     mtp_loss_scaling_factor moe_token_drop_policy max_position_embeddings
 """)
-# Those of one framework, each with its default if that is not empty: a log lists them all.
-_OF_ONE: dict[str, dict[str, Any]] = {
-    "megatron": {
-        **dict.fromkeys(
-            names("""
-            quick_geglu glu_linear_offset activation_func_clamp_value rope_type no_rope_freq mrope_section
-            yarn_beta_fast yarn_beta_slow yarn_original_max_position_embeddings embedding_init_method_std
-            no_yarn_correction_range_round_to_int use_mup mup_base_hidden_size mup_base_head_dim qk_l2_norm
-            dsa_indexer_k_norm_epsilon dsa_indexer_rope_interleaved dsa_indexer_loss_coeff
-            dsa_indexer_use_sparse_loss moe_router_quantile_balancing_ema
-            """)
-        ),
-        **dict.fromkeys(("mup_embedding_mult", "mup_output_mult", "mup_attn_scale_power"), 1),
-        "softmax_type": "vanilla",
-    },
-    "mindspeed": {
-        **dict.fromkeys(
-            names("""
-            geglu gelu_tanh swiglu_limit add_rmsnorm_offset input_embeds_norm no_post_layer_norm scale_depth
-            scale_emb dim_model_base output_multiplier_scale query_pre_attn_scalar output_logit_softcapping
-            attn_logit_softcapping enable_mla_scale_q_lora enable_mla_scale_kv_lora square_alibi_mask
-            fill_neg_inf alibi_diagonal_opposite rope_scaling_type original_max_position_embeddings
-            low_freq_factor high_freq_factor rope_scaling_mscale_all_dim long_factor short_factor long_mscale
-            short_mscale rope_scaling_original_max_position_embeddings use_glm_rope partial_rotary_factor
-            rope_scaling_beta_fast rope_scaling_beta_slow norm_topk_prob seq_aux use_global_aux_loss n_group
-            topk_group routed_scaling_factor moe_device_level_aux_loss_coeff moe_comm_aux_loss_coeff
-            """)
-        ),
-        **dict.fromkeys(
-            ("embedding_multiplier_scale", "rope_scaling_mscale", "dynamic_factor", "beta_slow"), 1
-        ),
-        "beta_fast": 32,
-        "longrope_freqs_type": "mul",
-    },
+ARITHMETIC: dict[str, Any] = {
+    **dict.fromkeys(
+        names("""
+        quick_geglu glu_linear_offset activation_func_clamp_value rope_type no_rope_freq mrope_section
+        yarn_beta_fast yarn_beta_slow yarn_original_max_position_embeddings embedding_init_method_std
+        no_yarn_correction_range_round_to_int use_mup mup_base_hidden_size mup_base_head_dim qk_l2_norm
+        dsa_indexer_k_norm_epsilon dsa_indexer_rope_interleaved dsa_indexer_loss_coeff
+        dsa_indexer_use_sparse_loss moe_router_quantile_balancing_ema
+        """)
+    ),
+    **dict.fromkeys(("mup_embedding_mult", "mup_output_mult", "mup_attn_scale_power"), 1),
+    "softmax_type": "vanilla",
 }
 # These choose another program, loss or data than pretrain_gpt.py has, so only the script's own command keeps them.
 FINE_TUNING = dict.fromkeys(("stage", "is_instruction_dataset", "sft"))
 # In a log or a namespace.
 _OTHER_NAMES = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
-_MINDSPEED_VALUES = re.compile(
-    "alibi|mindspeed|softmax_topk|group_limited_greedy|pai_megatron|sparsemixer|noaux_tc"
-)
 
 
 def arithmetic_in(values: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = _OF_ONE["megatron"] | _OF_ONE["mindspeed"] | FINE_TUNING
+    defaults = {key: value for each in dialects() for key, value in each.arithmetic.items()} | FINE_TUNING
     found = {_OTHER_NAMES.get(key, key): value for key, value in values.items()}
     if found.get("yarn_correction_range_round_to_int") is False:
         found["no_yarn_correction_range_round_to_int"] = True
@@ -79,19 +54,18 @@ def arithmetic_in(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in found.items()
-        if (key in _OF_BOTH and value is not None and value is not False)
+        if (key in _OF_ALL and value is not None and value is not False)
         or (key in defaults and value and value != defaults[key])
     }
 
 
-def script_parts(flags: Mapping[str, Any], framework: str) -> Iterator[Part]:
+def script_parts(flags: Mapping[str, Any], dialect: Dialect) -> Iterator[Part]:
+    foreign = [each.own_values for each in dialects() if each is not dialect and each.own_values]
     for key, value in flags.items():
-        is_mindspeeds = _MINDSPEED_VALUES.search(str(value))
+        is_foreign = any(values.search(str(value)) for values in foreign)
         if unknown := unknowns_in(str(value)):
             yield f"{flag_of(key)}, which depends on {unknown[0]}: give it with --set"
-        elif (key not in _OF_BOTH and key not in _OF_ONE[framework]) or (
-            is_mindspeeds and framework == "megatron"
-        ):
+        elif (key not in _OF_ALL and key not in dialect.arithmetic) or is_foreign:
             yield flag_of(key) if value is True else f"{flag_of(key)} {value}"
         else:
             words = tuple(re.findall(r"[\w.+-]+", str(value))) if key in known_flags().lists else value

@@ -8,11 +8,11 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from hf_autosettings._frameworks.megatron.dialect import Dialect, Script
 from hf_autosettings._frameworks.megatron.edits import LAYOUT_FLAGS, environment_changes
 from hf_autosettings._frameworks.megatron.flags import dense_first, layer_patterns
-from hf_autosettings._frameworks.megatron.kept_flags import Script, orphans
-from hf_autosettings._frameworks.megatron.layout_flags import FSDP_FORMAT, layout_flags
-from hf_autosettings._frameworks.megatron.pipeline_flags import empty_slots
+from hf_autosettings._frameworks.megatron.kept_flags import orphans
+from hf_autosettings._frameworks.megatron.layout_flags import FSDP_FORMAT
 from hf_autosettings._frameworks.words import Flags, as_text, names
 from hf_autosettings._search.job import Job
 from hf_autosettings._spec.layout import Layout
@@ -73,9 +73,9 @@ def _is_given(value: object) -> bool:
     return value is not None and value is not False
 
 
-def edited(script: Script, job: Job, old: Layout, new: Layout) -> Flags:
+def edited(dialect: Dialect, script: Script, job: Job, old: Layout, new: Layout) -> Flags:
     """All flags of a script that had the old layout, once it has the new one."""
-    before, after = layout_flags(job, old), layout_flags(job, new)
+    before, after = dialect.layout_flags(job, old), dialect.layout_flags(job, new)
     stale = {name for name in {**before, **after} if before.get(name) != after.get(name)}
     for dimensions, group in _GROUPS.items():
         if any(getattr(old, name) != getattr(new, name) for name in dimensions.split()):
@@ -91,10 +91,11 @@ def edited(script: Script, job: Job, old: Layout, new: Layout) -> Flags:
         flags["ckpt-format"] = None
     if "noop-layers" in stale and (script.get("noop-layers") or after.get("noop-layers")):
         flags["num-layers"] = after.get("num-layers", job.model.layers)
-        patterns = layer_patterns(job.model, empty_slots(job, new))
+        empty = [int(slot) for slot in str(after.get("noop-layers", "")).split(",") if slot]
+        patterns = layer_patterns(job.model, empty)
         flags |= {name: text for name, text in patterns.items() if "[" in str(script.get(name))}
         if script.get("first-k-dense-replace") and job.model.experts:  # It counts the empty layers too.
-            flags |= dense_first(job.model, empty_slots(job, new))
+            flags |= dense_first(job.model, empty)
     if _keeps_its_dispatcher(script, new):
         flags["moe-token-dispatcher-type"] = script["moe-token-dispatcher-type"]
     flags = as_script(flags)
@@ -112,16 +113,16 @@ def _keeps_its_dispatcher(script: Script, new: Layout) -> bool:
     return is_older and new.moe_dispatcher == "alltoall" and new.etp in (None, new.tp) and not new.ep_overlap
 
 
-def script_changes(script: Script, job: Job, old: Layout, new: Layout) -> list[str]:
+def script_changes(dialect: Dialect, script: Script, job: Job, old: Layout, new: Layout) -> list[str]:
     """One flag or variable a line."""
-    flags, changes = edited(script, job, old, new), []
+    flags, changes = edited(dialect, script, job, old, new), []
     for name in {**script, **flags}:
         was, now = _text(name, script.get(name)), _text(name, flags.get(name))
         if was and now and was != now:
             changes.append(f"change {was} to {now.partition(' ')[2]}")
         elif was != now:
             changes.append(f"add {now}" if now else f"remove {was}")
-    return changes + environment_changes(job, old, new)
+    return changes + environment_changes(dialect, old, new)
 
 
 def _text(name: str, value: object) -> str:

@@ -3,10 +3,11 @@
 An optional setting at its default names no flag, so that a trial leaves the user's own in place.
 """
 
+from collections.abc import Mapping
+
 from hf_autosettings._frameworks.words import Flags, words_in
 from hf_autosettings._model.blocks.attention import Attention
 from hf_autosettings._model.blocks.mlp import Mlp
-from hf_autosettings._model.blocks.residuals import Residuals
 from hf_autosettings._model.blocks.sparse_attention import SparseAttention
 from hf_autosettings._model.model import Model
 from hf_autosettings._search.job import Job
@@ -20,37 +21,39 @@ def mlp_of(model: Model) -> Mlp | None:
 
 
 def setting_flags(job: Job, layout: Layout) -> Flags:
-    ascend = job.framework == "mindspeed"
+    moments: Flags = {
+        "use-precision-aware-optimizer": True,
+        "exp-avg-dtype": "bf16",
+        "exp-avg-sq-dtype": "bf16",
+    }
+    return settings_with(job, layout, kernel_switches(job.model), moments)
+
+
+def settings_with(job: Job, layout: Layout, switches: Mapping[str, str], bf16_moments: Flags) -> Flags:
     flags = _precision(layout) | {
         "use-flash-attn": layout.attention == "flash",
-        "attention-backend": "unfused" if layout.attention == "unfused" and not ascend else None,
+        "attention-backend": "unfused" if layout.attention == "unfused" else None,
     }
-    switches, off = kernel_switches(job.model, ascend), words_in(layout.kernels_off)
+    off = words_in(layout.kernels_off)
     flags |= {flag: flag.startswith("no-") for word, flag in switches.items() if word in off}
     if layout.fused_loss:
-        flags |= _loss(layout.fused_loss, ascend)
+        flags |= _loss(layout.fused_loss)
     if layout.optimizer in ("sgd", "muon"):
         flags["optimizer"] = layout.optimizer
-    elif layout.optimizer == "adam-bf16-moments" and ascend:
-        flags["o2-optimizer"] = True
     elif layout.optimizer == "adam-bf16-moments":
-        flags |= {"use-precision-aware-optimizer": True, "exp-avg-dtype": "bf16", "exp-avg-sq-dtype": "bf16"}
+        flags |= bf16_moments
     if layout.token_drop:
         flags["moe-expert-capacity-factor"] = layout.capacity_factor
         flags["moe-pad-expert-input-to-capacity"] = True
-    if layout.balanced_routing and job.model.experts and not ascend:
+    if layout.balanced_routing and job.model.experts:
         flags["moe-router-force-load-balancing"] = True
     if layout.mtp_layers:
         flags["mtp-num-layers"] = layout.mtp_layers
-    if layout.lora_rank and ascend:
-        flags |= {"lora-r": layout.lora_rank, "lora-target-modules": LORA_TARGETS}
-    if layout.layers_impl == "legacy":
-        flags |= {"use-legacy-models": True, "transformer-impl": "local", "ckpt-format": "torch"}
     return flags
 
 
-def _loss(kernel: str, ascend: bool) -> Flags:
-    impl = None if ascend else {"ce": "native", "ce-in-place": "te"}.get(kernel)
+def _loss(kernel: str) -> Flags:
+    impl = {"ce": "native", "ce-in-place": "te"}.get(kernel)
     return {"cross-entropy-loss-fusion": kernel != "none", "cross-entropy-fusion-impl": impl}
 
 
@@ -78,39 +81,40 @@ def _precision(layout: Layout) -> Flags:
     return flags
 
 
-def kernel_switches(model: Model, ascend: bool) -> dict[str, str]:
+def all_switches(model: Model) -> dict[str, str]:
     """For each word of `kernels_off` that the model has a use for, the flag that turns it on, or off."""
     attention, mlp = model.stack.find(Attention), mlp_of(model)
     switches = {"grad_accumulation": "no-gradient-accumulation-fusion", "softmax": "no-masked-softmax-fusion"}
     if model.is_clamped:
         switches["glu"] = "no-bias-gelu-fusion"
     elif mlp and mlp.gated:
-        switches["glu"] = "use-fused-swiglu" if ascend else "no-bias-swiglu-fusion"
+        switches["glu"] = "no-bias-swiglu-fusion"
     elif mlp and mlp.bias:
         switches["glu"] = "no-bias-gelu-fusion"
-    if attention and attention.rotary and (ascend or not model.stack.find(SparseAttention)):
-        switches["rope"] = "use-fused-rotary-pos-emb" if ascend else "no-rope-fusion"
+    if attention and attention.rotary:
+        switches["rope"] = "no-rope-fusion"
     if model.experts:
-        switches["grouped_gemm"] = "moe-grouped-gemm"
-        switches["moe_permute"] = (
-            "use-fused-moe-token-permute-and-unpermute" if ascend else "moe-permute-fusion"
-        )
+        switches |= {"grouped_gemm": "moe-grouped-gemm", "moe_permute": "moe-permute-fusion"}
     return switches
+
+
+def kernel_switches(model: Model) -> dict[str, str]:
+    """Beside an indexer, rope is never fused."""
+    is_sparse = model.stack.find(SparseAttention)
+    return {word: flag for word, flag in all_switches(model).items() if not (is_sparse and word == "rope")}
+
+
+def switched_on(switches: Mapping[str, str], layout: Layout) -> Flags:
+    off = words_in(layout.kernels_off)
+    return {flag: word not in off for word, flag in switches.items() if not flag.startswith("no-")}
 
 
 def kernel_flags(job: Job, layout: Layout) -> Flags:
     """The fused kernels that the cost model takes for granted."""
-    model, ascend, off = job.model, job.framework == "mindspeed", words_in(layout.kernels_off)
-    flags: Flags = {
-        flag: word not in off
-        for word, flag in kernel_switches(model, ascend).items()
-        if not flag.startswith("no-")
-    }
-    if ascend:
-        return flags | {"use-fused-rmsnorm": layout.fused_norm and not model.needs(Residuals).norm.layer_norm}
+    model = job.model
     usual = "none" if layout.dtype == "fp16" else "ce"  # It rounds its gradient to bf16 in any dtype.
-    return flags | {
-        **_loss(layout.fused_loss or usual, ascend),
+    return switched_on(kernel_switches(model), layout) | {
+        **_loss(layout.fused_loss or usual),
         # Grouped experts refuse it with biases.
         "no-bias-dropout-fusion": model.experts is not None and model.mlp.bias,
     }

@@ -1,17 +1,16 @@
 """Reads the settings of torchtitan 0.2 as a model, a batch and a layout."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from hf_autosettings._frameworks.chunks import planned_chunks
 from hf_autosettings._frameworks.settings import Settings
-from hf_autosettings._frameworks.setup import Setup
+from hf_autosettings._frameworks.setup import Given, Setup
 from hf_autosettings._frameworks.torchtitan.flavors import FLAVORS, flavor_model
-from hf_autosettings._frameworks.torchtitan.keys import FLAG, is_toml, keys_in
-from hf_autosettings._input.files import MIB, PathLike
+from hf_autosettings._frameworks.torchtitan.keys import keys_in
+from hf_autosettings._input.files import PathLike
 from hf_autosettings._model.model import Model
 from hf_autosettings._spec.layout import Layout
 
@@ -41,17 +40,11 @@ _USUAL = {
 _PIPELINE = "parallelism.pipeline_parallel"
 
 
-def is_torchtitan(text: str, path: PathLike) -> bool:
-    return is_toml(path) or (len(text) <= MIB and bool(FLAG.search(text)))
-
-
-def read_torchtitan(
-    text: str, path: PathLike, given: Mapping[str, str], devices: int | None, model: Model | None
-) -> Setup:
-    values, ranks, notes = keys_in(text, path, given)
+def read_torchtitan(text: str, path: PathLike, given: Given) -> Setup:
+    values, ranks, notes = keys_in(text, path, given.values)
     keys = Settings(values, path)
-    model = model or _model(keys)
-    layout = _mesh(keys, ranks or devices)
+    model = given.model or _model(keys)
+    layout = _mesh(keys, ranks or given.devices)
     local = keys.integer("training.local_batch_size", default=8)
     layout = replace(
         layout,

@@ -1,13 +1,14 @@
-"""The combinations of options that one framework refuses."""
+"""The combinations of options that one framework refuses. They are the `rules` of the file with its name."""
 
-from hf_autosettings._search.framework_rules.deepspeed import deepspeed_rules
-from hf_autosettings._search.framework_rules.megatron import megatron_rules
-from hf_autosettings._search.framework_rules.mindspeed import mindspeed_rules
-from hf_autosettings._search.framework_rules.torchtitan import torchtitan_rules
+from collections.abc import Iterable
+from importlib import import_module
+from importlib.util import find_spec
 
-FRAMEWORK_RULES = {
-    "deepspeed": deepspeed_rules,
-    "megatron": megatron_rules,
-    "mindspeed": mindspeed_rules,
-    "torchtitan": torchtitan_rules,
-}
+from hf_autosettings._model.model import Model
+from hf_autosettings._spec.framework import Framework
+from hf_autosettings._spec.rule import Rule
+
+
+def own_rules(framework: Framework, model: Model) -> Iterable[Rule]:
+    module = f"{__name__}.{framework.name}"
+    return import_module(module).rules(model) if find_spec(module) else ()

@@ -6,7 +6,7 @@ from hf_autosettings._model.model import Model
 from hf_autosettings._spec.rule import Rule
 
 
-def deepspeed_rules(model: Model) -> Iterator[Rule]:
+def rules(model: Model) -> Iterator[Rule]:
     yield Rule(
         "zero offload_optimizer",
         lambda x: x.offload_optimizer <= x.zero,

@@ -31,7 +31,7 @@ from hf_autosettings._spec.rule import Rule
 _WHOLE = ("on", "full_iteration")
 
 
-def megatron_rules(model: Model) -> Iterator[Rule]:
+def rules(model: Model) -> Iterator[Rule]:
     yield from _optimizer_rules()
     yield from _recompute_rules(model)
     yield from _graph_rules(model)

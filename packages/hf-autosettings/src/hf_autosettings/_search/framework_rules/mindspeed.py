@@ -24,7 +24,7 @@ def _is_legacy(x: Layouts) -> Amount:
     return is_any("layers_impl", x.layers_impl, "legacy")
 
 
-def mindspeed_rules(model: Model) -> Iterator[Rule]:
+def rules(model: Model) -> Iterator[Rule]:
     yield from _feature_rules(model)
     yield from _model_rules(model)
     yield from _lora_rules(model)

@@ -15,7 +15,7 @@ from hf_autosettings._spec.rule import Rule
 _UNSPLIT = {"qwen3": ["pp"], "qwen3_moe": ["pp"], "gpt_oss": ["pp", "cp"], "deepseek_v3": ["cp"]}
 
 
-def torchtitan_rules(model: Model) -> Iterator[Rule]:
+def rules(model: Model) -> Iterator[Rule]:
     yield Rule(
         "tp_overlap compile", lambda x: x.tp_overlap <= x.compile, "torchtitan's tp_overlap needs compile"
     )
