@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import hf_autosettings as api
@@ -10,27 +10,13 @@ from hf_autosettings._input.errors import InputError
 from hf_autosettings._search.cluster_sizes import Budget
 from hf_autosettings._search.failures import Failures
 from hf_autosettings._search.job import Job
-from hf_autosettings._search.results import Candidate
+from hf_autosettings._search.whole_run import Run
 from hf_autosettings._spec.device import load_device
 from hf_autosettings._spec.layout import LAYOUT_COLUMNS
 from hf_autosettings._trials.settings import Trials
 
 if TYPE_CHECKING:
     from hf_autosettings._frameworks.setup import Setup
-
-
-@dataclass(frozen=True)
-class Run:
-    """What is known of the whole run."""
-
-    budget: Budget | None = None
-    failures: Failures | None = None
-
-    def figures(self, job: Job, candidate: Candidate) -> dict[str, Any]:
-        plain = self.budget.figures(candidate) if self.budget else {}
-        return plain | (
-            {"failures": self.failures.figures(job, candidate, self.budget)} if self.failures else {}
-        )
 
 
 def device_names(args: Namespace) -> list[str]:

@@ -9,11 +9,13 @@ from hf_autosettings._cli import given, run_text, sizes, text
 from hf_autosettings._cli.output import Output
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.notes import cautions_in
+from hf_autosettings._search.comparison import no_answer
 from hf_autosettings._search.failures import assumptions
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.pins import read_pins
 from hf_autosettings._search.results import Plan
 from hf_autosettings._search.size_choice import OutOfReach
+from hf_autosettings._search.whole_run import Run
 from hf_autosettings._trials.settings import Trials
 
 if TYPE_CHECKING:
@@ -44,13 +46,11 @@ def search(args: Namespace) -> Output:
         from hf_autosettings._frameworks.emit import statement_of
 
         statement_of(job, any(read_pins(pins).get("lora_rank", ())))
-    if given.chooses_size(args):
+    if args.type == "white":
         try:
-            plan = sizes.chosen(args, job, setup, runs[0])
+            plan = sizes.plan_for(args, setup, runs[0], job)
         except OutOfReach as error:
-            return Output(sizes.no_answer(job, None, error), "", f"hf-autosettings: {error}", 1)
-    elif args.type == "white":
-        plan = sizes.white_search(args, job, setup)
+            return Output(no_answer(job, None, error), "", f"hf-autosettings: {error}", 1)
     else:
         plan = api.measured_search(job, given.trials_of(args), type=args.type, top=args.top, **pins)
         if args.node_rank:
@@ -76,9 +76,9 @@ def _split(args: Namespace, job: Job, setup: "Setup | None", pins: dict[str, Any
     )
 
 
-def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.Run) -> Output:
+def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: Run) -> Output:
     best = next(iter(plan.layouts), None)
-    document, parts, notes = sizes.document_of(plan, run), text.plan_text(plan, run.budget), list(plan.notes)
+    document, parts, notes = run.document_of(plan), text.plan_text(plan, run.budget), list(plan.notes)
     if best and run.failures:
         parts += run_text.failures_text(document["layouts"][0]["failures"])
         notes += assumptions(run.failures, plan.job)
@@ -89,18 +89,11 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: given.
     yours, changes = None, list[str]()
     if setup:
         from hf_autosettings._frameworks import advice  # Only a script needs it, and it is slow to import.
-        from hf_autosettings._frameworks.reading import reader_of
 
-        yours, changes = reader_of(setup).compare(setup, plan)
-        if setup.devices not in (None, plan.job.devices):
-            notes.append(
-                f"Your script has {setup.devices} devices. It is shown as it would run on {plan.job.devices}."
-            )
-            if given.chooses_size(args):
-                changes.insert(0, f"run on {plan.job.devices} devices in place of {setup.devices}")
+        yours, changes, of_script = advice.advise(setup, plan, given.chooses_size(args))
         document |= {"yours": yours.to_json(), "changes": changes}
         parts += text.comparison_text(yours, best, changes)
-        notes += [*setup.notes, *advice.limits_of(setup, plan.job, setup.flags)[1]]
+        notes += of_script
     if args.report:
         noted = replace(plan, notes=tuple(notes))
         api.write_report(

@@ -1,34 +1,12 @@
 """A whole run as text: sizes and device types side by side, and what failures cost."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from hf_autosettings._cli.text import candidate_cells, days_cells, headline, table
-from hf_autosettings._search.cluster_sizes import Budget
-from hf_autosettings._search.job import Job
-from hf_autosettings._search.results import Candidate
+from hf_autosettings._search.comparison import Size, Verdict
 
-_TITLES = {"cost": "cheapest", "days": "quickest"}
 _WAYS = {"disk": "to disk", "snapshots": "snapshots"}
-
-
-class Size(NamedTuple):
-    job: Job
-    budget: Budget | None
-    document: dict[str, Any]
-    best: Candidate | None
-    why_none: str
-    notes: Sequence[str] = ()
-
-    @property
-    def name(self) -> str:
-        return f"{self.job.devices} x {self.job.device.name}"
-
-    @property
-    def figures(self) -> Mapping[str, Any]:
-        """Days and cost, with failures if their rate is known."""
-        entry = self.document["layouts"][0]
-        return dict(entry["failures"]["disk"] if "failures" in entry else entry)
 
 
 def _duration(seconds: float) -> str:
@@ -59,32 +37,15 @@ def failures_text(figures: Mapping[str, Any]) -> list[object]:
     return [f"{title}\n{table(rows)}"]
 
 
-def _ranked(sizes: Sequence[Size], by: str) -> list[Size]:
-    known = (size for size in sizes if size.best and size.figures.get(by))
-    return sorted(known, key=lambda size: size.figures[by])
-
-
-def winners(sizes: Sequence[Size]) -> dict[str, Any]:
-    return {
-        title: {"device": size.job.device.name, "devices": size.job.devices}
-        for by, title in _TITLES.items()
-        for size in _ranked(sizes, by)[:1]
-    }
-
-
-def _verdict(sizes: Sequence[Size], by: str) -> str:
-    ranked = _ranked(sizes, by)
-    if not (rival := next((each for each in ranked if each.job.device != ranked[0].job.device), None)):
+def _verdict_text(verdict: Verdict | None) -> str:
+    if not verdict:
         return ""
-    ours, theirs = ranked[0].figures, rival.figures
-    at_worst = ours[by] * ours["days_range"][1] / ours["days"]
-    is_clear = at_worst < theirs[by] * theirs["days_range"][0] / theirs["days"]
-    return f"{ranked[0].name} is {_TITLES[by]}: {1 - ours[by] / theirs[by]:.0%} less than {rival.name}" + (
-        "." if is_clear else ". Their ranges overlap, so measure both before you commit."
+    return f"{verdict.winner.name} is {verdict.title}: {verdict.saved:.0%} less than {verdict.rival.name}" + (
+        "." if verdict.is_clear else ". Their ranges overlap, so measure both before you commit."
     )
 
 
-def sizes_text(sizes: Sequence[Size], judged_by: str) -> list[object]:
+def sizes_text(sizes: Sequence[Size], verdict: Verdict | None) -> list[object]:
     types = list(dict.fromkeys(size.job.device.name for size in sizes))
     rows, gaps = [], []
     for size in sizes:
@@ -110,4 +71,4 @@ def sizes_text(sizes: Sequence[Size], judged_by: str) -> list[object]:
     title += "\nThe best layout for each size; all figures are predicted."
     if any("lost, to disk" in row and "days" in row for row in rows):
         title += " Days and cost count failures, with saves to disk."
-    return [title, table(rows) if rows else "", "\n".join(gaps), _verdict(sizes, judged_by)]
+    return [title, table(rows) if rows else "", "\n".join(gaps), _verdict_text(verdict)]

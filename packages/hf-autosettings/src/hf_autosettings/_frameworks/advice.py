@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from hf_autosettings._frameworks.reading import framework_of
+from hf_autosettings._frameworks.reading import framework_of, reader_of
 from hf_autosettings._frameworks.registry import find_adapter
 from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._search.explain import Explanation, explain
 from hf_autosettings._search.job import Job
+from hf_autosettings._search.results import Plan
 from hf_autosettings._spec.device import Device
 from hf_autosettings._spec.framework import load_framework
 from hf_autosettings._spec.layout import kept_choices, options_of
@@ -46,3 +47,14 @@ def explain_script(setup: Setup, job: Job, pins: Mapping[str, list[Any]]) -> Exp
 def limits_of(setup: Setup, job: Job, flags: Mapping[str, Any]) -> tuple[dict[str, list[Any]], list[str]]:
     adapter = find_adapter(job.framework)
     return adapter.limits(job, setup.layout, flags) if adapter else ({}, [])
+
+
+def advise(setup: Setup, plan: Plan, chose_the_count: bool) -> tuple[Explanation, list[str], list[str]]:
+    """The script's layout beside the plan's best, the edits that lead from one to the other, and notes."""
+    yours, changes = reader_of(setup).compare(setup, plan)
+    devices, notes = plan.job.devices, [*setup.notes, *limits_of(setup, plan.job, setup.flags)[1]]
+    if setup.devices != devices:
+        notes.insert(0, f"Your script has {setup.devices} devices. It is shown as it would run on {devices}.")
+        if chose_the_count:
+            changes.insert(0, f"run on {devices} devices in place of {setup.devices}")
+    return yours, changes, notes
