@@ -18,10 +18,10 @@ from hf_autosettings._spec.layout import (
     DIMENSIONS,
     FP4,
     FP8,
-    KEYWORD_ONLY,
     LAYOUT_COLUMNS,
     MAX_DEVICES,
     NONE,
+    OPTIONAL,
     decode,
     encode,
     is_any,
@@ -106,11 +106,11 @@ def _dimension(cells: Cells, name: str, comma: bool) -> Array:
             return str(encode(name, plain_integer(cell)))
         if about.values.cell_type is float:
             return plain_decimal(cell, comma)
-        if name in KEYWORD_ONLY:
+        if name in OPTIONAL:
             return plain_integer(cell) if name == "offload_layers" else cell
         return str(decode(name, encode(name, cell)))
 
-    if name not in KEYWORD_ONLY:
+    if name not in OPTIONAL:
         return np.array(cells.read(name, lambda cell: encode(name, cell), blank, spelt), dtype=np.int64)
 
     def sort_out(cell: str) -> tuple[str, str]:

@@ -1,7 +1,6 @@
 """Text and JSON as people really save them, and writes that never leave half a file."""
 
 import json
-import logging
 import math
 import os
 from pathlib import Path
@@ -9,16 +8,12 @@ from typing import Any
 
 from hf_autosettings._input.errors import InputError
 
-log = logging.getLogger("hf_autosettings")
-
 DATA = Path(__file__).parents[1] / "data"
 MIB = 2**20
-# What editors, spreadsheets and PowerShell save.
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "gb18030"]
 PathLike = str | os.PathLike[str]
 
 
-def _read_bytes(path: PathLike, kind: str, limit_bytes: int) -> bytes:
+def read_text(path: PathLike, kind: str, limit_bytes: int) -> str:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"the {kind} must be given as one path, not as {path!r:.60}.")
     try:
@@ -31,27 +26,14 @@ def _read_bytes(path: PathLike, kind: str, limit_bytes: int) -> bytes:
         raise InputError(
             f"{path} is over the limit of {limit_bytes // MIB} MiB for a {kind}. Check that it is the right file."
         )
-    return raw
-
-
-def read_text(path: PathLike, kind: str, limit_bytes: int) -> str:
-    import chardet  # Slow to import, and a plain search reads only JSON.
-
-    raw = _read_bytes(path, kind, limit_bytes)
-    encoding = chardet.detect(raw, max_bytes=limit_bytes, include_encodings=_ENCODINGS)["encoding"]
-    if encoding and not (
-        raw.isascii() or encoding.lower().startswith("utf")
-    ):  # A few letters can be valid in either.
-        log.warning(
-            "%s is not UTF-8, and is read as %s. If its text looks wrong, save it as UTF-8.", path, encoding
-        )
-    return raw.decode(encoding or "utf-8", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    # A stray byte in a comment or a note must not spoil the rest.
+    return raw.decode(json.detect_encoding(raw), "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_object(path: PathLike, kind: str) -> dict[str, Any]:
-    raw = _read_bytes(path, kind, MIB)
+    text = read_text(path, kind, MIB)
     try:
-        value = json.loads(raw.decode(json.detect_encoding(raw), errors="replace"))
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. Fix that spot."

@@ -1,6 +1,6 @@
 """A layout. Each field is the one declaration of a dimension: pins, flags, tables and the search follow from it."""
 
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import partial, reduce
 from operator import or_
 from typing import Any
@@ -38,11 +38,10 @@ UNFUSED = Words(
 LOSSES = {"none": None, "ce": (4, 2), "ce-in-place": (2, 0), "chunked": (2, 2), "linear-ce": (0, 0)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Layout:
     """How a job is spread over its devices. `tp * pp * cp * dp` is their number."""
 
-    # Callers may give these by position, so newer ones are keyword-only.
     tp: int = _inside_layers(
         1, always_named=True, heading="tp", help="devices that split each layer's tensors"
     )
@@ -102,9 +101,8 @@ class Layout:
         tags={"all_to_all": "all-to-all"},
         help="how cp exchanges keys and values",
     )
-    _: KW_ONLY
 
-    # The pipeline.
+    # The pipeline. From here on, they are OPTIONAL.
     schedule: str | None = _of_the_step(
         None,
         Text(lambda name: name.lower().replace("_", "-")),
@@ -194,13 +192,13 @@ class Layout:
             f"{name}={value!r}" if " " in str(value) else f"{name}={value}"
             for name, about in DIMENSIONS.items()
             for value in [getattr(self, name)]
-            if about.always_named or ((type(value) is int or name in KEYWORD_ONLY) and value != about.default)
+            if about.always_named or ((type(value) is int or name in OPTIONAL) and value != about.default)
         )
 
 
 DIMENSIONS: dict[str, Dimension] = {field.name: field.metadata["dimension"] for field in fields(Layout)}
 LAYOUT_COLUMNS = tuple(DIMENSIONS)
-KEYWORD_ONLY = [field.name for field in fields(Layout) if field.kw_only]
+OPTIONAL = LAYOUT_COLUMNS[LAYOUT_COLUMNS.index("schedule") :]
 
 
 def columns_in(scope: Scope) -> list[str]:
@@ -237,6 +235,6 @@ def is_any(name: str, column: Any, *values: object) -> Any:
 
 
 def options_of(layout: Layout) -> dict[str, Any]:
-    """The keyword-only fields that are not at their defaults."""
-    values = {name: getattr(layout, name) for name in KEYWORD_ONLY}
+    """The optional dimensions that are not at their defaults."""
+    values = {name: getattr(layout, name) for name in OPTIONAL}
     return {name: value for name, value in values.items() if value != DIMENSIONS[name].default}

@@ -293,10 +293,12 @@ def test_a_row_that_is_commented_out_is_left_out_but_a_numbered_run_is_not(tmp_p
     assert [row["run"] for row in rows] == ["#1"] and "line 2: leaving out" in caplog.text
 
 
-def test_gbk_is_read_and_a_guess_at_an_encoding_is_stated(tmp_path, caplog):
-    assert predict(write_rows(tmp_path / "t.csv", [ROW])) and not caplog.text
-    (tmp_path / "t.csv").write_bytes(CLEAN.replace("\na,", "\n基线实验,").encode("gbk"))
-    assert predict(tmp_path / "t.csv")[0]["run"] == "基线实验" and "save it as UTF-8" in caplog.text
+@pytest.mark.parametrize(("note", "encoding"), [("café", "cp1252"), ("基线实验", "gbk")])
+def test_a_note_in_another_encoding_spoils_only_its_own_cell(tmp_path, caplog, note, encoding):
+    [clean] = predict(write_rows(tmp_path / "t.csv", [{**ROW, "mine": "NOTE"}]))
+    (tmp_path / "t.csv").write_bytes((tmp_path / "t.csv").read_text().replace("NOTE", note).encode(encoding))
+    [saved] = predict(tmp_path / "t.csv")
+    assert "\ufffd" in saved["mine"] and saved | {"mine": "NOTE"} == clean and not caplog.text
 
 
 def test_a_formula_is_written_as_text_and_reads_back_as_it_was(tmp_path):
