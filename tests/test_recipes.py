@@ -34,7 +34,7 @@ def follow(tmp_path):
     """Applies a recipe, and returns a function that runs Python on the result."""
 
     def apply(title):
-        touched, path = set(), None
+        touched, path = set(), None  # A new folder counts as one.
         for name, language, text in STEP.findall(RECIPES[title]):
             path = tmp_path / name if name else path
             package = path.relative_to(tmp_path).parts[0]
@@ -43,8 +43,11 @@ def follow(tmp_path):
             if language == "diff":
                 assert side(text, " -") in path.read_text()
                 text = path.read_text().replace(side(text, " -"), side(text, " +"), 1)
+            if not path.parent.exists():
+                path.parent.mkdir()
+                touched.add(path.parent)
             path.write_text(text)
-            touched.add(path)
+            touched.add(path.parent if path.parent in touched else path)
         assert 1 <= len(touched) <= 2
 
         def python(*arguments, status=0, **variables):
@@ -95,6 +98,32 @@ for batch in (8, 16, 24):
 """
     small, medium, large = map(float, python("-c", program).split())
     assert large - medium == pytest.approx(medium - small, rel=0.1) and medium > small + 1
+
+
+def test_a_framework(follow, tmp_path):
+    python = follow("A framework")
+
+    def planner(words, **options):
+        return python("-m", "hf_autosettings", *words.split(), "--device", "h100-sxm-80gb", **options)
+
+    search = "search --model llama-3.1-8b --devices 8 --global-batch 16 --seq-len 4096"
+    plan = json.loads(planner(f"{search} --framework toy --json"))
+    best = plan["layouts"][0]
+    assert (plan["framework"], best["pp"], best["cp"]) == ("toy", 1, 1)
+
+    script = tmp_path / "train.sh"
+    script.write_text(planner(f"{search} --emit toy"))
+    assert script.read_text().startswith("hf-spawn --nproc-per-node 8 -m toy.train")
+    read = json.loads(planner(f"explain --from-script {script} --json"))["layout"]
+    assert read == {name: best[name] for name in read}
+
+    sharded = json.loads(planner(f"search --from-script {script} --zero 3 --emit toy --json"))
+    assert sharded["yours"]["layout"] == read
+    assert "--toy.zero 3" in sharded["emit"]["command"]
+    assert "a file for each rank" in sharded["emit"]["notes"][0]
+
+    refused = json.loads(planner(f"explain --from-script {script} --tp 2 --zero 3 --json"))
+    assert refused["problems"] == ["toy runs zero 3 only with tp 1"]
 
 
 def test_a_cluster_backend(follow):
