@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -31,6 +32,14 @@ torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 24 --hidden-size 2048 -
   --seq-length 2048 --max-position-embeddings 2048 --vocab-size 51200 --bf16 \\
   --micro-batch-size 1 --global-batch-size 64 --tensor-model-parallel-size 8
 """
+LOG = "\n".join(
+    [
+        "---- arguments ----",
+        *(f"  {name.replace('-', '_')} .... {value}" for name, value in re.findall(r"--(\S+) (\d+)", SCRIPT)),
+        "---- end of arguments ----",
+        *(f" iteration {step}/ 9 | elapsed time per iteration (ms): 90000.0 |" for step in range(1, 10)),
+    ]
+)
 
 
 def run(package, *words, folder=None, statuses=(0,), **variables):
@@ -106,14 +115,18 @@ def autosettings(folder):
         return words[0], ask("hf-autosettings", *words, folder=folder)
 
     (folder / "pretrain.sh").write_text(SCRIPT)
+    (folder / "train.log").write_text(LOG)
     table = shutil.copytree(SAMPLES / "trials-1", folder / "trials") / "trials.csv"
     cost = ["--tokens", "2T", "--price-per-device-hour", 2]
-    yield planner("search", *LLAMA, "--devices", 64, "--emit", "megatron", *cost)
+    yield planner(
+        "search", *LLAMA, "--devices", 64, "--emit", "megatron", *cost, "--device-mtbf-hours", 50000
+    )
     yield planner("search", *LLAMA, "--devices", "64,128", *cost)
     yield planner("search", "--from-script", "pretrain.sh", "--device", "h100-sxm-80gb", "--devices", 8)
     yield planner("search", *LLAMA, "--model", "qwen2.5-vl-7b", "--devices", 16, "--dist-train")
     yield "search", ask("hf-autosettings", "search", *LLAMA, "--devices", 2, statuses=(1,))
     yield planner("explain", *LLAMA, "--devices", 64, "--tp", 8, "--pp", 8)
+    yield planner("diagnose", "train.log", "--device", "h100-sxm-80gb", "--devices", 8)
     yield planner("predict", table)
     yield planner("validate", table)
     yield planner("calibrate", table, "--output", "profile.json")
@@ -129,4 +142,10 @@ def keys(package, folder):
         "hf-dist-npu": dist_npu,
         "hf-autosettings": autosettings,
     }[package]
-    return {f"json {name}: {path}" for name, document in documents(folder) for path in paths(document)}
+    return {(name, path) for name, document in documents(folder) for path in paths(document)}
+
+
+def is_shown(path, manual):
+    """The manual may name a top-level key on one page, and say what is in it on another."""
+    top, *below = (key for key in re.findall(r"[^.\[\]]+", path) if key != "N")
+    return manual.shows(top) and manual.shows(*below)

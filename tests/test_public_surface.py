@@ -1,15 +1,30 @@
 import pytest
 
-from public_surface import PACKAGES, is_kept, recorded, surface
+from public_surface import PACKAGES, Manual, broken, is_kept, recorded, signature, surfaces
 
 
 @pytest.mark.parametrize("package", PACKAGES)
-def test_the_public_surface_is_the_recorded_one(package, tmp_path):
-    now, promised = surface(package, tmp_path), recorded(package)
-    assert sorted(line for line in promised if not is_kept(line, now)) == [], (
-        "Users rely on these. Bring them back."
+def test_what_the_manual_showed_still_works(package, tmp_path):
+    (now, shown), promised = surfaces(package, tmp_path), recorded(package)
+    assert broken(promised, now) == [], (
+        "Bring these back. If users gain by the break, give it an upgrade step in CHANGELOG.md, "
+        "and run tests/public_surface.py."
     )
-    assert sorted(now - promised) == [], "Make these private, or run tests/public_surface.py to promise them."
+    assert sorted(shown - promised) == [], (
+        "The manual shows these. Run tests/public_surface.py to record them."
+    )
+
+
+def test_only_code_on_a_page_about_the_package_counts_as_shown(tmp_path):
+    (tmp_path / "docs/guides").mkdir(parents=True)
+    (tmp_path / "README.md").write_text("Another package has `--other`.")
+    (tmp_path / "docs/guides/plan.md").write_text(
+        "hf-x is quick: `--top-k`.\n\n```python\nf(1, shown=2).size\n```\n"
+    )
+    manual = Manual("hf-x", root=tmp_path)
+    assert manual.shows("--top-k", "f(", ".size")
+    assert not any(map(manual.shows, ["--other", "quick", "--top", "top"]))
+    assert signature(lambda a, b=1, *, shown=2, hidden=3: None, "f", manual) == "(a, b=1, *, shown=2)"
 
 
 @pytest.mark.parametrize(
@@ -17,6 +32,9 @@ def test_the_public_surface_is_the_recorded_one(package, tmp_path):
     [
         ("f(a, b=1, *, c=2, d=None)", True),
         ("f(a, b=1, d=0, *, c=2)", True),
+        ("f(a, b=1, c=2)", True),
+        ("f(a, b=1, *, c=2, **more)", True),
+        ("f(a, *, b=1, c=2)", False),
         ("f(a, b=1, *, c=2, d)", False),
         ("f(a, d=0, b=1, *, c=2)", False),
         ("f(a, b=1, *, c=3)", False),
