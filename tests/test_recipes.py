@@ -75,13 +75,17 @@ def test_a_kind_of_layer(follow, tmp_path):
 from hf_autosettings import *
 job = Job({hybrid}, device="h100-sxm-80gb", devices=8, global_batch=8, seq_len=4096)
 print(job.model.parameters - load_model({MODEL}).parameters)
-print(emit(job, search(job).layouts[0]).notes)
+best = search(job).layouts[0]
+try:
+    emit(job, best)
+except InputError as refusal:
+    print(refusal)
 pure = Job({hybrid | {"layer_types": ["short_convolution"] * 4}}, device="h100-sxm-80gb", devices=8, global_batch=8, seq_len=4096)
 write_report(search(pure), {str(tmp_path / "pure.html")!r})
 """
-    added, notes = follow("A kind of layer")("-c", program).splitlines()
+    added, refusal = follow("A kind of layer")("-c", program).splitlines()
     assert int(added) == 3 * 3 * 1024  # Its matmuls are as large as attention's, so only the taps differ.
-    assert "ShortConvolution layers" in notes
+    assert "no flag that we know states ShortConvolution layers" in refusal
     packed = re.search(r'<script id="data"[^>]*>([^<]*)', (tmp_path / "pure.html").read_text())[1]
     assert min(json.loads(gzip.decompress(base64.b64decode(packed)))["rows"]["step_s"]) > 0
 
