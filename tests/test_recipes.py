@@ -34,7 +34,7 @@ def follow(tmp_path):
     """Applies a recipe, and returns a function that runs Python on the result."""
 
     def apply(title):
-        touched, path = set(), None
+        touched, path = set(), None  # A new folder counts as one.
         for name, language, text in STEP.findall(RECIPES[title]):
             path = tmp_path / name if name else path
             package = path.relative_to(tmp_path).parts[0]
@@ -43,9 +43,11 @@ def follow(tmp_path):
             if language == "diff":
                 assert side(text, " -") in path.read_text()
                 text = path.read_text().replace(side(text, " -"), side(text, " +"), 1)
-            path.parent.mkdir(exist_ok=True)
+            if not path.parent.exists():
+                path.parent.mkdir()
+                touched.add(path.parent)
             path.write_text(text)
-            touched.add(path)
+            touched.add(path.parent if path.parent in touched else path)
         assert 1 <= len(touched) <= 2
 
         def python(*arguments, status=0, **variables):
@@ -73,13 +75,17 @@ def test_a_kind_of_layer(follow, tmp_path):
 from hf_autosettings import *
 job = Job({hybrid}, device="h100-sxm-80gb", devices=8, global_batch=8, seq_len=4096)
 print(job.model.parameters - load_model({MODEL}).parameters)
-print(emit(job, search(job).layouts[0]).notes)
+best = search(job).layouts[0]
+try:
+    emit(job, best)
+except InputError as refusal:
+    print(refusal)
 pure = Job({hybrid | {"layer_types": ["short_convolution"] * 4}}, device="h100-sxm-80gb", devices=8, global_batch=8, seq_len=4096)
 write_report(search(pure), {str(tmp_path / "pure.html")!r})
 """
-    added, notes = follow("A kind of layer")("-c", program).splitlines()
+    added, refusal = follow("A kind of layer")("-c", program).splitlines()
     assert int(added) == 3 * 3 * 1024  # Its matmuls are as large as attention's, so only the taps differ.
-    assert "ShortConvolution layers" in notes
+    assert "no flag that we know states ShortConvolution layers" in refusal
     packed = re.search(r'<script id="data"[^>]*>([^<]*)', (tmp_path / "pure.html").read_text())[1]
     assert min(json.loads(gzip.decompress(base64.b64decode(packed)))["rows"]["step_s"]) > 0
 
@@ -141,6 +147,32 @@ class Trainer:
     )
     assert python("-c", program, status=75, HF_RUNTIME_BACKEND="signals").split() == ["1", "2"]
     assert python("-c", program, HF_RUNTIME_BACKEND="signals").split() == ["3", "4"]
+
+
+def test_a_framework(follow, tmp_path):
+    python = follow("A framework")
+
+    def planner(words, **options):
+        return python("-m", "hf_autosettings", *words.split(), "--device", "h100-sxm-80gb", **options)
+
+    search = "search --model llama-3.1-8b --devices 8 --global-batch 16 --seq-len 4096"
+    plan = json.loads(planner(f"{search} --framework toy --json"))
+    best = plan["layouts"][0]
+    assert (plan["framework"], best["pp"], best["cp"]) == ("toy", 1, 1)
+
+    script = tmp_path / "train.sh"
+    script.write_text(planner(f"{search} --emit toy"))
+    assert script.read_text().startswith("hf-spawn --nproc-per-node 8 -m toy.train")
+    read = json.loads(planner(f"explain --from-script {script} --json"))["layout"]
+    assert read == {name: best[name] for name in read}
+
+    sharded = json.loads(planner(f"search --from-script {script} --zero 3 --emit toy --json"))
+    assert sharded["yours"]["layout"] == read
+    assert "--toy.zero 3" in sharded["emit"]["command"]
+    assert "a file for each rank" in sharded["emit"]["notes"][0]
+
+    refused = json.loads(planner(f"explain --from-script {script} --tp 2 --zero 3 --json"))
+    assert refused["problems"] == ["toy runs zero 3 only with tp 1"]
 
 
 def test_a_cluster_backend(follow):

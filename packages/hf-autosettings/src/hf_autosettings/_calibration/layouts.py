@@ -7,6 +7,7 @@ import numpy as np
 
 from hf_autosettings._calibration.cells import Cells
 from hf_autosettings._cost.pipelines import all_schedules
+from hf_autosettings._frameworks.mindspeed.table_flags import SETS, read_flags
 from hf_autosettings._input.csv import is_blank, plain_decimal, plain_integer
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._model.model import Model
@@ -17,15 +18,14 @@ from hf_autosettings._spec.layout import (
     DIMENSIONS,
     FP4,
     FP8,
-    KEYWORD_ONLY,
     LAYOUT_COLUMNS,
     MAX_DEVICES,
     NONE,
+    OPTIONAL,
     decode,
     encode,
     is_any,
 )
-from hf_autosettings._spec.mindspeed_flags import SETS, read_flags
 from hf_autosettings._spec.network import BLANK, cluster_of
 from hf_autosettings._spec.pipeline_layout import read_chunks
 from hf_autosettings._spec.values import Words
@@ -106,11 +106,11 @@ def _dimension(cells: Cells, name: str, comma: bool) -> Array:
             return str(encode(name, plain_integer(cell)))
         if about.values.cell_type is float:
             return plain_decimal(cell, comma)
-        if name in KEYWORD_ONLY:
+        if name in OPTIONAL:
             return plain_integer(cell) if name == "offload_layers" else cell
         return str(decode(name, encode(name, cell)))
 
-    if name not in KEYWORD_ONLY:
+    if name not in OPTIONAL:
         return np.array(cells.read(name, lambda cell: encode(name, cell), blank, spelt), dtype=np.int64)
 
     def sort_out(cell: str) -> tuple[str, str]:

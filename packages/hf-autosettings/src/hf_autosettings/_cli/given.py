@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import hf_autosettings as api
@@ -10,27 +10,13 @@ from hf_autosettings._input.errors import InputError
 from hf_autosettings._search.cluster_sizes import Budget
 from hf_autosettings._search.failures import Failures
 from hf_autosettings._search.job import Job
-from hf_autosettings._search.results import Candidate
+from hf_autosettings._search.whole_run import Run
 from hf_autosettings._spec.device import load_device
 from hf_autosettings._spec.layout import LAYOUT_COLUMNS
 from hf_autosettings._trials.settings import Trials
 
 if TYPE_CHECKING:
-    from hf_autosettings._frameworks.megatron.read import Setup
-
-
-@dataclass(frozen=True)
-class Run:
-    """What is known of the whole run."""
-
-    budget: Budget | None = None
-    failures: Failures | None = None
-
-    def figures(self, job: Job, candidate: Candidate) -> dict[str, Any]:
-        plain = self.budget.figures(candidate) if self.budget else {}
-        return plain | (
-            {"failures": self.failures.figures(job, candidate, self.budget)} if self.failures else {}
-        )
+    from hf_autosettings._frameworks.setup import Setup
 
 
 def device_names(args: Namespace) -> list[str]:
@@ -116,9 +102,7 @@ def search_pins(args: Namespace, job: Job, setup: "Setup | None") -> dict[str, A
         return pins_of(args)
     from hf_autosettings._frameworks import advice
 
-    return (
-        advice.pins_of(setup, job) | advice.limits_of(setup, job, advice.own_flags(setup))[0] | pins_of(args)
-    )
+    return advice.pins_of(setup, job) | advice.limits_of(setup, job, setup.flags)[0] | pins_of(args)
 
 
 def trials_of(args: Namespace) -> Trials:

@@ -1,4 +1,4 @@
-"""What each training framework can run and how it holds memory, read from data files."""
+"""What each training framework can run and how it holds memory, read from its `spec.json`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from functools import cache
 from hf_autosettings._input.errors import unknown_name
 from hf_autosettings._input.files import DATA, read_object
 
-DEFAULT_FRAMEWORK = {"gpu": "megatron", "npu": "mindspeed", "cpu": "torch"}
+FOLDERS = DATA.with_name("_frameworks")  # One for each framework.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,9 @@ class Framework:
     # For each optional dimension that it has, the values or words that it takes. An empty list takes any.
     options: Mapping[str, Sequence[str]] = field(default_factory=dict)
     searched: Sequence[str] = ()  # The options, and `schedule`, that a search varies unasked.
+    without_flags: Sequence[str] = ()  # The options that are costed, though no command can state them.
+    # An overlap that is otherwise on, and the pins under which a search tries it off too.
+    gives_way: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     recompute_layers: bool = False
     sequence_parallel: Sequence[int] = (0,)  # The choices under tensor parallelism.
     tp_overlap: bool = False
@@ -71,12 +74,14 @@ class Framework:
     selective_redoes: float = 0.0
     selective_keeps: float = 1.0
 
+    default_for: Sequence[str] = ()  # Kinds of device.
+    is_built_in: bool = False  # This package's trainer runs it, so trials need no command.
     behaves_like: str = ""  # Whose fitted constants it uses until it has its own.
     constants: Mapping[str, float] = field(default_factory=dict)
 
 
 def framework_names() -> list[str]:
-    return sorted(path.stem for path in (DATA / "frameworks").glob("*.json"))
+    return sorted(path.parent.name for path in FOLDERS.glob("*/spec.json"))
 
 
 @cache
@@ -84,4 +89,10 @@ def load_framework(name: str) -> Framework:
     key = name.strip().lower()
     if key not in framework_names():
         raise unknown_name("framework", name, framework_names())
-    return Framework(name=key, **read_object(DATA / "frameworks" / f"{key}.json", "framework file"))
+    return Framework(name=key, **read_object(FOLDERS / key / "spec.json", "framework file"))
+
+
+@cache
+def default_framework(kind: str) -> str:
+    [name] = [name for name in framework_names() if kind in load_framework(name).default_for]
+    return name
