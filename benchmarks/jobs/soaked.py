@@ -99,7 +99,7 @@ class Job:
         found = []
         for process in self._below():
             with contextlib.suppress(psutil.Error):
-                found += [process] * ("memory.keeper" in " ".join(process.cmdline()))
+                found += [process] * ("memory.server.main" in " ".join(process.cmdline()))
         return found
 
     def wait_for_new_ranks(self, old: list[psutil.Process]) -> list[psutil.Process]:

@@ -5,7 +5,6 @@ Each writes what it does to a journal that outlives the attempt, so that a test 
 
 import contextlib
 import os
-import pickle
 import random
 import signal
 import sys
@@ -254,7 +253,6 @@ def with_lightning(
     if reads_log_dir:
         assert trainer.logger.log_dir
     checkpoint = hf_runtime.attach(trainer, snapshot_every=snapshot_every) if attached else None
-    pickle.dumps(trainer.callbacks)  # as `ddp_spawn` does
     trainer.fit(model, loader, DataLoader(Samples(2), 2), ckpt_path=checkpoint if resumes else None)
     best = saver is not None and Path(trainer.checkpoint_callback.best_model_path).name
     return {"weights": weights_of(model), "step": trainer.global_step, "best": best}

@@ -85,7 +85,7 @@ def test_an_offer_left_by_an_earlier_attempt_is_outlived():
         closed.bind(("127.0.0.1", 0))
         port = closed.getsockname()[1]
         store.set("offer/0", f'{{"host": "127.0.0.1", "port": {port}, "name": "00"}}')
-        child = pool.submit(Tree, store, SECRETS, 1, 2)
+        child = pool.submit(Tree.join, store, SECRETS, 1, 2)
         until(lambda: store.check(["00/1/asks"]))
         assert isinstance(Tree.join(store, SECRETS, 0, 2).children[0], links.SocketLink)
         child.result()
@@ -111,7 +111,7 @@ def one_try(monkeypatch):
 
 def test_a_rank_without_the_secret_is_turned_away_and_the_port_closes(store, one_try):
     with ThreadPoolExecutor(1) as pool:
-        parent = pool.submit(Tree, store, SECRETS, 0, 2)
+        parent = pool.submit(Tree.join, store, SECRETS, 0, 2)
         address = offered(store)
         with pytest.raises(hf_runtime.ClusterError, match=r"cannot prove to rank 0.*set HF_RUNTIME_SECRET"):
             Tree.join(store, Guessed(Path("/proc/no-folder")), 1, 2)
@@ -155,10 +155,10 @@ def test_nodes_that_share_only_the_checkpoint_folder_or_a_given_secret_can_link(
 def test_a_greeting_for_a_swapped_address_cannot_be_passed_on(one_try):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     with ThreadPoolExecutor(2) as pool, socket.create_server(("127.0.0.1", 0)) as relay:
-        parent = pool.submit(Tree, store, SECRETS, 0, 2)
+        parent = pool.submit(Tree.join, store, SECRETS, 0, 2)
         address, real = offered(store), store.get("offer/0")
         store.set("offer/0", json.dumps(json.loads(real) | {"port": relay.getsockname()[1]}))
-        child = pool.submit(Tree, store, SECRETS, 1, 2)
+        child = pool.submit(Tree.join, store, SECRETS, 1, 2)
         with relay.accept()[0] as victim, socket.create_connection(address) as onward:
             onward.sendall(victim.recv(1000))
             assert onward.recv(1000) == bytes(32)
@@ -189,7 +189,7 @@ def test_idle_and_stray_connections_are_not_waited_for(monkeypatch):
     monkeypatch.setattr(links, "TIMEOUT_S", 60)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
-        parent = pool.submit(Tree, store, SECRETS, 0, 2)
+        parent = pool.submit(Tree.join, store, SECRETS, 0, 2)
         address = offered(store)
         for number in range(300):
             stray = stack.enter_context(socket.create_connection(address))

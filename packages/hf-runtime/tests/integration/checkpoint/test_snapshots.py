@@ -80,7 +80,7 @@ def test_another_job_sees_no_snapshot_and_a_killed_launcher_leaves_none(job, tmp
     with started([*SPAWN, "--standalone", *script, "wait"], TMPDIR=tmp_path) as first:
         assert [first.stdout.readline() for _ in range(2)] == ["resumed 0\n", "waiting\n"]
         assert resumes(run([*SPAWN, "--standalone", *script]).stdout) == [0]
-        assert any("memory.keeper" in " ".join(each.cmdline()) for each in processes_of(tmp_path))
+        assert any("memory.server.main" in " ".join(each.cmdline()) for each in processes_of(tmp_path))
         first.kill()
         until(lambda: not processes_of(tmp_path))
     assert not list(tmp_path.glob("saved/step-*"))

@@ -118,7 +118,7 @@ class Megatron(Dialect):
     def compare(self, setup: Setup, plan: Plan) -> tuple[Explanation, list[str]]:
         job, best = plan.job, next(iter(plan.layouts), None)
         planned = next((each for each in dialects() if each.name == job.framework), None)
-        theirs = job if planned else replace(job, framework=dialects()[-1].name)
+        theirs = job if planned else replace(job, framework=self.name)
         yours = explain(theirs, setup.layout_on(job.devices), against=best)
         return yours, advice.changes(planned, job, yours, best, setup.flags) if planned and best else []
 
