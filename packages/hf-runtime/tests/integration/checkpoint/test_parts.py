@@ -70,7 +70,11 @@ def test_parameters_without_names_are_matched_by_position_with_a_warning(tmp_pat
 
 @pytest.mark.parametrize(
     ("groups", "message"),
-    [(["b", "a"], "groups in another order"), (["ab"], "different options"), (["a"], "had 2 parameter groups")],
+    [
+        (["b", "a"], "groups in another order"),
+        (["ab"], "different options"),
+        (["a"], "had 2 parameter groups"),
+    ],
 )
 def test_an_optimizer_of_other_groups_is_refused(tmp_path, groups, message):
     def build(groups):
