@@ -70,6 +70,11 @@ OLDEST_TRAINERS = [
     "datasets==4.0.0",
     "huggingface_hub==1.5.0",
     "tokenizers==0.22.2",
+    "httpx==0.29.0",
+    "httpcore==1.0.9",
+    "dill==0.3.8",
+    "multiprocess==0.70.16",
+    "fsspec==2025.3.0",
 ]
 # Half the time on two cores. A file's tests stay together, since some share a pool of ranks.
 IN_PARALLEL = ["-n", "2", "--dist", "loadfile"]
@@ -183,7 +188,8 @@ def oldest_trainers(session: nox.Session) -> None:
     name = hashlib.sha256(repr(OLDEST_TRAINERS).encode()).hexdigest()[:8]
     folder = unpack(session, session.cache_dir.resolve() / f"trainers-{name}", *OLDEST_TRAINERS)
     tests = sorted(ROOT.glob("packages/hf-runtime/tests/integration/test_trainers*.py"))
-    run_together(session, "pytest", *IN_PARALLEL, *tests, *session.posargs, PYTHONPATH=str(folder))
+    options = [*IN_PARALLEL, "-p", "no:huggingface_hub"]  # The newer release announces a plugin.
+    run_together(session, "pytest", *options, *tests, *session.posargs, PYTHONPATH=str(folder))
 
 
 @nox.session(python=False)
