@@ -97,6 +97,10 @@ def _rank_main(job, folder, options, scratch, rank, ranks, port):
         world |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in world.items()})
     os.environ.update(options.pop("env", {}))
+    if getattr(sys.modules.get("transformers"), "__version__", "").startswith("5.3."):
+        # On several CPU ranks it loads its optimiser onto "cpu:0", which torch does not know.
+        restore = lambda storage, place: storage if place == "cpu:0" else None  # noqa: E731
+        sys.modules["torch"].serialization.register_package(11, lambda _: None, restore)
     module = next(sys.modules[name] for name in JOB_MODULES if hasattr(sys.modules[name], job))
     result = getattr(module, job)(folder, **options)
     (scratch / str(rank)).write_bytes(pickle.dumps(result))

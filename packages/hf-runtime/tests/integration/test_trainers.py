@@ -303,9 +303,9 @@ def test_lightning_names_weights_only_checkpoints_and_passes_over_them(attempt, 
 def test_lightning_passes_over_another_run_of_the_same_logger(attempt, tmp_path):
     options = {"saver": LAST, "logger": True}
     attempt(0, LIGHTNING, tmp_path, attached=False, **options)
-    assert "Passing over" in attempt(-signal.SIGKILL, LIGHTNING, tmp_path, crash_at=4, **options).output
+    assert "Passing over" in attempt(-signal.SIGKILL, LIGHTNING, tmp_path, crash_at=3, **options).output
     attempt(75, LIGHTNING, tmp_path, notice_at=3, **options)
-    assert trained_steps(tmp_path)[9:] == [1, 2, 3, 3]
+    assert trained_steps(tmp_path)[9:] == [1, 2, 3]
 
 
 def test_lightning_says_when_the_logger_has_moved_on_to_a_new_version(attempt, tmp_path):

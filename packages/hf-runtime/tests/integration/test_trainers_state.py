@@ -77,8 +77,9 @@ def test_a_compiled_models_adapter_is_saved_and_one_that_was_lost_is_not_resumed
     (whole,) = attempt(0, "adapted", tmp_path / "whole", **options).results
     assert len(load_file(tmp_path / "whole/final/adapter_model.safetensors")) == 4
     attempt(KILLED, "adapted", tmp_path / "cut", crash_at=3, attached=False, **options)
-    assert "its adapter is empty" in attempt(1, "adapted", tmp_path / "cut", **options).output
     name = "checkpoint-2/adapter_model.safetensors"
+    save_file({}, tmp_path / "cut" / name)  # as newer releases of PEFT leave it; older ones add a prefix
+    assert "its adapter is empty" in attempt(1, "adapted", tmp_path / "cut", **options).output
     prefixed = {f"_orig_mod.{key}": each for key, each in load_file(tmp_path / "whole" / name).items()}
     save_file(prefixed, tmp_path / "cut" / name)
     assert attempt(0, "adapted", tmp_path / "cut", **options).results[0]["state"] == whole["state"]
@@ -235,6 +236,8 @@ UNORDERED = {"loading": {"num_workers": 2, "in_order": False}}
 )
 def test_only_a_new_job_is_refused_and_it_may_accept_the_loss(attempt, tmp_path, job, options, words):
     refusal = attempt(1, job, tmp_path, **options).output.splitlines()[-1]
+    if refusal.endswith("unexpected keyword argument 'dataloader_in_order'"):
+        pytest.skip("this release of transformers has no such setting")
     assert refusal.startswith("ValueError")
     assert words in refusal
     assert "exact=False" in refusal

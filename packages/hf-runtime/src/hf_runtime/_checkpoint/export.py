@@ -52,9 +52,8 @@ def export(directory: str, step: int | None, model: str | None, output: Path) ->
                 return f"Wrote {len(weights)} tensors of step {entry.step} to {output}."
         _log.warning("Skipping the checkpoint %s: %s", entry, problem)
         problems.append(f"{entry.name}: {problem}")
-    raise CheckpointError(
-        f"{directory} holds no sound checkpoint" + (f" ({'; '.join(problems)})" if problems else "")
-    )
+    reason = f"holds no sound checkpoint ({'; '.join(problems)})" if problems else listing.EMPTY
+    raise CheckpointError(f"{directory} {reason}")
 
 
 def _read(

@@ -18,6 +18,8 @@ from hf_runtime._checkpoint.storage.manifest import (
 from hf_runtime._errors import CheckpointError
 from hf_runtime._files import NewerFormatError
 
+EMPTY = "holds no checkpoint of a `Checkpointer`. A trainer's own are not read by this command"
+
 
 def summarize(directory: str, *, verify: bool) -> dict[str, Any]:
     """Without `verify`, it compares each file's size and reads only the manifests."""
@@ -73,7 +75,7 @@ def _describe(entry: Entry, verify: bool) -> dict[str, Any]:
 
 def render(summary: dict[str, Any]) -> str:
     if not summary["checkpoints"]:
-        return f"{summary['directory']} holds no checkpoint."
+        return f"{summary['directory']} {EMPTY}."
     lines = [f"{'step':>10}  {'size':>10}  {'ranks':>5}  {'saved':19}  health"]
     for row in summary["checkpoints"]:
         saved = (

@@ -110,6 +110,8 @@ class Position:
         count = self.taken - len(replayed)
         # Of a sampler's batches, Accelerate skips `count` even where one rank reads for all.
         source = skip(loader, count if order.is_stream(loader) else count * _read_at_once(loader))
+        if "iteration" in vars(loader):  # older releases of Accelerate give the copy epoch 0
+            source.iteration = vars(loader)["iteration"]
         if (rest := self.rest(loader)) is not None:
             source.batch_sampler.batch_sampler = rest
         elif self.skipped and self.cut:

@@ -98,7 +98,7 @@ class MemoryTier:
         note = step_note.read(self._storage.folder)
         if note and note.step > max(step, reached or -1, *tried):
             losses.append(
-                f"The snapshots for {self._storage.location} had reached {note}, but are lost: their keeper or "
-                "node was killed before they got to the disk, unless that job still runs."
+                f"The snapshots for {self._storage.location} had reached {note}, but are lost, unless that "
+                "job still runs. If its log gives no reason, hf-spawn or the node was killed."
             )
         return losses
