@@ -140,6 +140,10 @@ def snapshot():
     return resume("snapshots", hf_runtime.Checkpointer.snapshot)
 
 
+def background_snapshot():
+    return resume("overlapped", functools.partial(hf_runtime.Checkpointer.snapshot, background=True))
+
+
 def record(check):
     try:
         seen = check()
@@ -164,4 +168,5 @@ if __name__ == "__main__":
     record(checkpoint)
     record(background_checkpoint)
     record(snapshot)
+    record(background_snapshot)
     dist.destroy_process_group()

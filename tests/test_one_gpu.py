@@ -139,11 +139,11 @@ def test_counting_steps_never_waits_for_the_device(alone):
     assert alone.seen("progress") == [{"counted": 3, "optimizer": False, "announced": False, "item": True}]
 
 
-@pytest.mark.parametrize("check", ["checkpoint", "background_checkpoint", "snapshot"])
+@pytest.mark.parametrize("check", ["checkpoint", "background_checkpoint", "snapshot", "background_snapshot"])
 def test_training_resumes_bit_for_bit(job, check):
     ranks = job.seen(check)
     assert [(rank["step"], rank["got"]) for rank in ranks] == [(3, rank["wanted"]) for rank in ranks]
-    assert {rank["on_disk"] for rank in ranks} == {check != "snapshot"}
+    assert {rank["on_disk"] for rank in ranks} == {"snapshot" not in check}
     assert len({rank["wanted"] for rank in ranks}) == job.ranks
 
 

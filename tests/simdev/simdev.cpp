@@ -1,5 +1,5 @@
 // A pretend accelerator for torch's PrivateUse1 slot. Its memory is the host's, and each stream is a thread.
-// In-place operators, non-blocking copies and sleep() are queued. All else waits for the current stream first.
+// In-place operators, sums, non-blocking copies and sleep() are queued. All else waits for the current stream first.
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
@@ -170,6 +170,12 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   torch::jit::drop(*stack, schema.arguments().size());
   stack->push_back(self);
 }
+at::Tensor& sum_out(const at::Tensor& self, at::OptionalIntArrayRef dims, bool keeps, std::optional<at::ScalarType> type, at::Tensor& out) {
+  queue(current).push([self = on_host(self), dims = dims.value_or(at::IntArrayRef()).vec(), keeps, type, out = on_host(out)] {
+    out.copy_(self.sum(dims, keeps, type));
+  });
+  return out;
+}
 void pause_stream(double seconds) { queue(current).push([seconds] { usleep(seconds * 1e6); }); }
 }  // namespace
 
@@ -186,6 +192,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("view", at::native::view);
   m.impl("_reshape_alias", at::native::_reshape_alias);
   m.impl("_copy_from", copy_from);
+  m.impl("sum.IntList_out", sum_out);
   m.impl("_copy_from_and_resize", copy_and_resize);
   for (auto name : {"add_.Tensor", "sub_.Tensor", "mul_.Tensor", "div_.Tensor", "lerp_.Scalar", "addcmul_", "addcdiv_"})
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&fallback>());

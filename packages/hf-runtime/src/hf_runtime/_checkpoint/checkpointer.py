@@ -46,20 +46,23 @@ class Checkpointer:
         """Returns when the checkpoint is on disk; with `background`, when `state` has been copied."""
         step = _as_step(step)
         _check_state(state, Mapping)
+        self._store.catch_up()
         with progress.phase("saving"):
             self._store.save(step, state, background=background)
 
-    def snapshot(self, step: int, state: Mapping[str, Any]) -> None:
+    def snapshot(self, step: int, state: Mapping[str, Any], *, background: bool = False) -> None:
         """Copies `state` to this node's memory, where it outlives the rank, and waits for no other rank.
 
         Another node gets a replica in the background. If the job fails or suspends, the last one is saved.
+        With `background`, a device copies beside the next step, and only the optimisers' next step waits.
         """
         step = _as_step(step)
         _check_state(state, Mapping)
-        self._store.snapshot(step, state)
+        self._store.snapshot(step, state, background=background)
 
     def wait(self) -> None:
-        """Waits for a background save, and raises its error. `save`, `restore` and `go_suspend` do too."""
+        """Waits for a background save or snapshot, and raises its error. `save` and `restore` do too."""
+        self._store.writer.settle()
         wait_for_saves(self._storage.location)
 
     def restore(

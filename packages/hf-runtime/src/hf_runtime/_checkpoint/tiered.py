@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from hf_runtime import _progress as progress
-from hf_runtime._checkpoint import reporting
+from hf_runtime._checkpoint import devices, reporting
 from hf_runtime._checkpoint.background import start_save, wait_for_saves
 from hf_runtime._checkpoint.collective.ranks import DiskFullError, Ranks
 from hf_runtime._checkpoint.collective.saving import Save
@@ -46,15 +46,21 @@ class TieredStore:
             self._ranks = Ranks.of_world(self.storage.folder)
         return self._ranks
 
-    def snapshot(self, step: int, state: Mapping[str, Any]) -> None:
+    def catch_up(self) -> None:
+        """Call outside any phase, since both wait for the script's own work on the device."""
+        self.writer.settle()
+        devices.catch_up()
+
+    def snapshot(self, step: int, state: Mapping[str, Any], *, background: bool = False) -> None:
         writer, rank = self.writer, World().rank
+        writer.settle() if background else self.catch_up()
         try:
             with progress.phase("snapshotting"), gc_paused():
-                captured, last = capture(state, rank), writer.newest
+                captured, last = capture(state, rank, with_optimizers=background), writer.newest
                 self.disk.reached(step)
                 if rank == 0:  # or a restore would prefer those steps to this one
                     self.disk.mark_rolled_back()
-                if writer.take(step, captured, self.disk.retention):
+                if writer.take(step, captured, self.disk.retention, background=background):
                     progress.snapshotted(step)
                 if rank == 0 and (last is None or step < last.step) and writer.history:
                     with contextlib.suppress(OSError, CheckpointError):  # a snapshot needs no disk
@@ -135,6 +141,7 @@ class TieredStore:
         self, state: MutableMapping[str, Any], step: int | None, *, partial: bool, said: set[str]
     ) -> tuple[int | None, str]:
         """The step, and a line that tells of it. The warnings that are `said` already are left out."""
+        self.writer.settle()
         wait_for_saves(where := self.storage.location)
         with progress.phase("restoring"):
             ranks = self.join()

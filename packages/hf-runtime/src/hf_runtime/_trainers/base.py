@@ -5,6 +5,7 @@ from typing import Any
 
 from hf_runtime import _progress as progress
 from hf_runtime._api.suspend import go_suspend, should_suspend
+from hf_runtime._checkpoint import devices
 from hf_runtime._trainers.resume import Resume, Search
 from hf_runtime._trainers.snapshots import SnapshotStore
 
@@ -41,10 +42,12 @@ class StepBoundary:
 
     def reached(self, step: int) -> None:
         if self.snapshots and self.snapshots.is_due(step):
+            devices.catch_up()
             with progress.phase("snapshotting"):
                 self.resume.keeps_a_step()
                 self.snapshots.take(step, *self.adapter.live_state())
         if should_suspend():
+            devices.catch_up()
             with progress.phase("saving"):
                 self.adapter.save()
             if self.snapshots:

@@ -7,16 +7,19 @@ import mmap
 import os
 import threading
 from collections import Counter
+from collections.abc import Callable
 
 import torch
 import xxhash
 
+from hf_runtime._checkpoint import devices
+from hf_runtime._checkpoint.memory import cgroup
 from hf_runtime._checkpoint.memory.protocol import WINDOW_BYTES, Record, in_pages
 from hf_runtime._errors import CheckpointError
 
 _log = logging.getLogger("hf_runtime")
 _POPULATE_READ = 22  # Linux 5.14. It maps a range far quicker than one fault a page does.
-_REGISTER_PORTABLE = 1
+_HEADROOM_BYTES = 64 << 20  # for what the job allocates meanwhile, and to tell of the error
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
@@ -26,7 +29,8 @@ _libc.memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class NoRoomError(CheckpointError):
-    pass
+    limit_bytes: int | None = None
+    """The cgroup's, if that is what is full."""
 
 
 class Arena:
@@ -40,7 +44,7 @@ class Arena:
         self._extents_in: Counter[int] = Counter()
         self._lock = threading.Lock()
         self._reserved: set[int] = set()
-        self._pinned: dict[int, bool] = {}
+        self._unpins: dict[int, Callable[[], object]] = {}
         self._can_pin = True
 
     def orphan(self) -> None:
@@ -97,6 +101,9 @@ class Arena:
     def reserve(self, offset: int, size_bytes: int) -> None:
         """Call before a write. The pages follow this rank's NUMA policy, and a lack of them is no SIGBUS."""
         if offset not in self._reserved:
+            if self._is_hole(offset) and (limit := cgroup.exceeded_limit(size_bytes + _HEADROOM_BYTES)):
+                (full := NoRoomError("the job's memory limit is reached")).limit_bytes = limit
+                raise full
             try:
                 os.posix_fallocate(self._descriptor, offset, in_pages(size_bytes))
             except OSError as error:
@@ -105,22 +112,28 @@ class Arena:
                 raise
             self._reserved.add(offset)
 
-    def pin(self, offset: int, size_bytes: int) -> None:
-        """Lets a CUDA device write there directly."""
-        if self._can_pin and offset not in self._pinned:
-            register = torch.cuda.cudart().cudaHostRegister
-            if status := int(
-                register(self.address(offset, size_bytes), in_pages(size_bytes), _REGISTER_PORTABLE)
-            ):
+    def _is_hole(self, offset: int) -> bool:
+        """False for an extent that was written before, by any rank, and so costs nothing more."""
+        try:
+            return os.lseek(self._descriptor, offset, os.SEEK_DATA) != offset
+        except OSError:  # no data from there on
+            return True
+
+    def pin(self, kind: str, offset: int, size_bytes: int) -> None:
+        if self._can_pin and offset not in self._unpins:
+            try:
+                self._unpins[offset] = devices.pin(
+                    kind, self.address(offset, size_bytes), in_pages(size_bytes)
+                )
+            except OSError as error:
                 self._can_pin = False
-                _log.warning("Snapshots cannot be pinned (CUDA error %d), so they will be slower.", status)
-            self._pinned[offset] = not status
+                _log.warning("Snapshots cannot be pinned (%s), so they are slower and block the host.", error)
 
     def forget(self, offsets: list[int]) -> None:
         """The keeper has freed these extents, and will not hand them out again."""
         for offset in offsets:
-            if self._pinned.pop(offset, False):
-                torch.cuda.cudart().cudaHostUnregister(self.address(offset, 0))
+            if unpin := self._unpins.pop(offset, None):
+                unpin()
             self._reserved.discard(offset)
             window = offset // WINDOW_BYTES
             with self._lock:

@@ -124,6 +124,12 @@ class Keeper(Protocol):
     ) -> list[tuple[Action, int]]:
         """For each wanted chunk, what to do and at which offset."""
 
+    def offer(self, key: Key, names: list[tuple[int, Hashable]]) -> list[tuple[int, int]]:
+        """Names written chunks. Returns those whose name another has, with its offset. It stays until `adopt`."""
+
+    def adopt(self, key: Key, equal: list[int]) -> None:
+        """Gives these chunks up for the ones that `offer` has returned."""
+
     def commit(self, key: Key, written: list[int], ranks: int, layout: bytes, digests: list[bytes]) -> None:
         """Only a snapshot from another node brings its `digests`."""
 

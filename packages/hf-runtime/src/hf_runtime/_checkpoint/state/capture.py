@@ -3,7 +3,7 @@
 import functools
 import pickle
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from hf_runtime._checkpoint.state import attributes, objects, outlines, randomne
 from hf_runtime._checkpoint.state.coverage import Saved, TrainedWeights
 from hf_runtime._checkpoint.state.live import State
 from hf_runtime._checkpoint.state.parts.model import Model
+from hf_runtime._checkpoint.state.parts.optimizer import Optimizer
 from hf_runtime._checkpoint.tensors import Stored
 from hf_runtime._errors import CheckpointError
 
@@ -36,6 +37,9 @@ class Capture(NamedTuple):
     pickled: bytes
     taken: dict[str, CapturedTensor]
     warnings: list[str]
+    optimizers: Sequence[Any] = ()
+    stepped: Collection[str] = ()
+    """The names of the tensors that those optimisers write."""
 
 
 def check(live: Mapping[str, Any], *, is_fresh: bool = False) -> None:
@@ -58,7 +62,7 @@ def check(live: Mapping[str, Any], *, is_fresh: bool = False) -> None:
         raise CheckpointError(_HIDDEN_LOADER.rstrip("."))
 
 
-def capture(live: Mapping[str, Any], rank: int) -> Capture:
+def capture(live: Mapping[str, Any], rank: int, *, with_optimizers: bool = False) -> Capture:
     """Its tensors are the live ones."""
     state = State(live).read()
     outline = _Outline(state, rank, state.trained)
@@ -67,7 +71,16 @@ def capture(live: Mapping[str, Any], rank: int) -> Capture:
         replace = functools.partial(outline.replace, is_trained=isinstance(part, TrainedWeights) or None)
         tree.put(whole["outline"], part.path, tree.map_leaves(more, replace, part.path))
     whole |= {"random": randomness.capture(), "facts": state.facts()}
-    return Capture(outline.pickled(whole), outline.taken, state.warnings)
+    parts = [
+        part
+        for part in (*state.parts.values(), *state.coverage.held.values())
+        if with_optimizers and isinstance(part, Optimizer) and isinstance(part.local, torch.optim.Optimizer)
+    ]
+    values = (each for part in parts for each in (*part.parameters(), *part.live_values()))
+    stepped = {outline.names.get(tensors.identity(each), "") for each in values if torch.is_tensor(each)}
+    return Capture(
+        outline.pickled(whole), outline.taken, state.warnings, [each.local for each in parts], stepped
+    )
 
 
 class _Outline:
@@ -76,6 +89,8 @@ class _Outline:
     def __init__(self, state: State, rank: int, trained: Mapping[Any, bool]) -> None:
         self._state, self._rank, self._trained = state, rank, trained
         self.taken: dict[str, CapturedTensor] = {}
+        self.names: dict[Any, str] = {}
+        """By identity, the first of each tensor."""
         self.saved = Saved()
         self._has_objects = False
         """Whether the outline has more than the values of which we know that they unpickle."""
@@ -94,6 +109,7 @@ class _Outline:
         sharding, leader = tensors.spread(leaf, self._rank)
         stored = Stored(name, tuple(leaf.shape), leaf.dtype, device_type, sharding)
         self.saved.by_identity[identity := tensors.identity(leaf)] = leaf
+        self.names.setdefault(identity, name)
         trained = is_trained or self._trained.get(identity, is_trained)
         self.taken[name] = CapturedTensor(stored, leader, pieces, trained is not None, bool(trained))
         return stored

@@ -20,7 +20,7 @@ from hf_runtime._checkpoint.state.capture import Capture
 _CHUNK_BYTES = 4 << 20
 _BATCHES = 32
 _SMALL_BYTES = 256 << 10  # below this, a call into torch costs more than its threads gain
-_SAMPLE_BYTES = 32
+SAMPLE_BYTES = 32
 
 
 class _Source(NamedTuple):
@@ -35,6 +35,19 @@ class _Source(NamedTuple):
     @property
     def tensor(self) -> torch.Tensor:
         return tensors.as_bytes(self.dense)[self.start : self.start + self.size_bytes]
+
+    def prepare(self, arena: Arena, offset: int) -> None:
+        arena.reserve(offset, self.size_bytes)
+        if self.address is None:
+            arena.pin(self.dense.device.type, offset, self.size_bytes)
+
+    def write(self, arena: Arena, offset: int) -> None:
+        """From a device, it only queues the copy."""
+        size_bytes = self.size_bytes
+        if self.address is not None and (size_bytes < _SMALL_BYTES or torch.get_num_threads() == 1):
+            ctypes.memmove(arena.address(offset, size_bytes), self.address, size_bytes)
+        else:
+            arena.tensor(offset, size_bytes).copy_(self.tensor, non_blocking=self.address is None)
 
 
 class LayoutCache:
@@ -52,7 +65,9 @@ class LayoutCache:
 
 class Copy:
     def __init__(self, capture: Capture, last: LayoutCache, ranks: int) -> None:
-        self._sources: list[_Source] = []
+        self.sources: list[_Source] = []
+        self.names: list[str] = []
+        """Of the tensor that each source is from."""
         self._bounce: torch.Tensor | None = None
         self._by_address: dict[int, tuple[torch.Tensor, Place]] = {}
         self._by_identity: dict[Any, Place] = {}
@@ -63,13 +78,14 @@ class Copy:
             is_unique = id(stored.sharding) in unique
             placed = [(at, self._place(None if is_unique else (name, at), tensor)) for at, tensor in pieces]
             taken.append((stored, leader, placed, is_parameter, is_trained))
-        self._layout = pickle.dumps((capture.pickled, last.pickled(taken)))
-        self.sizes = {source.size_bytes for source in self._sources}
-        self.size_bytes = sum(source.size_bytes for source in self._sources)
+            self.names += [name] * (len(self.sources) - len(self.names))
+        self.layout = pickle.dumps((capture.pickled, last.pickled(taken)))
+        self.sizes = {source.size_bytes for source in self.sources}
+        self.size_bytes = sum(source.size_bytes for source in self.sources)
 
     def paged_bytes(self) -> int:
         """Each chunk takes whole pages."""
-        return sum(in_pages(source.size_bytes) for source in self._sources)
+        return sum(in_pages(source.size_bytes) for source in self.sources)
 
     def _place(self, name: tuple[Any, ...] | None, tensor: torch.Tensor) -> Place:
         """Tied weights are copied once. Only tensors that begin at one address can be tied."""
@@ -88,7 +104,7 @@ class Copy:
         if not dense.is_contiguous():  # such as channels_last, which then needs no second copy
             order = tuple(sorted(order, key=dense.stride().__getitem__, reverse=True))
             dense = dense.permute(order).contiguous()
-        sources, address = self._sources, dense.data_ptr() if dense.is_cpu else None
+        sources, address = self.sources, dense.data_ptr() if dense.is_cpu else None
         first = len(sources)
         for start in range(0, size := dense.nbytes, _CHUNK_BYTES):
             size_bytes = min(_CHUNK_BYTES, size - start)
@@ -97,7 +113,7 @@ class Copy:
 
     def write(self, client: Client, key: Key, ranks: int, *, is_alone: bool) -> None:
         """Call after `begin`."""
-        keys: list[Any] = [None] * len(self._sources) if is_alone else self._keys()
+        keys: list[Any] = [None] * len(self.sources) if is_alone else self._keys()
         written: list[int] = []
         # Ranks that come at the same time share the writing, a batch at a time. Each call wakes the keeper.
         batches = list(self._batches([number for number, key in enumerate(keys) if key]))
@@ -105,31 +121,32 @@ class Copy:
         for sharing in (Sharing.IF_READY, Sharing.IF_READY, Sharing.NOW_OR_NEVER, Sharing.NOW_OR_NEVER):
             left = []
             for batch in filter(None, batches):
-                wanted = [(number, keys[number], self._sources[number].size_bytes) for number in batch]
+                wanted = [(number, keys[number], self.sources[number].size_bytes) for number in batch]
                 answers = client.calls.claim(key, written, wanted, sharing)
                 written = []
                 try:
                     for number, (action, offset) in zip(batch, answers, strict=True):
                         if action is Action.WRITE:
-                            _write(client.arena, offset, self._sources[number])
+                            self.sources[number].prepare(client.arena, offset)
+                            self.sources[number].write(client.arena, offset)
                             written.append(number)
                         elif action is Action.LATER:
                             left.append(number)
-                        elif not self._equals(client.arena, offset, self._sources[number]):
+                        elif not self._equals(client.arena, offset, self.sources[number]):
                             keys[number] = None
                             left.append(number)
                 finally:
-                    copied = (self._sources[number].dense for number in written)
-                    for device in {each.device for each in copied if each.is_cuda}:
-                        torch.cuda.current_stream(device).synchronize()
+                    copied = (self.sources[number].dense for number in written)
+                    for device in {each.device for each in copied if not each.is_cpu}:
+                        torch.accelerator.current_stream(device).synchronize()
             batches = [left]
-        client.calls.commit(key, written, ranks, self._layout, [])
+        client.calls.commit(key, written, ranks, self.layout, [])
 
     def _batches(self, numbers: list[int]) -> Iterator[list[int]]:
         batch, size_bytes = [], 0
         for number in numbers:
             batch.append(number)
-            size_bytes += self._sources[number].size_bytes
+            size_bytes += self.sources[number].size_bytes
             if size_bytes >= max(self.size_bytes / _BATCHES, _CHUNK_BYTES) or number == numbers[-1]:
                 yield batch
                 batch, size_bytes = [], 0
@@ -138,20 +155,19 @@ class Copy:
         """A few bytes of each chunk tell which other rank's is worth comparing with."""
         samples: dict[int, bytes] = {}
         on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
-        for number, source in enumerate(self._sources):
+        for number, source in enumerate(self.sources):
             if source.name is None:
                 continue
             if source.address is not None:
-                samples[number] = ctypes.string_at(source.address, min(source.size_bytes, _SAMPLE_BYTES))
+                samples[number] = ctypes.string_at(source.address, min(source.size_bytes, SAMPLE_BYTES))
             else:
-                on_devices.setdefault(source.dense.device, {})[number] = source.tensor[:_SAMPLE_BYTES]
+                on_devices.setdefault(source.dense.device, {})[number] = source.tensor[:SAMPLE_BYTES]
         for heads in on_devices.values():
             joined = torch.cat(list(heads.values())).cpu()
             for number, head in zip(heads, joined.split([len(each) for each in heads.values()]), strict=True):
                 samples[number] = ctypes.string_at(head.data_ptr(), len(head))
         return [
-            each.name and (each.name, each.start, samples[number])
-            for number, each in enumerate(self._sources)
+            each.name and (each.name, each.start, samples[number]) for number, each in enumerate(self.sources)
         ]
 
     def _equals(self, arena: Arena, offset: int, source: _Source) -> bool:
@@ -163,14 +179,3 @@ class Copy:
             )
         self._bounce[: source.size_bytes].copy_(source.tensor)
         return arena.equals(offset, self._bounce.data_ptr(), source.size_bytes)
-
-
-def _write(arena: Arena, offset: int, source: _Source) -> None:
-    size_bytes = source.size_bytes
-    arena.reserve(offset, size_bytes)
-    if source.address is not None and (size_bytes < _SMALL_BYTES or torch.get_num_threads() == 1):
-        ctypes.memmove(arena.address(offset, size_bytes), source.address, size_bytes)
-        return
-    if source.dense.is_cuda:
-        arena.pin(offset, size_bytes)
-    arena.tensor(offset, size_bytes).copy_(source.tensor, non_blocking=source.dense.is_cuda)

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import json
 import logging
 import os
@@ -18,9 +19,10 @@ from hf_runtime import _progress as progress
 from hf_runtime._checkpoint.memory import owners
 from hf_runtime._checkpoint.memory.arena import NoRoomError
 from hf_runtime._checkpoint.memory.protocol import FOLDER, Generation, Keeper, Purpose, SnapshotId
-from hf_runtime._checkpoint.memory.rank import client
+from hf_runtime._checkpoint.memory.rank import client, overlapped
 from hf_runtime._checkpoint.memory.rank.client import Client, KeeperGoneError
 from hf_runtime._checkpoint.memory.rank.linked import Laggard, LinkedThread
+from hf_runtime._checkpoint.memory.rank.overlapped import ChangedEarlyError, Finishing, Overlapped
 from hf_runtime._checkpoint.memory.rank.pinned import PinnedSnapshot
 from hf_runtime._checkpoint.memory.rank.replication import Replicator
 from hf_runtime._checkpoint.memory.rank.staging import Copy, LayoutCache
@@ -75,6 +77,8 @@ class SnapshotWriter:
         self._keeper: Client | None = None
         self._generation = Generation(0, 0)
         self._threads: list[LinkedThread] = []
+        self._finishing: Finishing | None = None
+        self._changed_early: set[str] = set()
         self._has_warned = False
         self._layout = LayoutCache()
         self._retention: Retention | None = None
@@ -109,7 +113,20 @@ class SnapshotWriter:
             with contextlib.suppress(KeeperGoneError):  # the next snapshot starts a new one
                 call(self._keeper.calls)
 
+    def settle(self) -> None:
+        """Waits for a snapshot in the background, and raises its error. Call before any other use."""
+        if (finishing := self._finishing) is None:
+            return
+        finishing.join()
+        self._finishing = None
+        if finishing.error is None:
+            progress.snapshotted(finishing.step)
+        elif not isinstance(finishing.error, ChangedEarlyError | KeeperGoneError):  # those are told
+            raise CheckpointError(f"Step {finishing.step} has no snapshot: {finishing.error}.")
+
     def _leave(self) -> None:
+        if self._finishing:
+            self._finishing.join(None if progress.is_suspending() else _STOP_S)
         for thread in self._threads:
             thread.stop(_STOP_S)
         if not progress.is_suspending():  # which may exit with status 0
@@ -122,8 +139,8 @@ class SnapshotWriter:
         self.history, self._stage = generation.history, next_state(self._stage, Event.BEGAN)
         self.tell(lambda calls: calls.join(self._world.rank, generation, None))
 
-    def take(self, step: int, capture: Capture, retention: Retention) -> bool:
-        """False if it was left out, for lack of room beside those that are still needed."""
+    def take(self, step: int, capture: Capture, retention: Retention, *, background: bool = False) -> bool:
+        """Whether it is whole by now. One may be left out, for lack of room beside those that are still needed."""
         if (is_first := self._stage is Stage.DETACHED) or self._world.outdated:
             number, history = _agree_on_generation(self.history or History.new())
             self.begin(Generation(number, World().size, self.read_in_part if is_first else None, history))
@@ -131,17 +148,44 @@ class SnapshotWriter:
         rewinds = last.rewinds + (step <= last.step) if last else 0
         snapshot_id = SnapshotId(self._generation.number, rewinds, step)
         copy = Copy(capture, self._layout, self._generation.ranks)
+        device, late = background and overlapped.device_of(copy), set(capture.stepped) - self._changed_early
+        beside = Overlapped(copy, device, late, list(capture.optimizers)) if device else None
         try:
-            is_taken = self._copy(copy, snapshot_id)
+            is_taken = self._copy(copy, snapshot_id, beside)
         except KeeperGoneError:
             self.forget_keeper()
             if self._world.rank == 0 or _environment.leads_its_node():
                 loss = "and its snapshots are lost. A new one takes over"
                 _log.warning("The keeper of this node's snapshots was killed before step %d, %s.", step, loss)
-            is_taken = self._copy(copy, snapshot_id)
+            is_taken = self._copy(copy, snapshot_id, beside)
+        if is_taken and beside:
+            finish = functools.partial(self._finish, beside, self.open_keeper(0), snapshot_id)
+            self._finishing = Finishing(step, finish)
+            self._finishing.start()
+            return False
         for thread in self._threads if is_taken else ():
             thread.taken(snapshot_id)
         return is_taken
+
+    def _finish(self, beside: Overlapped, keeper: Client, snapshot_id: SnapshotId) -> None:
+        try:
+            beside.finish(self._generation.ranks, is_alone=self._is_alone)
+        except Exception as error:
+            if isinstance(error, ChangedEarlyError):
+                self._changed_early.update(error.names)
+                _log.warning(
+                    "The snapshot of step %d is void: %s changed before the optimiser's next step. From now on "
+                    "it is copied at the call, which holds the device up for that long.",
+                    *(snapshot_id.step, error.names[0]),
+                )
+            keeper.calls.abandon((self._world.rank, snapshot_id))
+            raise
+        for thread in self._threads:
+            thread.taken(snapshot_id)
+
+    @property
+    def _is_alone(self) -> bool:
+        return self._generation.ranks == 1 or any(each.is_alone for each in self._threads)
 
     def _join(self, keeper: Client) -> None:
         generation, rank = self._generation, self._world.rank
@@ -159,32 +203,39 @@ class SnapshotWriter:
             thread.keeper = keeper
         self._stage = next_state(self._stage, Event.JOINED)
 
-    def _copy(self, copy: Copy, snapshot_id: SnapshotId) -> bool:
+    def _copy(self, copy: Copy, snapshot_id: SnapshotId, beside: Overlapped | None) -> bool:
         keeper, ranks = self.open_keeper(self._generation.number), self._generation.ranks
         if self._stage is Stage.READ_ONLY:
             self._join(keeper)
         key, self.newest = (self._world.rank, snapshot_id), snapshot_id
-        is_alone = ranks == 1 or any(each.is_alone for each in self._threads)
         for is_tight in (False, True):  # the room may have gone to a rank that is ahead
             kept, released = keeper.calls.begin(key, copy.sizes, is_tight)
             try:
                 keeper.arena.forget(released)
-                copy.write(keeper, key, ranks, is_alone=is_alone)
+                if beside:
+                    beside.start(keeper, key)
+                else:
+                    copy.write(keeper, key, ranks, is_alone=self._is_alone)
                 return True
             except BaseException as error:
                 keeper.calls.abandon(key)
                 if not isinstance(error, NoRoomError):
                     raise
+                limit_bytes = error.limit_bytes
             if kept >= 2:
                 break
         else:
-            raise NoRoomError(_room_needed(copy.paged_bytes(), ranks, keeper.descriptor))
+            raise NoRoomError(_room_needed(copy.paged_bytes(), ranks, keeper.descriptor, limit_bytes))
         if not self._has_warned:
             self._has_warned = True
             _log.warning(
                 "Step %d has no snapshot, and others may follow: a slower rank, a replica or a background save "
                 "still needs an earlier one, and %s has no room for %d MiB more.",
-                *(snapshot_id.step, FOLDER, -(-copy.size_bytes // _MIB)),
+                *(
+                    snapshot_id.step,
+                    "the memory limit" if limit_bytes else FOLDER,
+                    -(-copy.size_bytes // _MIB),
+                ),
             )
         return False
 
@@ -219,17 +270,25 @@ def _agree_on_generation(history: History) -> tuple[int, History]:
     return int(number), History(job, continues)
 
 
-def _room_needed(size_bytes: int, ranks: int, descriptor: int) -> str:
+def _room_needed(size_bytes: int, ranks: int, descriptor: int, limit_bytes: int | None) -> str:
     here = min(_environment.integer("LOCAL_WORLD_SIZE", default=ranks), ranks)
     each_mib, usage = -(-size_bytes // _MIB), shutil.disk_usage(FOLDER)
     needed_mib = (2 if here == ranks else 4) * here * (each_mib + 1)
     reason = f"two copies of {each_mib} MiB" + (
         f" for each of {here} ranks, or less if they share it" * (here > 1)
     )
+    needs = (
+        f"Snapshots need {needed_mib} MiB of shared memory on this node "
+        f"({reason}{', and as much for replicas' * (here < ranks)})"
+    )
+    if limit_bytes:
+        return (
+            f"the job's memory limit of {limit_bytes // _MIB} MiB is too small. {needs}, beside all else. "
+            "Raise it with Slurm's --mem, Docker's --memory or the pod's limit"
+        )
     others_mib = (usage.used - os.fstat(descriptor).st_blocks * 512) // _MIB
     taken = f", of which others use {others_mib} MiB" * (others_mib > 0)
     return (
-        f"{FOLDER} is too small. Snapshots need {needed_mib} MiB of shared memory on this node ({reason}"
-        f"{', and as much for replicas' * (here < ranks)}), and it has {usage.total // _MIB} MiB in all{taken}. "
+        f"{FOLDER} is too small. {needs}, and it has {usage.total // _MIB} MiB in all{taken}. "
         "Enlarge it with Docker's --shm-size, or in Kubernetes with an emptyDir of medium Memory"
     )

@@ -1,6 +1,6 @@
 """The keeper's answers to one rank. `protocol.Keeper` says what each call means."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from hf_runtime._checkpoint.memory import protocol
 from hf_runtime._checkpoint.memory.protocol import Action, Key, Purpose, Record, Sharing, SnapshotId, Wanted
@@ -15,6 +15,7 @@ class Session(protocol.Keeper):
     def __init__(self, index: SnapshotIndex, is_connected: Callable[[], bool]) -> None:
         self._index, self._rank, self._is_connected = index, -1, is_connected
         self._drafts: dict[Key, Held] = {}
+        self._twins: dict[int, Chunk] = {}
         self._holds: dict[Purpose, dict[Key, Held]] = {}
         self._released = index.pool.released[self] = []
 
@@ -98,6 +99,22 @@ class Session(protocol.Keeper):
             answers.append((action, chunk.offset))
         return answers
 
+    def offer(self, key: Key, names: list[tuple[int, Hashable]]) -> list[tuple[int, int]]:
+        index, chunks = self._index, self._drafts[key].chunks
+        for number, name in names:
+            index.add_key(full_name := (key[1], name, chunks[number].size_bytes), chunks[number])
+            if (twin := index.by_key[full_name]) is not chunks[number] and twin.is_written:
+                self._twins[number] = twin
+                twin.users += 1
+        return [(number, twin.offset) for number, twin in self._twins.items()]
+
+    def adopt(self, key: Key, equal: list[int]) -> None:
+        for number in equal:
+            chunks = self._drafts[key].chunks
+            chunks[number], self._twins[number] = self._twins[number], chunks[number]
+        self._index.drop(self._twins.values())
+        self._twins.clear()
+
     def commit(self, key: Key, written: list[int], ranks: int, layout: bytes, digests: list[bytes]) -> None:
         self.claim(key, written, [], Sharing.PROVEN)
         index, draft = self._index, self._drafts.pop(key)
@@ -120,6 +137,8 @@ class Session(protocol.Keeper):
 
     def abandon(self, key: Key) -> None:
         if draft := self._drafts.pop(key, None):
+            if key[0] == self._rank:
+                self.adopt(key, [])
             self._index.drop(draft.chunks.values())
 
     def hold(self, purpose: Purpose, rank: int, least: SnapshotId) -> Record | None:

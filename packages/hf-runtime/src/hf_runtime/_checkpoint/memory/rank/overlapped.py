@@ -1,0 +1,148 @@
+"""A copy that the device makes beside the next step.
+
+What only an optimiser's step writes is copied on a stream of its own, and that step waits for it on the device.
+All else is copied on the script's stream, and so as it is at the call. A write through `.data` leaves no mark
+on a tensor, so the script's stream also takes a checksum of each late chunk, which its copy must match.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
+
+import torch
+
+from hf_runtime._checkpoint.memory.protocol import Key, Sharing, Wanted
+from hf_runtime._checkpoint.memory.rank.client import Client
+from hf_runtime._checkpoint.memory.rank.staging import SAMPLE_BYTES, Copy
+
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+_streams: dict[torch.device, torch.Stream] = {}
+_awaited: "weakref.WeakKeyDictionary[Any, list[tuple[torch.device, torch.Event]]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class ChangedEarlyError(Exception):
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+
+
+def device_of(copy: Copy) -> torch.device | None:
+    """None unless the state lies on just one accelerator, beside what the host has."""
+    found = {source.dense.device for source in copy.sources if source.address is None}
+    return found.pop() if len(found) == 1 else None
+
+
+class Overlapped:
+    def __init__(
+        self, copy: Copy, device: torch.device, late: Collection[str], optimizers: list[Any]
+    ) -> None:
+        self._copy, self._device, self._optimizers = copy, device, optimizers
+        self._late = [
+            number
+            for number, source in enumerate(copy.sources)
+            if source.address is None and copy.names[number] in late
+        ]
+
+    def start(self, client: Client, key: Key) -> None:
+        """Call after `begin`. It waits for the device only where memory cannot be pinned."""
+        sources, device, self._client, self._key = self._copy.sources, self._device, client, key
+        wanted: Wanted = [(number, None, source.size_bytes) for number, source in enumerate(sources)]
+        self._offsets = [offset for _, offset in client.calls.claim(key, [], wanted, Sharing.NOW_OR_NEVER)]
+        for source, offset in zip(sources, self._offsets, strict=True):
+            source.prepare(client.arena, offset)
+        if device not in _streams:
+            _streams[device] = torch.Stream(device)
+        own, side = torch.accelerator.current_stream(device), _streams[device]
+        usual = torch.accelerator.current_stream()
+        try:
+            self._sums = torch.empty(len(self._late), dtype=torch.int64, device=device)
+            self._words = []
+            for number, total in zip(self._late, self._sums, strict=True):
+                chunk = sources[number].tensor
+                word = next(size for size in _WORDS if not (chunk.storage_offset() | len(chunk)) % size)
+                self._words.append(_WORDS[word])
+                torch.sum(chunk.view(_WORDS[word]), 0, dtype=torch.int64, out=total)
+            for number in sorted(set(range(len(sources))).difference(self._late)):
+                sources[number].write(client.arena, self._offsets[number])
+            side.wait_stream(own)
+            torch.accelerator.set_stream(side)
+            for number in self._late:
+                sources[number].write(client.arena, self._offsets[number])
+            self._done = side.record_event()
+        except BaseException:  # the memory is about to be handed out again
+            own.synchronize()
+            side.synchronize()
+            raise
+        finally:
+            torch.accelerator.set_stream(own)
+            torch.accelerator.set_stream(usual)
+        for optimizer in self._optimizers:
+            if optimizer not in _awaited:
+                optimizer.register_step_pre_hook(_hold_back)
+            _awaited[optimizer] = [*_pending(optimizer), (device, self._done)]
+
+    def finish(self, ranks: int, *, is_alone: bool) -> None:
+        """In another thread. The caller abandons the draft if this raises."""
+        copy, arena = self._copy, self._client.arena
+        torch.accelerator.set_stream(_streams[self._device])  # or this thread would use the first device
+        self._done.synchronize()
+        changed = [
+            copy.names[number]
+            for number, word, total in zip(self._late, self._words, self._sums.tolist(), strict=True)
+            if _sum(arena.tensor(self._offsets[number], copy.sources[number].size_bytes).view(word)) != total
+        ]
+        if changed:
+            raise ChangedEarlyError(changed)
+        written = list(range(len(copy.sources)))
+        self._client.calls.claim(self._key, written, [], Sharing.PROVEN)
+        if not is_alone:
+            self._share()
+        self._client.calls.commit(self._key, [], ranks, copy.layout, [])
+
+    def _share(self) -> None:
+        arena, calls, sources = self._client.arena, self._client.calls, self._copy.sources
+        named: list[tuple[int, Hashable]] = [
+            (number, (each.name, each.start, bytes(arena.view(offset, each.size_bytes)[:SAMPLE_BYTES])))
+            for number, (each, offset) in enumerate(zip(sources, self._offsets, strict=True))
+            if each.name
+        ]
+        equal = [
+            number
+            for number, offset in calls.offer(self._key, named)
+            if arena.equals(offset, arena.address(self._offsets[number], 0), sources[number].size_bytes)
+        ]
+        calls.adopt(self._key, equal)
+
+
+class Finishing(threading.Thread):
+    """A daemon, since a device that hangs must not keep a failed rank alive."""
+
+    def __init__(self, step: int, finish: Callable[[], None]) -> None:
+        super().__init__(name="hf-runtime-snapshot", daemon=True)
+        self.step, self._finish = step, finish
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self._finish()
+        except Exception as error:  # noqa: BLE001 - the training thread gets it
+            self.error = error.with_traceback(None)
+        finally:
+            del self._finish  # which holds the device's tensors
+
+
+def _sum(words: torch.Tensor) -> int:
+    return int(words.sum(dtype=torch.int64))
+
+
+def _pending(optimizer: Any) -> list[tuple[torch.device, torch.Event]]:
+    return [(device, done) for device, done in _awaited.get(optimizer, ()) if not done.query()]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _hold_back(optimizer: Any, *_: Any) -> None:
+    awaited, _awaited[optimizer] = _awaited.get(optimizer, []), []
+    for device, done in awaited:
+        torch.accelerator.current_stream(device).wait_event(done)

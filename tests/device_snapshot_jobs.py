@@ -1,0 +1,140 @@
+"""Jobs on the test device, for test_device_snapshots.py. The first argument names one."""
+
+import copy
+import os
+import random
+import signal
+import sys
+import types
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import hf_runtime
+import simdev
+
+DEVICE = simdev.load()
+CHECKPOINTER = hf_runtime.Checkpointer("checkpoints")
+
+
+def build(size=1000):
+    model = torch.nn.Module()
+    model.weight = torch.nn.Parameter(torch.arange(float(size)).to(DEVICE))
+    model.register_buffer("count", torch.zeros(3).to(DEVICE))
+    model.weight.grad = torch.ones(size).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5, foreach=False)
+    optimizer.step()
+    return model, optimizer, {"model": model, "optimizer": optimizer}
+
+
+def values(model, optimizer):
+    found = (model.weight, model.count, optimizer.state[model.weight]["momentum_buffer"])
+    return [each.detach().cpu().tolist() for each in found]
+
+
+def restored(size=1000):
+    torch.ops.simdev.set_copy_speed(0)
+    model, optimizer, state = build(size)
+    return CHECKPOINTER.restore(state), values(model, optimizer)
+
+
+def as_at_the_call(pins="yes"):
+    if pins == "no":
+        torch.npu.npurt = lambda: types.SimpleNamespace(npuHostRegister=lambda *_: 107000)
+    model, optimizer, state = build()
+    expected = values(model, optimizer)
+    CHECKPOINTER.snapshot(0, state)  # which starts the keeper
+    torch.ops.simdev.set_copy_speed(40_000)
+    torch.ops.simdev.sleep(2)
+    reached = torch.accelerator.current_stream().record_event()
+    CHECKPOINTER.snapshot(1, state, background=True)
+    model.count.add_(torch.ones(()))
+    optimizer.step()
+    assert reached.query() == (pins == "no"), "the host waits only for memory that is not pinned"
+    assert restored() == (1, expected)
+
+
+def early_write(kind):
+    model, optimizer, state = build()
+    first, one = values(model, optimizer), torch.ones(())
+
+    def snapshot_and_write(step):
+        before = values(model, optimizer)
+        torch.ops.simdev.set_copy_speed(8_000)
+        blocker = torch.nn.Parameter(torch.zeros(1000, device=DEVICE))  # the weight is copied after this
+        ahead = {"blocker": blocker, "ahead": torch.optim.SGD([blocker], lr=1)}
+        CHECKPOINTER.snapshot(step, ahead | state, background=True)
+        model.weight.data.mul_(-one) if kind == "negated" else model.weight.data[7:8].add_(one)
+        if kind == "undone":  # as when averaged weights are swapped in for an evaluation
+            torch.ops.simdev.sleep(1.5)
+            model.weight.data[7:8].sub_(one)
+        torch.ops.simdev.set_copy_speed(0)
+        model_again, optimizer_again, again = build()
+        step = CHECKPOINTER.restore(again, partial=True)
+        return before, (step, values(model_again, optimizer_again))
+
+    CHECKPOINTER.snapshot(1, state)
+    assert snapshot_and_write(2)[1] == (1, first)
+    before, found = snapshot_and_write(3)
+    assert found == (3, before)
+
+
+def replicas():
+    from hf_runtime._checkpoint.memory.protocol import Purpose
+
+    dist.init_process_group("gloo")
+    model, optimizer, state = build(size := 3 << 20)
+    model.weight.data[-1:].add_(
+        torch.tensor(float(dist.get_rank()))
+    )  # only the last of its three chunks differs
+    expected = values(model, optimizer)
+    CHECKPOINTER.snapshot(1, state, background=True)
+    CHECKPOINTER.wait()
+    dist.barrier()
+    calls = CHECKPOINTER._store.writer.find_keeper().calls
+    ((snapshot_id, _),) = calls.hold_all(Purpose.SAVE).held.items()
+    first, second = (set(calls.held(Purpose.SAVE, (rank, snapshot_id)).extents) for rank in range(2))
+    assert len(first - second) == 1 and len(first) > 6
+    calls.release(Purpose.SAVE)
+    assert restored(size) == (1, expected)
+
+
+def train(kills):
+    """Logs a digest after each step and each resume. A seeded timer kills each of the first attempts."""
+    attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1))
+    average, model = copy.deepcopy(model).to(DEVICE), model.to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
+    state = {"model": model, "average": average, "optimizer": optimizer}
+    step = CHECKPOINTER.restore(state) or 0
+    log = Path("steps").open("a", buffering=1)  # noqa: SIM115 - until the kill
+
+    def tell(word):
+        found = [*model.state_dict().values(), *average.state_dict().values()]
+        found += [each for own in optimizer.state.values() for each in own.values()]
+        print(word, step, hash(tuple(each.cpu().double().sum().item() for each in found)), file=log)
+
+    tell("resumed")
+    draws, first = random.Random(attempt), step
+    while attempt < int(kills) or step < int(os.environ.get("UNTIL", first + 3)):
+        optimizer.zero_grad()
+        model(torch.randn(4, 8).to(DEVICE)).square().mean().backward()
+        optimizer.step()
+        with torch.no_grad():
+            for own, mean in zip(model.parameters(), average.parameters(), strict=True):
+                own.data.clamp_(-0.3, 0.3)
+                mean.lerp_(own, 0.1)
+        step += 1
+        tell("trained")
+        if int(kills):
+            torch.ops.simdev.set_copy_speed(200_000)
+            torch.ops.simdev.sleep(0.005)
+            CHECKPOINTER.snapshot(step, state, background=True)
+        if step == first + 3 and attempt < int(kills):
+            signal.setitimer(signal.ITIMER_REAL, draws.uniform(0.001, 0.15))  # whose signal kills
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
