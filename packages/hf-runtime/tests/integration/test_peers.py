@@ -109,7 +109,8 @@ def one_try(monkeypatch):
     monkeypatch.setattr(joining, "_TRIES", 1)
 
 
-def test_a_rank_without_the_secret_is_turned_away_and_the_port_closes(store, one_try):
+def test_a_rank_without_the_secret_is_turned_away_and_the_port_closes(store, one_try, tmp_path, monkeypatch):
+    monkeypatch.setattr(SECRETS, "_places", [tmp_path])  # other jobs leave theirs in /dev/shm
     with ThreadPoolExecutor(1) as pool:
         parent = pool.submit(Tree.join, store, SECRETS, 0, 2)
         address = offered(store)
@@ -119,7 +120,7 @@ def test_a_rank_without_the_secret_is_turned_away_and_the_port_closes(store, one
         assert parent.result().gather(b"") == [b"", b"real"]
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
-    assert not list(Path("/dev/shm").glob(".hf-runtime-link-*"))
+    assert not list(tmp_path.iterdir())
 
 
 @needs_root

@@ -192,7 +192,7 @@ die()
 """
     )
     said = on_two_nodes("--max-restarts", 1, *script)
-    assert resumes(said) == [0, int(re.search(r"last (\d+)", said)[1])]
+    assert resumes(said) == [0, *map(int, re.findall(r"last (\d+)", said))], said
     assert "A replica of rank 1 is not kept" in said
     assert "that of rank 0 has changed in memory" in said
 

@@ -62,7 +62,8 @@ class JobMonitor:
         self._stragglers = Stragglers()
         self._period_s = max(_LOOK_S, joined.world_size * _LOOK_PER_RANK_S)
         self._timer: Timer | None = None
-        self._may_rest = limits == Limits() and joined.nodes == 1  # until a first step, nothing is due
+        # Until a first step, nothing is due.
+        self._may_rest = limits == Limits() and joined.nodes == 1 and not heartbeat.is_awaited()
         self._started_at = self._looked_at = self._due_at = time.monotonic()
         self._outputs = self._job_outputs = 0
         self._events: list[Event] = []
