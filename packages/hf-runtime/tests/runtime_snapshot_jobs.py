@@ -48,11 +48,14 @@ def keeper():
     return checkpointer._store.writer._keeper
 
 def kill_keeper():
-    import psutil
+    import contextlib, psutil
     ours = os.fstat(keeper().descriptor)
     for each in psutil.Process().parent().parent().children(recursive=True):
-        if "memory.server.main" in " ".join(each.cmdline()) and any(os.path.samestat(os.stat(f), ours) for f in memory_of(each.pid)):
-            each.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # some other child has just ended
+            if "memory.server.main" in " ".join(each.cmdline()) and any(os.path.samestat(os.stat(f), ours) for f in memory_of(each.pid)):
+                each.kill()
+                while each.is_running() and each.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.01)
 
 def flip(step, of=None):
     # One bit of this node's copy of a rank's own values, once the keeper has its digests. False if it has none.
