@@ -125,6 +125,7 @@ class Child:
         self.kill()
         # A keeper of snapshots ends by itself, once it has written the last one to disk.
         everyone = functools.partial(processes.descendants, self._foreign_processes)
+        processes.send(everyone(), signal.SIGCONT)  # a launcher's guard may have died as it froze the job
         processes.wait_until(lambda: not any(map(_is_keeper, everyone())), LONGEST_SAVE_S)
         self.is_stuck |= not processes.kill_all(everyone)
         self.poll()

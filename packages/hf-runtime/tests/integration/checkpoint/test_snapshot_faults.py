@@ -50,6 +50,20 @@ def test_changed_bytes_a_killed_keeper_and_stray_connections(job, tmp_path, hf_s
     assert on_disk(tmp_path) == ["step-00000001", "step-00000002"]
 
 
+def test_the_manager_wakes_a_keeper_that_was_left_stopped(tmp_path):
+    code = f"""
+        import psutil, torch
+        hf_runtime.Checkpointer("{tmp_path}").snapshot(1, dict(weight=torch.ones(3)))
+        for each in psutil.Process().parent().children():
+            if each.pid != os.getpid() and "memory.server.main" in each.cmdline()[-4]:
+                each.suspend()
+                print("stopped")
+        os._exit(1)
+    """
+    done = run([sys.executable, "-m", "hf_runtime", "run", "--", *python(code)], status=1)
+    assert (done.stdout, on_disk(tmp_path)) == ("stopped\n", ["step-00000001"])
+
+
 def test_a_background_save_refuses_a_snapshot_that_changed_under_it(tmp_path):
     code = f"""
         import torch
