@@ -53,7 +53,7 @@ def test_changed_bytes_a_killed_keeper_and_stray_connections(job, tmp_path, hf_s
 def test_the_manager_wakes_a_keeper_that_was_left_stopped(tmp_path):
     code = f"""
         import psutil, torch
-        hf_runtime.Checkpointer("{tmp_path}").snapshot(1, dict(weight=torch.ones(3)))
+        hf_runtime.Checkpointer("{tmp_path}/saved").snapshot(1, dict(weight=torch.ones(3)))
         for each in psutil.Process().parent().children():
             if each.pid != os.getpid() and "memory.server.main" in each.cmdline()[-4]:
                 each.suspend()
