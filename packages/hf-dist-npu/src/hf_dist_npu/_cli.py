@@ -18,7 +18,7 @@ from hf_dist_npu._backend.accelerator import ACCELERATORS, BackendError, detect
 from hf_dist_npu._backend.world import is_launched
 from hf_dist_npu._checks import bench, doctor
 from hf_dist_npu._checks.expected import expect
-from hf_dist_npu._checks.links import Judge
+from hf_dist_npu._checks.links import TOLERANCE, Judge
 from hf_dist_npu._checks.ranks import Ranks, Report
 
 _EXAMPLES = """\
@@ -57,7 +57,15 @@ def _parser() -> argparse.ArgumentParser:
         "doctor", help="check the software, and name bad nodes, devices and links", **style
     )
     doctor_parser.add_argument(
-        "--tolerance", type=float, default=2.5, help="how many times slower is slow (2.5)"
+        "--tolerance",
+        type=float,
+        help=f"how many times slower is slow (default: steadily a fifth slower than its peers, or else {TOLERANCE})",
+    )
+    doctor_parser.add_argument(
+        "--load-seconds",
+        type=float,
+        metavar="S",
+        help="how long to load the devices (default 30; 1.5 on CPUs)",
     )
     doctor_parser.add_argument(
         "--quick", action="store_true", help="fewer tests, as a health check of a node"
@@ -122,8 +130,13 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError(f"--ranks must be from 2 to 1024, not {options.ranks}.")
     if is_launched() and options.ranks not in (None, int(os.environ["WORLD_SIZE"])):
         raise ValueError(f"The launcher started {os.environ['WORLD_SIZE']} ranks. Drop --ranks.")
-    if options.command == "doctor" and not 1 < options.tolerance < math.inf:
-        raise ValueError(f"--tolerance must be a finite number above 1, not {options.tolerance}.")
+    if options.command == "doctor":
+        for flag, value, least in (
+            ("--tolerance", options.tolerance, 1),
+            ("--load-seconds", options.load_seconds, 0),
+        ):
+            if value is not None and not least < value < math.inf:
+                raise ValueError(f"{flag} must be a finite number above {least}, not {value}.")
     writes = options.output and (not is_launched() or os.environ["RANK"] == "0")
     if writes and (options.output.is_dir() or not os.access(options.output.absolute().parent, os.W_OK)):
         raise ValueError(f"--output {options.output} cannot be written. Name a file in a folder that exists.")
@@ -131,9 +144,17 @@ def _check(options: argparse.Namespace) -> None:
 
 def _run_doctor(options: argparse.Namespace, ranks: Ranks) -> Report | None:
     baseline = options.baseline if not is_launched() or os.environ["RANK"] == "0" else None
-    judge = Judge(options.tolerance, expect(options.device, baseline, options.network_gbps))
+    expected = expect(options.device, baseline, options.network_gbps)
+    judge = Judge(options.tolerance or TOLERANCE, expected, by_noise=options.tolerance is None)
     ranks = replace(ranks, on_cpus=2) if options.quick else ranks
-    return doctor.run(ranks, options.backend, judge, quick=options.quick, links_only=bool(options.raw_report))
+    return doctor.run(
+        ranks,
+        options.backend,
+        judge,
+        quick=options.quick,
+        load_s=options.load_seconds,
+        links_only=bool(options.raw_report),
+    )
 
 
 def _run_bench(options: argparse.Namespace, ranks: Ranks) -> Report | None:

@@ -68,6 +68,18 @@ def named(report):
     return [(found["kind"], found["ranks"], found["node"]) for found in report["findings"]]
 
 
+def on_a_switch(cluster, monkeypatch, rates):
+    switch = len(rates)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", f"to{switch}")
+    for _ in range(switch + 1):
+        cluster.add_namespace()
+    cluster.shell(switch, "ip link add name switch type bridge; ip link set switch up")
+    for node, rate in enumerate(rates):
+        cluster.cable(node, switch, rate)
+        cluster.shell(node, f"ip addr add 10.8.0.{node + 1}/24 dev to{switch}")
+        cluster.shell(switch, f"ip link set to{node} master switch")
+
+
 def test_on_three_nodes_bench_runs_and_doctor_names_only_a_slowed_link(cluster, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "home")
     for node in range(3):
@@ -84,16 +96,17 @@ def test_on_three_nodes_bench_runs_and_doctor_names_only_a_slowed_link(cluster, 
     assert named(cluster.report(3, "doctor")) == [("link", [0, 2], None)]
 
 
+def test_by_default_doctor_names_a_node_whose_link_has_half_the_speed(cluster, monkeypatch):
+    nodes = switch = 4
+    on_a_switch(cluster, monkeypatch, ["22400kbit" if node == 2 else "40mbit" for node in range(nodes)])
+    assert named(cluster.report(nodes, "doctor")) == [("device", [2], 2)]
+    cluster.shape(2, switch, "40mbit")
+    assert named(cluster.report(nodes, "doctor")) == []
+
+
 def test_of_16_nodes_doctor_names_a_throttled_one_and_sees_when_all_are_slow(cluster, monkeypatch, tmp_path):
     nodes = switch = 16
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", f"to{switch}")
-    for _ in range(nodes + 1):
-        cluster.add_namespace()
-    cluster.shell(switch, "ip link add name switch type bridge; ip link set switch up")
-    for node in range(nodes):
-        cluster.cable(node, switch, "20mbit" if node == 11 else "100mbit")
-        cluster.shell(node, f"ip addr add 10.8.0.{node + 1}/24 dev to{switch}")
-        cluster.shell(switch, f"ip link set to{node} master switch")
+    on_a_switch(cluster, monkeypatch, ["20mbit" if node == 11 else "100mbit" for node in range(nodes)])
 
     report = cluster.report(nodes, "doctor", "--output", tmp_path / "before.json")
     assert named(report) == [("device", [11], 11)]

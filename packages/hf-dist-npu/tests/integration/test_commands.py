@@ -21,6 +21,7 @@ from hf_dist_npu._checks import software
         ("bench --backend hccl", "torch_npu"),
         ("doctor --tolerance 0.5", "--tolerance"),
         ("doctor --tolerance inf", "--tolerance"),
+        ("doctor --load-seconds 0", "--load-seconds"),
         ("doctor --device H100", "h100-pcie-80gb, h100-sxm-80gb"),
         ("doctor --device h100-sxm-80gb --baseline old.json", "not allowed with"),
         ("doctor --baseline /no/such/report.json", "cannot be read"),

@@ -8,7 +8,7 @@ import pytest
 
 from hf_dist_npu._checks import doctor, heat_map
 from hf_dist_npu._checks.findings import Product, corruption, slowness
-from hf_dist_npu._checks.links import Expected, Judge, Link, Member
+from hf_dist_npu._checks.links import Expected, Judge, Link, Member, noise_of
 from hf_dist_npu._checks.pairing import Survey
 
 NOTHING = Expected()
@@ -145,6 +145,63 @@ def test_only_an_expectation_shows_that_all_are_slow():
     assert Cluster([2] * 16, nodes(*range(16)), expected=SHEET).named() == [("cluster", everyone)]
     assert Cluster([2] * 16, expected=SHEET).named([20] * 32) == [("cluster", everyone)]
     assert Cluster([2] * 16, expected=SHEET).named() == []
+
+
+def by_default(sizes, share, *, jitter=0.02, seed=0):
+    """What is named where a link has `share(a, b)` of the full speed, less up to `jitter` in each timing."""
+    places = [node for node, size in enumerate(sizes) for _ in range(size)]
+    members = [Member(rank, node, f"host{node}", "cpu") for rank, node in enumerate(places)]
+    judge, draw = Judge(2.5, NOTHING, by_noise=True), random.Random(seed)
+
+    def link(a, b):
+        speeds = [20 * share(a, b) * (1 - jitter * draw.random()) for _ in range(5)]
+        return Link((a.rank, b.rank), (a.node, b.node), 1e-5, max(speeds), noise_of(speeds))
+
+    survey = Survey(members, judge, lambda pairs: [link(members[a], members[b]) for a, b in pairs])
+    survey.within_nodes(quick=False)
+    survey.between_nodes()
+    findings = slowness(members, list(survey.links.values()), [100] * len(members), judge)
+    return [(found["kind"], found["ranks"]) for found in findings]
+
+
+@pytest.mark.parametrize("share", [0.56, 1 / 1.2])
+@pytest.mark.parametrize(("count", "bad"), [(3, [1]), (4, [2]), (4, [0, 3]), (64, [7, 40])])
+def test_by_default_nodes_that_are_steadily_a_fifth_slower_are_named(count, bad, share):
+    named = by_default([1] * count, lambda a, b: share if nodes(*bad)(a, b) else 1)
+    assert named == [("device", [node]) for node in bad]
+
+
+@pytest.mark.parametrize("jitter", [0.02, 0.3, 0.6])
+def test_by_default_noise_alone_names_no_link(jitter):
+    for seed, sizes in itertools.product(range(20), ([4], [1] * 4, [2] * 16)):
+        assert by_default(sizes, lambda a, b: 1, jitter=jitter, seed=seed) == []
+
+
+def test_within_a_node_a_small_gap_names_a_rank_but_not_the_paths_between_sockets():
+    assert by_default([8], lambda a, b: 0.8 if 5 in (a.rank, b.rank) else 1) == [("device", [5])]
+    assert by_default([8], lambda a, b: 1 if a.rank // 4 == b.rank // 4 else 0.6) == []
+
+
+def test_erratic_timings_excuse_a_large_gap_within_a_node_but_not_between_nodes():
+    def slow(places):
+        speeds = {(0, 1): (1, 1.0), (0, 2): (3, 0.0), (1, 2): (3, 0.0)}
+        links = [Link((a, b), (places[a], places[b]), 1e-5, *each) for (a, b), each in speeds.items()]
+        return [link.ranks for link in Judge(2.5, NOTHING, by_noise=True).slow_links(links)]
+
+    assert (slow([0, 0, 0]), slow([0, 1, 2])) == ([], [(0, 1)])
+
+
+def test_a_devices_gap_counts_only_beyond_the_noise_unless_it_is_beyond_the_tolerance():
+    judge = Judge(2.5, NOTHING, by_noise=True)
+    assert list(judge.slow_ranks([100, 83, 99, 92], [0.01] * 4)) == [1]
+    assert list(judge.slow_ranks([100, 83, 99, 92], [0.01, 0.1, 0.01, 0.01])) == []
+    assert list(judge.slow_ranks([100, 83, 99, 92], [0.1, 0.01, 0.1, 0.1])) == []
+    assert list(judge.slow_ranks([100, 35, 99, 92], [5.0] * 4)) == [1]
+    assert list(Judge(2.5, NOTHING).slow_ranks([100, 50, 99, 92], [0.0] * 4)) == []
+
+
+def test_a_data_sheet_is_an_estimate_and_does_not_narrow_the_margin():
+    assert list(Judge(2.5, SHEET, by_noise=True).slow_ranks([70, 69, 55, 70])) == [2]
 
 
 def test_the_heat_map_marks_the_slow_pair_or_node():

@@ -14,7 +14,9 @@ from hf_dist_npu._checks.ranks import Ranks, Report
 _MOST_FINDINGS_SHOWN = 20
 
 
-def run(ranks: Ranks, backend: str | None, judge: Judge, *, quick: bool, links_only: bool) -> Report | None:
+def run(
+    ranks: Ranks, backend: str | None, judge: Judge, *, quick: bool, load_s: float | None, links_only: bool
+) -> Report | None:
     """`links_only` is for ranks whose parent has checked the software, and puts the report together."""
 
     def examine(world: World) -> Report:
@@ -23,7 +25,8 @@ def run(ranks: Ranks, backend: str | None, judge: Judge, *, quick: bool, links_o
         by_rank = world.gather(list(map(asdict, checks)))
         checks[:] = software.merge([[software.Check(**each) for each in own] for own in by_rank])
         first = world.gather(asdict(judge))[0]  # only rank 0 reads a baseline
-        return measure.examine(world, Judge(first["tolerance"], Expected(**first["expected"])), quick=quick)
+        agreed = Judge(**{**first, "expected": Expected(**first["expected"])})
+        return measure.examine(world, agreed, quick=quick, load_s=load_s)
 
     once_a_node = not links_only and (not is_launched() or os.environ["LOCAL_RANK"] == "0")
     checks = software.check(backend, quick=quick) if once_a_node else []

@@ -26,10 +26,14 @@ def _finding(kind: str, ranks: Iterable[int], message: str, node: int | None = N
 
 
 def slowness(
-    members: Sequence[Member], links: Sequence[Link], gflops: Sequence[float], judge: Judge
+    members: Sequence[Member],
+    links: Sequence[Link],
+    gflops: Sequence[float],
+    judge: Judge,
+    noises: Sequence[float] = (),
 ) -> list[Finding]:
     found = list(_slow_everywhere(links, gflops, judge))
-    for rank, evidence in judge.slow_ranks(gflops).items():
+    for rank, evidence in judge.slow_ranks(gflops, noises).items():
         found.append(_finding("device", [rank], f"slow device: {members[rank]}: {evidence}"))
     for between_nodes in (False, True):
         alike = [link for link in links if link.between_nodes == between_nodes]

@@ -4,7 +4,7 @@ import hashlib
 import os
 import socket
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, astuple
 from functools import partial
 from typing import Any
@@ -13,18 +13,20 @@ import torch
 import torch.distributed as dist
 
 from hf_dist_npu._backend.world import World
-from hf_dist_npu._checks import findings
+from hf_dist_npu._checks import findings, load
 from hf_dist_npu._checks.findings import Product
-from hf_dist_npu._checks.links import Judge, Link, Member, Pair
-from hf_dist_npu._checks.pairing import RETESTS, Survey, ranks_by_node
+from hf_dist_npu._checks.links import Judge, Link, Member, Pair, noise_of
+from hf_dist_npu._checks.pairing import Survey
 
-_TIMINGS = 5
-_LATENCY_TIMINGS = 20
+_TIMINGS = 20
 _TIMING_BUDGET_S = 0.5
 _REPEATED_PRODUCTS = 3
+_LOAD_S = 30.0  # a power limit acts within seconds, and poor cooling within tens of them
+_CPU_LOAD_S = 1.5
+_QUICK_SHARE = 1 / 3
 
 
-def examine(world: World, judge: Judge, *, quick: bool) -> dict[str, Any]:
+def examine(world: World, judge: Judge, *, quick: bool, load_s: float | None = None) -> dict[str, Any]:
     torch.set_num_threads(1)  # on a busy host, one delayed thread would pass for a slow CPU
     node = int(os.environ.get("GROUP_RANK", 0))
     members = [
@@ -34,43 +36,39 @@ def examine(world: World, judge: Judge, *, quick: bool) -> dict[str, Any]:
         Product(platform, tuple(digests), is_exact)
         for platform, digests, is_exact in world.gather(astuple(_multiply(world)))
     ]
-    gflops, todo = [0.0] * world.size, members
-    for _ in range(1 + RETESTS):
-        nodes = ranks_by_node(todo).values()
-        for turn in range(max(map(len, nodes), default=0)):  # one rank of each node at a time
-            speeds = _gflops(world, {ranks[turn] for ranks in nodes if turn < len(ranks)})
-            gflops = [max(each) for each in zip(gflops, speeds, strict=True)]
-        todo = [members[rank] for rank in judge.slow_ranks(gflops)]
+    if load_s is None:
+        load_s = (_CPU_LOAD_S if world.device.type == "cpu" else _LOAD_S) * (_QUICK_SHARE if quick else 1)
+    gflops, noises = load.run(world, members, judge, load_s)
     survey = Survey(members, judge, partial(_links, world, members))
     survey.within_nodes(quick=quick)
     survey.between_nodes()
     links = sorted(survey.links.values(), key=lambda link: link.ranks)
     return {
         "devices": [
-            {**asdict(member), "gflops": speed, "product_digest": product.digests[0]}
-            for member, speed, product in zip(members, gflops, products, strict=True)
+            {**asdict(member), "gflops": speed, "noise": noise, "product_digest": product.digests[0]}
+            for member, speed, noise, product in zip(members, gflops, noises, products, strict=True)
         ],
         "links": [link.to_json() for link in links],
         "rounds": survey.rounds,
-        "findings": findings.corruption(members, products) + findings.slowness(members, links, gflops, judge),
+        "findings": findings.corruption(members, products)
+        + findings.slowness(members, links, gflops, judge, noises),
     }
 
 
 def _links(world: World, members: Sequence[Member], pairs: list[Pair]) -> list[Link]:
     size_bytes = (2 if world.device.type == "cpu" else 64) << 20
-    row = [0.0, 0.0]
+    row = [0.0, 0.0, 0.0]
     if own := next((pair for pair in pairs if world.rank in pair), None):
         _one_way_s(world, own, 4, 1)  # NCCL and HCCL connect a pair when it first sends
-        row = [_one_way_s(world, own, 4, _LATENCY_TIMINGS), _one_way_s(world, own, size_bytes, _TIMINGS)]
+        latencies_s = _one_way_s(world, own, 4, _TIMINGS)
+        if speeds := [size_bytes / each / 1e9 for each in _one_way_s(world, own, size_bytes, _TIMINGS)]:
+            row = [min(latencies_s), max(speeds), noise_of(speeds)]
     rows = world.table(row)
-    return [
-        Link((a, b), (members[a].node, members[b].node), rows[a][0], size_bytes / rows[a][1] / 1e9)
-        for a, b in pairs
-    ]
+    return [Link((a, b), (members[a].node, members[b].node), *rows[a]) for a, b in pairs]
 
 
-def _one_way_s(world: World, pair: Pair, size_bytes: int, timings: int) -> float:
-    """Half of the fastest round trip. The first of the pair keeps the time, and says when to stop."""
+def _one_way_s(world: World, pair: Pair, size_bytes: int, timings: int) -> list[float]:
+    """Half of each round trip. Only the first of the pair keeps the time, and it says when to stop."""
     first, second = pair
     buffer = torch.zeros(size_bytes // 4, device=world.device)
     go_on = torch.ones(1, device=world.device)
@@ -86,29 +84,11 @@ def _one_way_s(world: World, pair: Pair, size_bytes: int, timings: int) -> float
         world.accelerator.synchronize()
         times.append(time.perf_counter() - start)
         dist.send(go_on.fill_(len(times) < timings and sum(times) < _TIMING_BUDGET_S), second)
-    return min(times, default=0.0) / 2
-
-
-def _shape(world: World) -> tuple[int, torch.dtype]:
-    return (256, torch.float32) if world.device.type == "cpu" else (4096, torch.float16)
-
-
-def _gflops(world: World, ranks: Collection[int]) -> list[float]:
-    """Of every rank; 0 for those that wait."""
-    side, dtype = _shape(world)
-    best = 0.0
-    if world.rank in ranks:
-        matrix = torch.ones(side, side, dtype=dtype, device=world.device)
-        for _ in range(_TIMINGS):
-            start = time.perf_counter()
-            torch.mm(matrix, matrix)
-            world.accelerator.synchronize()
-            best = max(best, 2 * side**3 / (time.perf_counter() - start) / 1e9)
-    return [speed for (speed,) in world.table([best])]
+    return [each / 2 for each in times]
 
 
 def _multiply(world: World) -> Product:
-    side, dtype = _shape(world)
+    side, dtype = load.shape(world)
     # Whole numbers are drawn alike on every processor, which normal ones are not.
     draw = partial(torch.randint, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 

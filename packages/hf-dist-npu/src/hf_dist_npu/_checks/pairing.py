@@ -3,8 +3,9 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
-from hf_dist_npu._checks.links import Judge, Link, Member, Pair
+from hf_dist_npu._checks.links import Judge, Link, Member, Pair, best_of
 
 RETESTS = 4  # noise only ever slows, so a suspect is measured again and keeps its best
 _ROUNDS = 3
@@ -31,7 +32,7 @@ class Survey:
         self._nodes = ranks_by_node(members)
         self._judge = judge
         self._measure = measure
-        self._tries: Counter[Pair] = Counter()
+        self._tries: dict[Pair, list[Link]] = defaultdict(list)
 
     def within_nodes(self, *, quick: bool) -> None:
         """A ring gives each rank two links, which is enough to tell a slow rank from a slow link."""
@@ -87,14 +88,13 @@ class Survey:
     def _test(self, pairs: Iterable[Pair]) -> None:
         todo = [(min(pair), max(pair)) for pair in pairs]
         for _ in range(1 + RETESTS):
-            self._tries.update(todo)
             for step in self._steps(todo):
                 for new in self._measure(step):
-                    old = self.links.get(new.ranks, new)
-                    best = min(old.latency_s, new.latency_s), max(old.bandwidth_gb_s, new.bandwidth_gb_s)
-                    self.links[new.ranks] = Link(new.ranks, new.nodes, *best)
-            slow = self._judge.slow_links(self.links.values())
-            if not (todo := [link.ranks for link in slow if self._tries[link.ranks] <= RETESTS]):
+                    self._tries[new.ranks].append(new)
+                    self.links[new.ranks] = best_of(self._tries[new.ranks])
+            # One noisy try must not clear a link that more tries would show to be slow.
+            slow = self._judge.slow_links([replace(link, noise=0.0) for link in self.links.values()])
+            if not (todo := [link.ranks for link in slow if len(self._tries[link.ranks]) <= RETESTS]):
                 break
 
     def _steps(self, pairs: Iterable[Pair]) -> Iterable[list[Pair]]:
