@@ -6,13 +6,16 @@ from hf_numa._apply.shared_memory import SharedMemory
 from hf_numa._errors import MemoryPolicyError, NumaError
 from hf_numa._place import Placement, place
 from hf_numa._read.discover import num_gpus, num_npus, read_topology, which_numa
+from hf_numa._read.health import HealthWatch
 from hf_numa._read.npu_smi import find_npu_smi, npu_health
-from hf_numa._topology import Device, Node, Topology
+from hf_numa._topology import Device, Health, Node, Topology
 
 __version__ = "0.3.0"
 
 __all__ = [
     "Device",
+    "Health",
+    "HealthWatch",
     "MemoryPolicyError",
     "Node",
     "NumaError",

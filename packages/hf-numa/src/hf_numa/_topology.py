@@ -49,6 +49,24 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Health:
+    """What a device says of itself."""
+
+    kind: Kind
+    device: str
+    """As the vendor's tool numbers it, such as `GPU 3`. Where a driver fails as a whole, `GPUs`."""
+    faults: tuple[str, ...] = ()
+    used_bytes: int | None = None
+    total_bytes: int | None = None
+
+    def __str__(self) -> str:
+        text = f"{self.device}: {'; '.join(self.faults) or 'OK'}"
+        if self.used_bytes is None or self.total_bytes is None:
+            return text
+        return f"{text}, {self.used_bytes >> 20} of {self.total_bytes >> 20} MiB used"
+
+
+@dataclass(frozen=True)
 class Topology:
     """A machine, and the part of it that this process may use."""
 

@@ -3,12 +3,15 @@
 import contextlib
 import os
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from hf_numa._errors import NumaError
 from hf_numa._idlist import parse_list
 from hf_numa._read import pci
 from hf_numa._read.tools import run
+from hf_numa._read.visible import select_ascend
+from hf_numa._topology import Health
 
 # Where the driver installs the tool. A user's PATH often lacks these.
 _TOOL_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/local/Ascend/driver/tools")
@@ -29,6 +32,7 @@ class Chip:
     health: str
     address: str | None = None
     memory_bytes: int | None = None
+    used_bytes: int | None = field(default=None, compare=False)  # of the moment, and not of the chip
 
 
 def parse_info(listing: str) -> list[Chip]:
@@ -44,12 +48,14 @@ def parse_info(listing: str) -> list[Chip]:
             chips.append(Chip(int(first[1]), first[2].strip(), first[3].strip()))
             awaits_second_row = True
         elif awaits_second_row and (second := _SECOND_ROW.match(line)):
-            totals_mib = re.findall(r"[0-9]\s*/\s*([1-9][0-9]{0,8})", second[3])  # HBM is the last column
+            # Used and total. HBM is the last column.
+            sizes_mib = re.findall(r"([0-9]{1,9})\s*/\s*([1-9][0-9]{0,8})", second[3])
             chips[-1] = replace(
                 chips[-1],
                 id=int(second[1] or chips[-1].id),
                 address=pci.normalize_address(second[2]),
-                memory_bytes=int(totals_mib[-1]) << 20 if totals_mib else None,
+                memory_bytes=int(sizes_mib[-1][1]) << 20 if sizes_mib else None,
+                used_bytes=int(sizes_mib[-1][0]) << 20 if sizes_mib else None,
             )
             awaits_second_row = False
         elif _BUS_ID.search(line):
@@ -79,8 +85,26 @@ def npu_health() -> dict[int, str]:
 
     Empty without the tool. If it fails, `NumaError` says how.
     """
+    return {chip.id: chip.health for chip in _chips_now()}
+
+
+def _chips_now() -> list[Chip]:
     tool = find_npu_smi()
-    return {chip.id: chip.health for chip in parse_info(run(tool, "info"))} if tool else {}
+    return parse_info(run(tool, "info")) if tool else []
+
+
+class NpuWatch:
+    def __init__(self) -> None:
+        self._ids: list[int] = []  # chosen once, since a chip that drops out shifts the others' places
+
+    def read(self) -> Iterator[Health]:
+        chips = {chip.id: chip for chip in _chips_now()}
+        visible = select_ascend(os.environ.get("ASCEND_RT_VISIBLE_DEVICES"), len(chips))
+        self._ids = self._ids or [list(chips)[position] for position in visible]
+        for number in self._ids:
+            chip = chips.get(number, Chip(number, UNKNOWN, "no longer listed by npu-smi"))
+            faults = () if chip.health.upper() == "OK" else (chip.health,)
+            yield Health("npu", f"NPU {number}", faults, chip.used_bytes, chip.memory_bytes)
 
 
 def find_npu_smi() -> str | None:

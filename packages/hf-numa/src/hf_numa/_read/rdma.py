@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterator
 
 from hf_numa._errors import ArgumentError, as_integer
 from hf_numa._read import pci
 from hf_numa._read.sysfs import Root
-from hf_numa._topology import Device, Node
+from hf_numa._topology import Device, Health, Node
 
 _CLASS = "sys/class/infiniband"
 
@@ -49,6 +50,31 @@ def _read_port(root: Root, folder: str) -> tuple[bool, float, str]:
     rate = re.match(r"[0-9]{1,9}(\.[0-9]+)?", root.text(f"{folder}/rate") or "")  # 200 Gb/sec (4X HDR)
     active = "ACTIVE" in (root.text(f"{folder}/state") or "ACTIVE")
     return active, float(rate[0]) if rate else 0.0, root.text(f"{folder}/link_layer") or ""
+
+
+class AdapterWatch:
+    """`link_downed` counts since the driver was loaded, so only a rise says anything of this job."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self._downed: dict[str, dict[str, int]] = {}  # by adapter and port
+
+    def read(self) -> Iterator[Health]:
+        root, names = self._root, self._root.names(_CLASS)
+        for name in sorted({*names, *self._downed}):
+            ports, before = f"{_CLASS}/{name}/ports", self._downed.get(name, {})
+            texts = {port: root.text(f"{ports}/{port}/counters/link_downed") for port in root.names(ports)}
+            now = {port: int(text) for port, text in texts.items() if text and text.isdecimal()}
+            faults = [
+                f"port {port} went down {count - before[port]} time(s)"
+                for port, count in now.items()
+                if count > before.get(port, count)
+            ]
+            if name not in names:
+                yield Health("nic", name, ("has gone from /sys",))
+            elif now:  # without the counter, there is nothing to vouch for
+                self._downed[name] = now
+                yield Health("nic", name, tuple(faults))
 
 
 def pick_nic(nics: tuple[Device, ...], which: int | str) -> Device:

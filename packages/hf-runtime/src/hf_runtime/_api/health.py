@@ -2,10 +2,11 @@
 
 import contextlib
 import logging
+import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 _log = logging.getLogger("hf_runtime")
@@ -14,7 +15,7 @@ _NPU_SMI_TIMEOUT_S = 10
 
 def print_gpu_info(pid: int) -> bool:
     """Prints each GPU's memory and power state, and how much memory `pid` holds. False without NVML."""
-    lines = _for_each_gpu(lambda nvml, gpu: _describe(nvml, gpu, pid))
+    lines = _gpu_lines(pid)
     if lines is None:
         _log.warning("print_gpu_info did nothing: it needs an NVIDIA driver and nvidia-ml-py.")
         return False
@@ -23,11 +24,16 @@ def print_gpu_info(pid: int) -> bool:
 
 
 def device_health() -> list[str]:
-    """A line for each GPU and NPU that can be asked."""
-    return [*(_for_each_gpu(_diagnose) or []), *_npu_health()]
+    """A line for each device that can be asked."""
+    try:
+        from hf_numa import HealthWatch
+    except ImportError:  # hf-numa is optional here, and it alone judges what the devices say
+        npus = [f"NPUs (install hf-numa for a summary): {text}" for text in _npu_smi_text()]
+        return [*(_gpu_lines(os.getpid()) or []), *npus]
+    return [str(each) for each in HealthWatch().read() if each.kind != "nic"]  # a counter needs two readings
 
 
-def _for_each_gpu(ask: Callable[[Any, Any], str]) -> list[str] | None:
+def _gpu_lines(pid: int) -> list[str] | None:
     try:
         import pynvml
     except ImportError:
@@ -38,7 +44,8 @@ def _for_each_gpu(ask: Callable[[Any, Any], str]) -> list[str] | None:
         try:
             for index in range(pynvml.nvmlDeviceGetCount()):
                 try:
-                    lines.append(f"GPU {index}: {ask(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index))}")
+                    gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+                    lines.append(f"GPU {index}: {_describe(pynvml, gpu, pid)}")
                 except pynvml.NVMLError as error:
                     lines.append(f"GPU {index}: does not answer ({error})")
         finally:
@@ -60,28 +67,6 @@ def _describe(nvml: Any, gpu: Any, pid: int) -> str:
             f"process {pid} holds {sum(u.usedGpuMemory or 0 for u in users if u.pid == pid) >> 20} MiB"
         )
     return ", ".join(parts)
-
-
-def _diagnose(nvml: Any, gpu: Any) -> str:
-    memory = nvml.nvmlDeviceGetMemoryInfo(gpu)  # raises for a GPU that has fallen off the bus
-    errors = 0
-    with contextlib.suppress(nvml.NVMLError):  # not every model has ECC
-        errors = nvml.nvmlDeviceGetTotalEccErrors(
-            gpu, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
-        )
-    verdict = f"{errors} uncorrected ECC errors" if errors else "OK"
-    return f"{verdict}, {memory.used >> 20} of {memory.total >> 20} MiB used"
-
-
-def _npu_health() -> list[str]:
-    try:
-        from hf_numa import NumaError, npu_health
-    except ImportError:  # hf-numa is optional here, and it alone reads the tool's table
-        return [f"NPUs (install hf-numa for a summary): {text}" for text in _npu_smi_text()]
-    try:
-        return [f"NPU {number}: {health}" for number, health in npu_health().items()]
-    except NumaError as error:
-        return [f"NPUs: {error}"]
 
 
 def _npu_smi_text() -> Iterator[str]:

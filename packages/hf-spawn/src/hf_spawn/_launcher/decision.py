@@ -1,14 +1,16 @@
 """The end of an attempt, as one node decides it and sends it to all."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from hf_spawn._diagnosis import failure_report
 from hf_spawn._diagnosis.first_cause import Verdict
 from hf_spawn._diagnosis.stacks import format_groups, name_all
 from hf_spawn._history.events import AttemptTotals, Ended, Incident, event_to_json, from_json
-from hf_spawn._protocol.results import RankExit
+from hf_spawn._launcher import device_health
+from hf_spawn._protocol.results import DeviceHealth, RankExit
 
 _MOST_LISTED = 256  # every node reads the decision, so it must not grow with the job
 _LONGEST_TEXT = 64 << 10
@@ -38,13 +40,22 @@ def _cut(value: object) -> object:
 
 
 def decide(
-    verdict: Verdict, attempt: str, restarts: int, totals: AttemptTotals, idle_restarts: int | None
+    verdict: Verdict,
+    attempt: str,
+    restarts: int,
+    totals: AttemptTotals,
+    idle_restarts: int | None,
+    devices: Sequence[DeviceHealth],
 ) -> Decision:
     cause, report, text, incident = verdict.first_cause, None, "", None
     if cause:
         text = f"the job failed, {failure_report.to_text(verdict, cause)}"
         report = failure_report.to_json(verdict, cause, restarts)
         incident = _incident(verdict, cause)
+        text = "\n".join([text, *device_health.to_lines(devices)])
+        faulty = [each for each in devices if each.faults]
+        beside_cause = [each for each in devices if each.host == incident.host and not each.faults]
+        report["devices"] = list(map(asdict, faulty + beside_cause))
     elif verdict.state == "suspended":
         if unsaved := [each.who.rank for each in verdict.others if each.who]:
             text = f"{name_all(unsaved)} did not exit 75 as the job was suspended, and may not have saved"

@@ -25,6 +25,7 @@ from hf_spawn._launcher import keepers, policy
 from hf_spawn._launcher.attempt import Attempt, NodeContext, fork_server_lost
 from hf_spawn._launcher.config import LaunchConfig, has_torch
 from hf_spawn._launcher.decision import Decision, decide
+from hf_spawn._launcher.device_health import Devices
 from hf_spawn._launcher.recorder import HistoryRecorder
 from hf_spawn._launcher.signals import Action, Event, Signal, Stage, State, next_state
 from hf_spawn._monitor.watchdog import Pace
@@ -57,6 +58,7 @@ class Launcher:
         self._foreign_processes = set(descendants(os.getpid()))  # a shell's background jobs, if it exec'd us
         self._attempt: Attempt | None = None
         self._server: ForkServer | None = None
+        self._devices: Devices | None = None
         self._keepers = keepers.Keepers(self._loop)
         self._state = State()
         self._said: set[str] = set()
@@ -97,6 +99,9 @@ class Launcher:
         if logs.is_kept and config.logs.folder is None:
             self._say(f"logs are in {logs.path}")
         adopt_orphans()
+        if devices[0] != "cpu":
+            self._devices = Devices(self._loop, config.signals, self._say, lambda: self._interrupt)
+            self._foreign_processes.add(self._devices.process)  # no sweep ends it, or waits for it
         writer = HistoryWriter(list(filter(None, (logs.named, config.history_folder))), self._say_once)
         status = 1
         try:
@@ -117,6 +122,8 @@ class Launcher:
             ctrl_cs = self._state.ctrl_cs
             self._keepers.finish(status, self._say, lambda: self._state.ctrl_cs > min(ctrl_cs, 1))
             self._end_fork_server()
+            if self._devices:
+                self._devices.close()
             writer.close()
             logs.close()
             close_consoles(self._consoles, lambda: self._interrupt, lambda: self._loop.run_until(bool, 0))
@@ -152,6 +159,9 @@ class Launcher:
                 self._say("restarting to let another node in")
             else:
                 self._use_restart(decision)
+            if self._devices:
+                self._advance("next attempt")  # so that a notice to suspend ends the wait
+                self._devices.wait_for_memory()
 
     def _may_restart(self, decision: Decision) -> bool:
         limits = self._config.restarts
@@ -201,6 +211,8 @@ class Launcher:
         self._attempt = None
         statuses = {rank_exit.status for rank_exit in result.exits}
         self._advance("ranks done" if statuses == {0} or SUSPENDED in statuses else "ranks failed")
+        if self._devices and statuses - {0} and SUSPENDED not in statuses and not self._interrupt:
+            result = replace(result, devices=self._devices.diagnose())
         if self._interrupt and self._state.stage is Stage.LEAVING:
             host = socket.gethostname()
             message = f"hf-spawn on host {host} was ended by {signal_name(self._interrupt)}"
@@ -242,7 +254,10 @@ class Launcher:
         idle_restarts = None
         if not policy.got_further(totals, self._furthest_step):
             idle_restarts = self._idle_restarts + 1 if self._restarts else 0
-        return decide(verdict, history.attempt if history else "", self._restarts, totals, idle_restarts)
+        devices = [each for result in results for each in result.devices]
+        return decide(
+            verdict, history.attempt if history else "", self._restarts, totals, idle_restarts, devices
+        )
 
     def _start_fork_server(self, node: NodeContext, logs: LogFolder) -> ForkServer:
         config = self._config

@@ -98,12 +98,25 @@ class StackSample:
 
 
 @dataclass(frozen=True)
+class DeviceHealth:
+    """A `hf_numa.Health`, and its host."""
+
+    host: str
+    kind: str
+    device: str
+    faults: list[str]
+    used_bytes: int | None = None
+    total_bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class NodeResult:
     exits: list[RankExit]
     snapshots: list[StackSample] = field(default_factory=list)  # named as its JSON key
     hang: str = ""  # why the samples were taken
     regrouping: bool = False  # the ranks were stopped to let another node in
     stopped_by: str = ""  # the signal or request that a rank had before it finished
+    devices: list[DeviceHealth] = field(default_factory=list)  # asked only after a failure
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -112,4 +125,5 @@ class NodeResult:
     def from_json(cls, data: dict[str, Any]) -> "NodeResult":
         exits = [RankExit(**{**e, "who": e["who"] and Identity(**e["who"])}) for e in data["exits"]]
         samples = [StackSample.from_json(sample) for sample in data["snapshots"]]
-        return cls(exits, samples, data["hang"], data["regrouping"], data["stopped_by"])
+        devices = [DeviceHealth(**each) for each in data["devices"]]
+        return cls(exits, samples, data["hang"], data["regrouping"], data["stopped_by"], devices)
