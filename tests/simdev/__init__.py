@@ -3,7 +3,7 @@
 `load()` makes it torch's accelerator, named "npu". `torch.Stream`, `torch.Event` and `torch.accelerator` then work,
 and `torch.ops.simdev.sleep(seconds)` stands for a kernel. `torch.ops.simdev.set_copy_speed(bytes_per_s)` slows
 copies to and from the host, whose memory is pinned by torch_npu's calls. Load it after any fork: its streams are threads.
-The library is built once, into the temporary folder.
+The library is built once, into the temporary folder. `collectives.py` has collectives that wait on the device.
 """
 
 import hashlib
@@ -14,6 +14,21 @@ import types
 from pathlib import Path
 
 import torch
+
+
+class Stream(torch.Stream):
+    """As the vendors' classes, this one waits in Python."""
+
+    def wait_event(self, event: torch.Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: torch.Stream) -> None:
+        self.wait_event(stream.record_event())
+
+
+def _current_stream(device: object = None) -> Stream:
+    now = torch.accelerator.current_stream(device)
+    return Stream(stream_id=now.stream_id, device_index=now.device_index, device_type=now.device_type)
 
 
 def build() -> Path:
@@ -44,12 +59,12 @@ def load(name: str = "npu") -> torch.device:
         get_rng_state=lambda device=None: torch.zeros(1, dtype=torch.uint8),
         set_rng_state=lambda state, device=None: None,
         synchronize=torch.accelerator.synchronize,
-        current_stream=torch.accelerator.current_stream,
+        current_stream=_current_stream,
         npurt=lambda: types.SimpleNamespace(
             npuHostRegister=lambda address, size, flags: torch.ops.simdev.pin(address, size),
             npuHostUnregister=torch.ops.simdev.unpin,
         ),
-        Stream=torch.Stream,
+        Stream=Stream,
         Event=torch.Event,
     )
     torch._register_device_module(name, module)

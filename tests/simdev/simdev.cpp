@@ -8,6 +8,8 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
 #include <torch/library.h>
 #include <unistd.h>
 #include <atomic>
@@ -171,11 +173,26 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   stack->push_back(self);
 }
 void pause_stream(double seconds) { queue(current).push([seconds] { usleep(seconds * 1e6); }); }
+// Counters in memory that ranks share, at which their streams meet.
+void signal_value(int64_t address, int64_t value) {
+  queue(current).push([=] {
+    reinterpret_cast<std::atomic<int32_t>*>(address)->store(value);
+    syscall(SYS_futex, address, FUTEX_WAKE, INT32_MAX, nullptr);
+  });
+}
+void wait_for_value(int64_t address, int64_t value) {
+  queue(current).push([=] {
+    for (int32_t seen; (seen = reinterpret_cast<std::atomic<int32_t>*>(address)->load()) < value;)
+      syscall(SYS_futex, address, FUTEX_WAIT, seen, nullptr);
+  });
+}
 }  // namespace
 
 TORCH_LIBRARY(simdev, m) {
   m.def("sleep", pause_stream);
   m.def("set_copy_speed", [](double bytes_per_s) { copy_bytes_per_s = bytes_per_s; });
+  m.def("signal", signal_value);
+  m.def("wait_for", wait_for_value);
   m.def("pin", pin);
   m.def("unpin", unpin);
 }
