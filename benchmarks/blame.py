@@ -2,6 +2,7 @@
 
 Each job meets one incident in each attempt, and is restarted for the next. The ranks run jobs/incidents.py.
 Launchers on loopback stand for nodes, and a native thread that aborts as NCCL's does for its watchdog.
+Incidents on a device use tests/simdev, whose collectives leave NCCL's or HCCL's kind of records.
 """
 
 import argparse
@@ -30,7 +31,14 @@ FAULTS = {
     "wrong peer": ["send", "recv"],
     "watchdog abort": ["timeout", "device fault"],
     "lost node": ["killed", "network error"],
+    "stuck device": ["kernel"],
+    "hang in a batched pipeline": ["sleep", "holding the GIL", "SIGSTOP"],
 }
+ON_DEVICE = {
+    "stuck device": ["collectives", "batched pipeline"],
+    "hang in a batched pipeline": ["batched pipeline"],
+}
+TESTS = Path(__file__).resolve().parents[1] / "tests"
 WATCHDOG = """
 #include <chrono>
 #include <stdexcept>
@@ -53,7 +61,7 @@ def draw(seeded: random.Random, kind: str, layouts: list[tuple[int, int]]) -> In
     least_nodes = 2 if kind == "lost node" else 1
     nodes, ranks = seeded.choice([(n, r) for n, r in layouts if n >= least_nodes and n * r >= least_ranks])
     how, world = seeded.choice(FAULTS[kind]), nodes * ranks
-    workload = seeded.choice(["ddp", "collectives", "pipeline", "async pipeline"])
+    workload = seeded.choice(ON_DEVICE.get(kind, ["ddp", "collectives", "pipeline", "async pipeline"]))
     rank = seeded.randrange(ranks if kind == "lost node" else 0, world)  # node 0 holds the store
     peer = None
     if kind == "wrong peer":
@@ -70,6 +78,7 @@ def draw(seeded: random.Random, kind: str, layouts: list[tuple[int, int]]) -> In
         "peer": peer,
         "step": seeded.randrange(STEPS),
         "gloo_times_out": kind != "watchdog abort" and seeded.random() < 0.5,  # else --hang-timeout does
+        "library": seeded.choice(["nccl", "hccl"]) if kind in ON_DEVICE else None,
     }
 
 
@@ -90,6 +99,9 @@ def run_job(folder: Path, incidents: list[Incident], timeout_s: float) -> list[d
         with open(folder / f"node{node}.log", "ab") as log:
             command = [sys.executable, "-m", "hf_spawn", *flags.split(), *script]
             environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+            environment["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
+            )
             launcher = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
         (folder / f"node{node}.pid").write_text(str(launcher.pid))
         return launcher
@@ -139,12 +151,14 @@ def main() -> int:
     )
     parser.add_argument("--timeout", type=float, default=6.0, help="of gloo and the watchdog, in seconds")
     parser.add_argument("--layout", action="append", help="NODESxRANKS; may be repeated")
+    parser.add_argument("--kind", action="append", choices=list(FAULTS), help="may be repeated")
     parser.add_argument("--keep", type=Path, help="a new folder for the logs")
     options = parser.parse_args()
     layouts = [(int(n), int(r)) for n, r in (text.split("x") for text in options.layout or ())] or LAYOUTS
 
     seeded = random.Random(options.seed)
-    incidents = [draw(seeded, list(FAULTS)[n % len(FAULTS)], layouts) for n in range(options.incidents)]
+    kinds = options.kind or list(FAULTS)
+    incidents = [draw(seeded, kinds[n % len(kinds)], layouts) for n in range(options.incidents)]
     batches = []
     for layout in sorted(layouts, reverse=True):
         alike = [incident for incident in incidents if incident["layout"] == layout]
@@ -154,6 +168,7 @@ def main() -> int:
         root.mkdir(exist_ok=True)
         compiler = ["c++", "-shared", "-fPIC", "-pthread", "-x", "c++", "-", "-o", str(root / "watchdog.so")]
         subprocess.run(compiler, input=WATCHDOG.encode(), check=True)
+        subprocess.run([sys.executable, "-c", "import simdev; simdev.build()"], cwd=TESTS, check=True)
         runs = [pool.submit(run_job, root / str(n), each, options.timeout) for n, each in enumerate(batches)]
         tally: Counter[tuple[str, str]] = Counter()
         for number, (batch, run) in enumerate(zip(batches, runs, strict=True)):
@@ -165,7 +180,7 @@ def main() -> int:
                     print(f"{outcome}: job {number}, attempt {attempt}: {incident}\n  {report}", flush=True)
 
     print("| Incident | Right | Nobody named | Wrong |\n|---|---|---|---|")
-    for kind in (*FAULTS, "all"):
+    for kind in (*kinds, "all"):
         print(f"| {kind} | {tally[kind, 'right']} | {tally[kind, 'nobody']} | {tally[kind, 'wrong']} |")
     return int(tally["all", "wrong"] > 0 or tally["all", "right"] < 0.99 * options.incidents)
 

@@ -15,6 +15,9 @@ import torch._dynamo  # DDP imports it; here, the fork server does so once
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
 
+import simdev
+from simdev import collectives
+
 WATCHDOG = "[PG ID 0 PG GUID 0(default_pg) Rank 0] Process group watchdog thread terminated with exception: "
 TIMEOUT = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE)"
 DEVICE_FAULT = "CUDA error: an illegal memory access was encountered"
@@ -63,6 +66,8 @@ def compute(step: int) -> None:
         sys.exit(3)
     if how in ("SIGKILL", "SIGSTOP"):
         os.kill(os.getpid(), getattr(signal, how))
+    if how == "kernel":
+        torch.ops.simdev.sleep(4000)
     if how == "device fault":
         abort_later(0.1, DEVICE_FAULT)
     while how == "holding the GIL":
@@ -93,8 +98,35 @@ def reduce_loss(step: int) -> None:
         dist.all_reduce(torch.ones({"larger": 256, "smaller": 16}.get(mistake or "", 64)))
 
 
+def train_on_device(groups: list[dist.ProcessGroup]) -> None:
+    """The hosts run some steps ahead. The watchdog, where there is one, logs its timeout and aborts later."""
+    loss = torch.ones(8).to(simdev.load())
+    if (incident["library"], kind) == ("hccl", "stuck device"):  # without it, HCCL records no start
+        os.environ["TORCH_HCCL_DESYNC_DEBUG"] = "1"
+    dist.barrier()
+    collectives.install(incident["library"], timeout_s if incident["gloo_times_out"] else None, timeout_s)
+    before, after = ([peer] * (0 <= peer < world) for peer in (rank - 1, rank + 1))
+    # Megatron's order: an input, then the output together with its gradient, then the input's gradient.
+    batches = [
+        [("recv", peer) for peer in before],
+        [(each, peer) for peer in after for each in ("send", "recv")],
+    ]
+    batches.append([("send", peer) for peer in before])
+    for step in range(1000):
+        for place, transfers in enumerate(batches):
+            if place == step % len(batches):
+                compute(step)
+            if transfers and workload == "batched pipeline":
+                collectives.batch(transfers)
+        for group in [*groups, None]:
+            dist.all_reduce(loss, group=group)
+        if step % 4 == 3:
+            print("step", step, loss[0].item())
+
+
 def train() -> None:
-    timeout = datetime.timedelta(seconds=timeout_s if incident["gloo_times_out"] else 1800)
+    is_quick = incident["gloo_times_out"] and not incident["library"]
+    timeout = datetime.timedelta(seconds=timeout_s if is_quick else 1800)
     dist.init_process_group("gloo", timeout=timeout)
     print("joined")
     model: torch.nn.Module = torch.nn.Linear(8, 8)
@@ -106,6 +138,8 @@ def train() -> None:
         for members in [ranks[start : start + 2] for start in ranks[::2]] + [ranks[::2], ranks[1::2]]:
             group = dist.new_group(members, timeout=timeout)
             groups += [group] * (rank in members)
+    if incident["library"]:
+        train_on_device(groups)
     for step, batch in enumerate(DataLoader(Shards(), num_workers=int(how == "worker"))):
         compute(step)
         output = model(batch)

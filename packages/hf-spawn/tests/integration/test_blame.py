@@ -29,9 +29,9 @@ def recorder():
 def test_an_incident_of_each_kind_is_blamed_rightly(recorder):
     if not (CAMPAIGN.exists() and shutil.which("c++")):
         pytest.skip("this test needs the repository's benchmarks and a C++ compiler")
-    options = ["--incidents", "8", "--layout", "1x3", "--layout", "1x4", "--layout", "2x2"]
+    options = ["--incidents", "10", "--layout", "1x3", "--layout", "1x4", "--layout", "2x2"]
     run = subprocess.run([sys.executable, CAMPAIGN, *options], capture_output=True, text=True)
-    assert "| all | 8 | 0 | 0 |" in run.stdout, run.stdout + run.stderr
+    assert "| all | 10 | 0 | 0 |" in run.stdout, run.stdout + run.stderr
 
 
 def test_a_watchdogs_abort_brings_the_stack_of_the_absent_rank_with_its_threads_and_workers(jobs):

@@ -8,7 +8,10 @@ import pickle
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hf_spawn._protocol.results import ANY_PEER, DeviceState
 
 _COLLECTIVES_KEPT = 64
 # A module, and the function in it that dumps a recorder. All are private, and change between releases.
@@ -59,37 +62,96 @@ def unpack_ranks(text: str) -> Sequence[int]:
     return range(*map(int, text.split(":"))) if ":" in text else [int(rank) for rank in text.split(",")]
 
 
-def recent_calls() -> tuple[list[dict[str, Any]], list[tuple[str, int]]]:
-    """The last collectives of each group, oldest first, and each unfinished send or receive with its peer."""
+class Records(NamedTuple):
+    collectives: list[dict[str, Any]]  # the last of each group, oldest first
+    transfers: list[tuple[str, int]]  # each unfinished send or receive, with its peer
+    device: DeviceState
+
+
+@dataclass
+class _Entry:
+    group: str
+    backend: str  # a group's backends count their collectives apart
+    name: str
+    state: str
+    raw: dict[str, Any]
+
+    @property
+    def place(self) -> tuple[int, int | None]:
+        return self.raw["collective_seq_id"], self.raw.get("p2p_seq_id")
+
+
+def _entries() -> list[_Entry]:
+    """NCCL never updates the parts of a batch. They get their state here, from the entry that ends it."""
+    entries = []
+    parts: dict[tuple[str, str], list[_Entry]] = {}  # of each group: what may turn out to be a batch
+    for raw in (raw for trace in _traces("_json") for raw in trace["entries"]):
+        with contextlib.suppress(*_CHANGED):
+            backend, _, name = raw["profiling_name"].partition(":")  # HCCL names only its batches
+            group = raw["process_group"][0].removeprefix("group_name_")
+            entry = _Entry(
+                group, backend or "hccl", name, "completed" if raw["retired"] else raw["state"], raw
+            )
+            earlier = parts.pop((group, entry.backend), [])
+            if not earlier or earlier[0].place != entry.place:
+                earlier = []
+            if name.endswith("coalesced") and entry.backend == "nccl":
+                for part in earlier:
+                    part.state = entry.state
+                if name == "coalesced":  # no call of its own: it repeats the last collective's number
+                    continue
+            elif entry.state == "scheduled":
+                if earlier and earlier[0].raw["is_p2p"] != raw["is_p2p"]:
+                    earlier = []
+                earlier.append(entry)
+                parts[group, entry.backend] = earlier
+            entries.append(entry)
+    return entries
+
+
+def read() -> Records:
     members = group_members()
     packed = {name: pack_ranks(ranks) for name, ranks in members.items()}
     groups: dict[tuple[str, str], list[tuple[int, dict[str, Any]]]] = {}
-    transfers = []
-    for entry in (entry for trace in _traces("_json") for entry in trace["entries"]):
+    transfers, entries = [], _entries()
+    for entry in entries:
         with contextlib.suppress(*_CHANGED):
-            group = entry["process_group"][0]
-            backend, _, name = entry["profiling_name"].partition(":")
-            finished = entry["retired"] or entry["state"] == "completed"
-            if entry["is_p2p"]:
-                if not finished and (match := re.fullmatch(r"(send|recv) \d+(?:->|<-)(\d+)", name)):
-                    transfers.append((match[1], members[group][int(match[2])]))
+            raw, finished = entry.raw, entry.state == "completed"
+            if raw["is_p2p"] or (entry.backend, entry.name) == ("hccl", "coalesced"):
+                if not finished:
+                    match = re.fullmatch(r"(send|recv) \d+(?:->|<-)(\d+)", entry.name)
+                    transfers.append(
+                        (match[1], members[entry.group][int(match[2])]) if match else ("", ANY_PEER)
+                    )
                 continue
             call = {
-                "group": group,
-                "backend": backend,  # a group's backends count their collectives apart
-                "members": packed.get(group),
-                "number": entry["collective_seq_id"],
-                "name": name,
-                "inputs": f"{entry['input_dtypes']} {entry['input_sizes']}".replace("'", ""),
-                "elements": sum(map(math.prod, entry["input_sizes"])),
+                "group": entry.group,
+                "backend": entry.backend,
+                "members": packed.get(entry.group),
+                "number": raw["collective_seq_id"],
+                "name": entry.name,
+                "inputs": f"{raw['input_dtypes']} {raw['input_sizes']}".replace("'", ""),
+                "elements": sum(map(math.prod, raw["input_sizes"])),
                 "finished": finished,
             }
-            calls = groups.setdefault((group, backend), [])
+            calls = groups.setdefault((entry.group, entry.backend), [])
             if calls and calls[-1][1]["number"] > call["number"]:  # destroyed, and made again
                 calls.clear()
-            calls.append((entry["time_created_ns"], call))
-    kept = [each for calls in groups.values() for each in calls[-_COLLECTIVES_KEPT:]]
-    return [call for _, call in sorted(kept, key=lambda each: each[0])], transfers
+            calls.append((raw["time_created_ns"], call))
+    kept = [each for calls in groups.values() for each in _around_the_device(calls)]
+    states = {entry.state for entry in entries if entry.backend != "gloo"}
+    return Records(
+        [call for _, call in sorted(kept, key=lambda each: each[0])],
+        list(dict.fromkeys(transfers)),
+        "started" if "started" in states else "scheduled" if "scheduled" in states else "",
+    )
+
+
+def _around_the_device(calls: list[tuple[int, dict[str, Any]]]) -> list[tuple[int, dict[str, Any]]]:
+    """The latest calls, and the first unfinished one, which a host may have left far behind."""
+    first = next((at for at, (_, call) in enumerate(calls) if not call["finished"]), len(calls))
+    cut = max(len(calls) - _COLLECTIVES_KEPT, 0)
+    return calls[max(first - _COLLECTIVES_KEPT // 2, 0) : min(first + 1, cut)] + calls[cut:]
 
 
 def dump() -> bytes:

@@ -13,7 +13,7 @@ from hf_spawn._protocol.results import ANY_PEER, StackSample, Transfer
 
 _WAITS = re.compile(
     r"/torch(_npu)?/distributed/(distributed_c10d|rendezvous|_functional_collectives|elastic/utils/store)\.py"
-    r"|in (timed_wait|post_transfer)$"
+    r"|/torch_hooks/waits\.py|in post_transfer$"
 )
 # A rank may wait for its peers here, or be stuck in its own work.
 _MAY_WAIT = re.compile(r"/torch(_npu)?/(distributed/|autograd/|nn/parallel/|futures/)|in synchronize$")
@@ -81,6 +81,13 @@ def examine(samples: Sequence[StackSample]) -> Finding:
         rare = [rank for rank, s in by_rank.items() if sharers[s.stack.frames] < max(sharers.values())]
         return suspect(rare, "no rank is seen to wait for another")
 
+    if stuck := _stuck_devices(by_rank):
+        if len(ranks := sorted({*stuck, *(by_rank.keys() - waiting)})) > 1:
+            return suspect(ranks, "several ranks or their devices keep the others waiting")
+        return blame(
+            ranks, f"its device never reached {_first_queued(by_rank[ranks[0]])}, which its host has queued"
+        )
+
     needed = frozenset[int]().union(*{wait.absent for each in waits.values() for wait in each})
     all_known = all(waits[rank] for rank in waiting)
     busy = [rank for rank in by_rank if rank not in waiting and (rank in needed or not all_known)]
@@ -88,7 +95,9 @@ def examine(samples: Sequence[StackSample]) -> Finding:
     busy = busy or [
         rank
         for rank, s in by_rank.items()
-        if rank in needed and s.collectives and not (waits[rank] or s.activity.victim or _in_wait(s))
+        if rank in needed
+        and s.collectives
+        and not (pending_calls(s) or s.activity.transfers or s.activity.victim or _in_wait(s))
     ]
     if len(busy) == 1:
         return blame(busy, _why_needed(busy[0], waits))
@@ -111,6 +120,20 @@ def is_waiting(sample: StackSample) -> bool:
     if activity.victim or activity.transfers or _in_wait(sample) or (frames and _MAY_WAIT.search(frames[-1])):
         return True
     return any(not entry["finished"] for entry in sample.collectives or ())
+
+
+def _stuck_devices(by_rank: dict[int, StackSample]) -> list[int]:
+    """Ranks whose device has begun none of its queued calls. Only another's start shows that starts are recorded."""
+    if not any(sample.activity.device == "started" for sample in by_rank.values()):
+        return []
+    return [rank for rank, sample in by_rank.items() if sample.activity.device == "scheduled"]
+
+
+def _first_queued(sample: StackSample) -> str:
+    call = next((call for call in pending_calls(sample) if call["backend"] != "gloo"), None)
+    if call and not sample.activity.transfers:
+        return f"collective {call['number']} of group {call['group']}, {describe(call)}"
+    return "the transfers and collectives" if call else "the transfers"
 
 
 def _in_wait(sample: StackSample) -> bool:

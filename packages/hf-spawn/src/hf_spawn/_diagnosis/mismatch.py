@@ -64,11 +64,13 @@ def pending_calls(sample: StackSample) -> list[Call]:
 
 
 def describe(call: Call) -> str:
+    if not call["name"]:
+        return f"a collective of {call['inputs']}"
     return f"{call['name']} of {call['inputs']}" if call["name"] in _SAME_INPUTS else str(call["name"])
 
 
 def _signature(call: Call) -> tuple[object, ...]:
-    if call["name"] not in _SAME_INPUTS:
+    if call["name"] and call["name"] not in _SAME_INPUTS:
         return (call["name"],)
     return call["name"], call["inputs"].partition("]")[0], call["elements"]  # the shape does not matter
 
@@ -95,6 +97,9 @@ def _in_group(group: Group, overrun: set[int]) -> tuple[list[int], bool, str] | 
         sides: dict[object, list[int]] = {}
         for rank, call in callers.items():
             sides.setdefault(_signature(call), []).append(rank)
+        is_nameless = not all(call["name"] for call in callers.values())
+        if is_nameless and len(sides) > 1 and not _is_odd_size(group, number, list(sides.values())):
+            return None
         words = {
             key: f"{name_all(ranks)} called {describe(callers[ranks[0]])}" for key, ranks in sides.items()
         }
@@ -116,6 +121,19 @@ def _in_group(group: Group, overrun: set[int]) -> tuple[list[int], bool, str] | 
                 _where(group, number, [words[k] for k in sorted(sides, key=lambda k: len(sides[k]))]),
             )
     return None
+
+
+def _is_odd_size(group: Group, number: int, sides: list[list[int]]) -> bool:
+    """A call without a name may be one whose sizes rightly differ, as an all-to-all's do.
+
+    So a difference counts only if it is the group's first, one rank has it, and all are held up just there.
+    """
+    callers, before = group.calls[number], group.calls.get(number - 1, {})
+    return (
+        sorted(map(len, sides)) == [1, len(group.members) - 1]
+        and not any(call["finished"] for call in callers.values())
+        and all(call["finished"] for call in before.values())
+    )
 
 
 def _where(group: Group, number: int, sides: list[str]) -> str:

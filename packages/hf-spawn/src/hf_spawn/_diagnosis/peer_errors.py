@@ -33,6 +33,8 @@ _COMPLAINTS: dict[Complaint, str] = {
     "gone": r"(closed|reset) by (remote )?peer|connection (was likely )?(closed|refused)|broken pipe"
     r"|socket closed|communicator was aborted|failed to recv",
 }
+# The watchdog's own log line, a minute before it aborts. Its last words repeat the sentence in another form.
+WATCHDOG_TIMEOUT = re.compile(rb"CCL\.cpp:\d+\] \[Rank \d+\] Watchdog caught collective operation timeout")
 _LONGEST_MESSAGE = 8 << 10
 _LONGEST_TRACEBACK = 48 << 10
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)

@@ -12,6 +12,7 @@ from string import Template
 
 import hf_numa
 from hf_spawn._diagnosis.first_cause import TIMED_OUT
+from hf_spawn._diagnosis.peer_errors import WATCHDOG_TIMEOUT
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.server import StartRank
 from hf_spawn._launcher.config import LaunchConfig
@@ -229,12 +230,15 @@ class Attempt:
         if tee and shown and options.filters[stream]:
             file = self._open_log(f"filtered_{STREAM_NAMES[stream]}.log")
             copies.append(LineFilter(file, prefix, options.filters[stream]).write)
-        relay = Relay(
-            node.loop, node.consoles[stream] if shown else None, prefix, copies, self.monitor.saw_output
-        )
+        relay = Relay(node.loop, node.consoles[stream] if shown else None, prefix, copies, self._on_output)
         self._relays.append(relay)
         self._open.callback(relay.close)
         return relay
+
+    def _on_output(self, data: bytes) -> None:
+        self.monitor.saw_output()
+        if WATCHDOG_TIMEOUT.search(data):
+            self.supervisor.expect_abort()
 
     def _open_log(self, name: str) -> LogFile:
         file = LogFile(self._logs.file(self._joined.restarts, name), self._node.say)

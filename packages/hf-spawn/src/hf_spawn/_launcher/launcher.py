@@ -246,7 +246,9 @@ class Launcher:
 
     def _start_fork_server(self, node: NodeContext, logs: LogFolder) -> ForkServer:
         config = self._config
-        environment = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **_flight_recorder_on(node), **os.environ}
+        # Only with timing does NCCL's record tell a device that waits in a collective from one that never got there.
+        nccl = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCH_NCCL_ENABLE_TIMING": "1"}
+        environment = {**nccl, **_flight_recorder_on(node), **os.environ}
         if isinstance(node.nodes, SingleNode) and node.nodes.is_private:
             environment = {**LOOPBACK_VARIABLES, **environment}
         for name in (contract.HISTORY_DIR, contract.HEARTBEAT_FILE):  # not for a launcher inside a rank

@@ -29,6 +29,7 @@ _ECHO_WAIT_S = 2.0  # how long the cause of an echo has to show itself
 _SAVE_WAIT_S = 600.0  # how long the others may go on saving after one rank has exited 75
 _STACK_WAIT_S = 5.0
 _ANSWER_WAIT_S = 3.0  # a rank that holds the GIL never answers
+_ABORT_WAIT_S = 120.0  # NCCL's watchdog aborts a minute after its message
 _LULL_S = 3.0  # in a save's writing, after which it is taken for stuck
 _LONGEST_SAVE_S = 3600.0
 _POLL_S = 0.1
@@ -88,6 +89,8 @@ class Supervisor:
         self._warned = False
         self._timers: list[Timer] = []
         self._samples: list[StackSample] = []
+        self._before_abort: dict[Identity, StackSample] = {}
+        self._abort_due_at = 0.0
         self._seen_at = 0.0
         self._hang = ""
         self._reaper = loop.call_later(_REAP_POLL_S, self._give_up_on_unreaped)
@@ -229,12 +232,25 @@ class Supervisor:
         self._enter("stopping")
         self.send(signal.SIGKILL)
 
+    def expect_abort(self) -> None:
+        """A watchdog has logged a timeout. Its abort will destroy the evidence, but a script may have turned that off."""
+
+        def look() -> None:
+            samples = self._take_samples(wake=False, for_dump=True)
+            self._before_abort = {sample.who: sample for sample in samples if sample.stack.frames}
+
+        if self.running and not self._hang and time.monotonic() > self._abort_due_at:
+            self._abort_due_at = time.monotonic() + _ABORT_WAIT_S
+            self._after(0.0, look)
+
     def stop_hung(self, reason: str) -> None:
         """Take every rank's stack, then end the attempt."""
         if self._state != "running" or self._hang:
             return
         self._hang = reason
-        self._samples = self._take_samples(wake=True)
+        if reason not in (TIMED_OUT, LOST_CONTACT) or time.monotonic() > self._abort_due_at:
+            self._before_abort = {}
+        self._samples = self._take_samples(wake=True, for_dump=True)
         own = [s.activity for s in self._samples if not s.activity.victim]
         if self.running and any(activity.error or activity.left for activity in own):
             self._after(_ECHO_WAIT_S, self.stop)  # it may be about to say why
@@ -243,7 +259,7 @@ class Supervisor:
 
     def samples(self) -> list[StackSample]:
         """What each rank is doing. The job goes on as it was, and a stopped process stays stopped."""
-        return self._take_samples(wake=False)
+        return self._take_samples(wake=False, for_dump=False)
 
     def finish(self) -> NodeResult:
         self._enter("stopping")
@@ -266,11 +282,11 @@ class Supervisor:
             ):
                 activity = replace(rank.activity or Activity(), victim=complaint(told.message) or "gone")
                 samples[rank.who] = StackSample(rank.who, Stack(), activity)
-        return NodeResult(exits, list(samples.values()), self._hang)
+        return NodeResult(exits, list((samples | self._before_abort).values()), self._hang)
 
-    def _take_samples(self, wake: bool) -> list[StackSample]:
+    def _take_samples(self, wake: bool, for_dump: bool) -> list[StackSample]:
         live = [rank for rank in self.ranks if not rank.exited]
-        self._ask(live, for_dump=wake)  # before the stacks, whose signal can wake a rank
+        self._ask(live, for_dump)  # before the stacks, whose signal can wake a rank
         activities = {rank: rank.activity or Activity() for rank in live}
         stacks = read_stacks([rank.who.pid for rank in live], _STACK_WAIT_S, wake=wake)
         if wake:

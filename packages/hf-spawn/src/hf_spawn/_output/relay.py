@@ -14,6 +14,7 @@ _LONGEST_LINE_BYTES = 16 << 20
 _RECENT_BYTES = 64 << 10  # NCCL's watchdog ends a rank with several C++ stacks
 _TAIL_BYTES = 4096
 _TAIL_LINES = 20
+_OVERLAP_BYTES = 100  # `on_output` gets these again, since a read may end within a sentence
 _MOST_READS_TO_DRAIN = 64  # a stray descendant may write for ever
 
 
@@ -65,7 +66,7 @@ class Relay:
         console: Console | None,
         prefix: bytes,
         copies: Sequence[Callable[[bytes], None]],
-        on_output: Callable[[], None],
+        on_output: Callable[[bytes], None],
     ) -> None:
         self._loop = loop
         self._writer = console and LineWriter(console, prefix)
@@ -116,7 +117,7 @@ class Relay:
             return False
         self._tail = (self._tail + data)[-_RECENT_BYTES:]
         self.relayed_bytes += len(data)
-        self._on_output()
+        self._on_output(self._tail[-len(data) - _OVERLAP_BYTES :])
         for copy in self._copies:
             copy(data)
         if self._writer:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 Kind = Literal["exception", "exit", "signal", "oom", "hang", "lost"]
 ANY_PEER = -1
+# Of a device's unfinished collectives and transfers: it has begun one, none is known to have begun, or it has none.
+DeviceState = Literal["started", "scheduled", ""]
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Stack:
 class Transfer:
     """A send or receive that a rank waits for."""
 
-    operation: str  # "send" or "recv"
+    operation: str  # "send" or "recv", or empty where the record does not say
     peer: int
     novelty: int = 0  # 2: its first with that peer; 1: not where it came in earlier steps; 0: as usual
 
@@ -70,6 +72,7 @@ class Activity:
     error: str = ""  # an exception of its own, after which it is still cleaning up
     traceback: str = ""
     left: bool = False  # it has destroyed its process group
+    device: DeviceState = ""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Activity":

@@ -27,9 +27,9 @@ def activity(frame: FrameType | None, error: BaseException | None) -> Activity:
             frame = [frame, *(each for each, _ in traceback.walk_tb(first.__traceback__))][-1]
         elif first is not error or (isinstance(error, Exception) and is_fatal(error)):
             message, text = summary(first), traceback_text(first)
-    collectives, unfinished = flight_recorder.recent_calls()
+    collectives, unfinished, device = flight_recorder.read()
     awaited = [transfers.describe(*call) for call in unfinished]
     if not awaited and frame and (transfer := transfers.awaited(frame)):
         awaited = [transfer]
     left = flight_recorder.has_left()
-    return Activity(collectives, tuple(awaited), transfers.posted(), victim, message, text, left)
+    return Activity(collectives, tuple(awaited), transfers.posted(), victim, message, text, left, device)

@@ -26,7 +26,7 @@ def check_health(
         return
     statuses: list[int] = []
     earlier = set(descendants(server.pid))
-    relay = Relay(loop, None, b"", [], lambda: None)
+    relay = Relay(loop, None, b"", [], lambda data: None)
 
     def started_since() -> list[psutil.Process]:
         return [process for process in descendants(server.pid) if process not in earlier]

@@ -58,6 +58,11 @@ def test_two_absent_ranks_are_only_suspects():
     assert (finding.culprit, [s.who.rank for s in finding.suspects]) == (None, [1, 2])
 
 
+def test_a_host_that_has_only_run_less_far_ahead_of_its_device_is_not_named():
+    everyone, ahead = call([0, 1, 2], 1), {**call([0, 1, 2], 1), "group": "later"}
+    assert examine([sample(0, [everyone]), *(sample(r, [everyone, ahead]) for r in (1, 2))]).culprit is None
+
+
 def test_a_rank_alone_in_another_group_is_named():
     others = [sample(rank, [call([0, 1, 2, 3], 1)]) for rank in (0, 1, 3)]
     assert examine([*others, sample(2, [call([0, 1, 2], 1)])]).culprit.who.rank == 2
