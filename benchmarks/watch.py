@@ -1,10 +1,12 @@
 """What watching a job costs, and how well it names stragglers, leaves healthy jobs alone and accounts for time.
 
 Every trial is one attempt of real gloo ranks, whose compute is a sleep. A restart begins the next trial.
+With --device, that sleep and the collectives are on tests/simdev, and the last rank alone logs the loss in each step.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -33,7 +35,25 @@ def step(seconds):
         dist.all_reduce(plain.weight.grad)
     optimizer.step()
 
+def wait_for_device(): pass
+
+if os.environ["ON_DEVICE"]:
+    import simdev, simdev.collectives
+    loss, steps, wait_for_device = torch.ones(()).to(simdev.load()), 0, torch.accelerator.synchronize
+    simdev.collectives.install()
+    plain(torch.ones(8)).sum().backward()
+
+    def step(seconds):
+        global steps
+        steps += 1
+        torch.ops.simdev.sleep(seconds)
+        dist.all_reduce(loss)
+        optimizer.step()
+        if rank == size - 1 or steps % 3 == 0:  # a real device's queue has an end too
+            loss.item()
+
 def next_trial():
+    wait_for_device()
     time.sleep(0.3)  # the launcher looks five times a second
     dist.barrier()
     os._exit(3)
@@ -73,18 +93,27 @@ ACCOUNTING = """
 import json
 truth = dict.fromkeys(["training", "saving", "restoring", "stalled", "redone"], 0.0)
 def timed(cause, work):
-    began = time.time(); work(); truth[cause] += time.time() - began
+    global began
+    work()
+    truth[cause] += time.time() - began; began = time.time()
+def catch_up():
+    timed("redone" if number <= reached else "training", wait_for_device)
 def in_phase(name, seconds, number):
     with hf_spawn.phase(name):
+        if name == "saving": catch_up()
         time.sleep(seconds); hf_spawn.progress(number)
 
 time.sleep(2)
 first, last, reached = [(0, 27, 0), (20, 46, 27), (40, 80, 46)][attempt]
+began = time.time()
 timed("restoring", lambda: in_phase("restoring", 1, first))
 for number in range(first + 1, last + 1):
     if number == 60:
+        catch_up()
         timed("stalled", lambda: time.sleep(2.5))
     timed("redone" if number <= reached else "training", lambda: (step(0.2 * shared.uniform(0.9, 1.1)), hf_spawn.progress(number)))
+    if number in (reached, last):
+        catch_up()
     if number % 10 == 0:
         timed("saving", lambda: in_phase("saving", 0.6, number))
 if rank == 0:
@@ -94,8 +123,10 @@ if attempt == 0 and rank == 1: os.kill(os.getpid(), 9)
 if attempt < 2: time.sleep(999)
 """
 OVERHEAD = """\
-import statistics, time
+import os, statistics, time
 import torch, torch.distributed as dist, hf_spawn
+if os.environ["ON_DEVICE"]:
+    import simdev; simdev.load()
 from torch.optim.optimizer import _global_optimizer_post_hooks as after, _global_optimizer_pre_hooks as before
 torch.set_num_threads(1)
 dist.init_process_group("gloo")
@@ -213,7 +244,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--device", action="store_true", help="use the test device")
     arguments = parser.parse_args()
+    os.environ["ON_DEVICE"] = "1" * arguments.device
+    if arguments.device:
+        tests = Path(__file__).resolve().parents[1] / "tests"
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tests), os.environ.get("PYTHONPATH")]))
+        subprocess.run([sys.executable, "-c", "import simdev; simdev.build()"], check=True)
     for name in arguments.parts or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch), arguments.trials)

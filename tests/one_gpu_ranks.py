@@ -114,6 +114,33 @@ def progress():
     return seen
 
 
+def timing():
+    """A save that only waits for the step before it, and then a step in a CUDA graph."""
+    page, ones = recording.recorder.page, torch.ones(2, device=DEVICE)
+    is_cuda, before_s = DEVICE.type == "cuda", page.overlaps_s[0]
+
+    def step():
+        dist.all_reduce(ones) if not (is_cuda and torch.cuda.is_current_stream_capturing()) else ones.add_(1)
+        hf_spawn.progress()
+
+    for _ in range(4):
+        if is_cuda:
+            torch.cuda._sleep(BUSY_CYCLES // 10)
+        step()
+        with hf_spawn.phase("saving"):
+            ones.sum().item()
+    if is_cuda:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        graph.replay()
+    step()
+    return {
+        "waits": page.has_timed_device,
+        "compute_in_saves": page.overlaps_s[0] > before_s,
+        "sum": ones.tolist(),
+    }
+
+
 def resume(name, keep):
     """Training goes on at once, so a copy that is still under way would take later values."""
     folder = FOLDER / name
@@ -161,6 +188,7 @@ if __name__ == "__main__":
     record(collectives)
     if dist.get_world_size() == 1:  # gloo takes device tensors through the host, so it waits by itself.
         record(progress)
+        record(timing)
     record(checkpoint)
     record(background_checkpoint)
     record(snapshot)

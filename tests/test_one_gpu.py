@@ -139,6 +139,11 @@ def test_counting_steps_never_waits_for_the_device(alone):
     assert alone.seen("progress") == [{"counted": 3, "optimizer": False, "announced": False, "item": True}]
 
 
+def test_steps_are_timed_on_a_gpu_and_a_graphs_capture_survives_that(alone, kind):
+    is_gpu = kind == "cuda"
+    assert alone.seen("timing") == [{"waits": is_gpu, "compute_in_saves": is_gpu, "sum": [1 + is_gpu] * 2}]
+
+
 @pytest.mark.parametrize("check", ["checkpoint", "background_checkpoint", "snapshot"])
 def test_training_resumes_bit_for_bit(job, check):
     ranks = job.seen(check)

@@ -44,6 +44,7 @@ class AttemptTotals:
     checkpoints: dict[str, int] = field(default_factory=dict)  # how often it was saving, restoring and so on
     stragglers: list[Straggler] = field(default_factory=list)
     may_have_resumed: bool = False  # it counts from 0 only because its optimizer is new
+    has_timed_device: bool = False  # whether waits for other ranks were timed there
 
     @property
     def place(self) -> int | None:

@@ -33,6 +33,7 @@ class StepTime:
     at: float
     steps: int = 0
     phases_s: Sequence[float] = (0.0,) * len(_PHASE_CAUSES)
+    lag_s: float = 0.0  # of the device behind its host
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class Ledger:
                 self._recent_s.append(interval.net_s / interval.steps)
                 if not interval.seen_s.keys() - {"training"}:
                     others_s = (interval.steps - 1) * (self.step_time_s or 0.0)
-                    self.longest_s = max(self.longest_s, interval.net_s - others_s)
+                    # A host that has run ahead takes no step until its device has caught up.
+                    self.longest_s = max(self.longest_s, interval.net_s - others_s + end.lag_s)
         if len(self._recent_s) >= _STEPS_TO_LEARN:
             self._book()
 

@@ -216,8 +216,10 @@ def _notes(attempts: list[_Attempt], earlier_attempts: int, damaged_lines: int) 
         "The script's steps have no known numbers, so steps that a restart repeated count as training, not "
         "as redone. Call hf_spawn.progress(step).": len(stepped) > 1
         and any(each.account.place is None for each in stepped[stepped[0].account.may_have_resumed :]),
-        "On an accelerator, ranks wait on the device, where hf-spawn does not look. A straggler may have "
-        "gone unnamed.": any(each.started.device != "cpu" and each.started.ranks > 1 for each in stepped),
+        "No wait for other ranks was timed on the device, so a straggler may have gone unnamed.": any(
+            each.started.device != "cpu" and each.started.ranks > 1 and not each.account.has_timed_device
+            for each in stepped
+        ),
         "Some attempts overlap, and their times are added up. Give each job a --log-dir of its own.": overlaps,
         f"{earlier_attempts} attempts of earlier jobs in this folder are left out.": earlier_attempts,
         f"{damaged_lines} lines of {files.EVENTS_FILE} are damaged, and were skipped.": damaged_lines,

@@ -70,7 +70,7 @@ class HistoryRecorder:
             self._stepless_since = self._stepless_since or time.monotonic()
             page = other if is_last or time.monotonic() - self._stepless_since > _STEPLESS_S else page
         self._page = page
-        self.ledger.stepped(page.new_steps())
+        self.ledger.stepped(page.new_steps(is_last))
         for index, phase in enumerate(CHECKPOINT_PHASES):
             if (done := page.page.phases_done[index]) > self._checkpoints.get(phase, 0):
                 self._checkpoints[phase] = done
@@ -118,6 +118,7 @@ class HistoryRecorder:
             dict(self._checkpoints),
             self.stragglers,
             page.may_have_resumed,
+            page.has_timed_device,
         )
 
     def end(self, ended: Ended, has_decided: bool) -> None:

@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import math
+import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import psutil
 
@@ -27,7 +29,7 @@ class RankPage:
         self._meter = Meter(reported_bytes)
         self._advances = self._efforts = self._moves = 0
         self._calls_read = 0
-        self._phase_at = 0.0
+        self._phase_at = self._stepped_at = 0.0
         self._asked_in: int | None = None  # the step in which we last asked what it is doing
 
     def close(self) -> None:
@@ -49,9 +51,9 @@ class RankPage:
         return status._replace(advances=self._advances + page.waits + page.passes, efforts=self._efforts)
 
     def _status(self, who: Identity, has_exited: bool, now: float) -> RankStatus:
-        page, calls = self.page, self.page.calls
+        page, timed, calls = self.page, self.page.timed, self.page.calls
         step = page.step if calls or page.is_numbered else None
-        status = RankStatus(who.rank, who.host, who.pid, calls, step, self._own_s(calls, now))
+        status = RankStatus(who.rank, who.host, who.pid, calls, step, self._own_s(timed, now), calls - timed)
         if has_exited:
             return status._replace(activity="exited")
         if limit_s := page.phase_limit_s:
@@ -83,20 +85,28 @@ class RankPage:
         is_unnamed_save = effort.main_writes and not status.phase and not status.activity
         return status._replace(activity="saving") if is_unnamed_save else status
 
-    def new_steps(self) -> list[StepTime]:
-        """Of steps that are quicker than we look, the ring keeps only the latest; their totals cover the rest."""
-        calls = self.page.calls
-        wanted = range(max(self._calls_read, calls - RING // 8), calls)
-        entries = [self.page.ring[call % RING] for call in wanted]
-        step_times = [StepTime(entry.at, entry.steps, tuple(entry.phases_s)) for entry in entries]
-        if wanted and self.page.calls - wanted[0] >= RING:  # overwritten while we read
+    def new_steps(self, is_last: bool) -> list[StepTime]:
+        """Of steps that are quicker than we look, the ring keeps only the latest; their totals cover the rest.
+
+        In the end, steps that the device has not timed count as the host saw them.
+        """
+        page, timed = self.page, self.page.timed
+        calls = page.calls if is_last else timed
+        wanted = range(max(self._calls_read, timed - RING // 8, calls - RING + 1), calls)
+        step_times, at = [], self._stepped_at
+        for call in wanted:
+            entry = page.ring[call % RING]
+            lag_s, overlaps_s = (entry.lag_s, entry.overlaps_s) if call < timed else (0.0, page.overlaps_s)
+            at = max(at, entry.at + lag_s)
+            step_times.append(StepTime(at, entry.steps, _less(entry.phases_s, overlaps_s), lag_s))
+        if wanted and page.calls - wanted[0] >= RING:  # overwritten while we read
             return []
-        self._calls_read = calls
+        self._calls_read, self._stepped_at = calls, at
         return step_times
 
     def step_time(self, now: float, with_open_phase: bool) -> StepTime:
         page = self.page
-        phases_s = list(page.phases_s)
+        phases_s = _less(page.phases_s, page.overlaps_s)
         if page.phase and with_open_phase:
             phases_s[phase_index(_text(page.phase))] += max(now - page.phase_at, 0.0)
         return StepTime(now, page.steps, phases_s)
@@ -108,14 +118,18 @@ class RankPage:
         shortest_s = min(later - earlier for earlier, later in itertools.pairwise(ends))
         return bool(now - ends[-1] > _LATE_FACTOR * shortest_s + _LATE_S)
 
-    def _own_s(self, calls: int, now: float) -> list[float]:
-        own_s: list[float] = []
-        for call in range(calls - 1, max(calls - _MOST_SHARED, 0) - 1, -1):
+    def _own_s(self, timed: int, now: float) -> list[float | None]:
+        own_s: list[float | None] = []
+        for call in range(timed - 1, max(timed - _MOST_SHARED, 0) - 1, -1):
             entry = self.page.ring[call % RING]
-            if own_s and now - entry.at > _SHARED_S:
+            if own_s and now - entry.timed_at > _SHARED_S:
                 break
-            own_s.append(round(entry.own_s, 5))
+            own_s.append(None if math.isnan(entry.own_s) else round(entry.own_s, 5))
         return own_s[::-1]
+
+
+def _less(phases_s: Iterable[float], overlaps_s: Iterable[float]) -> list[float]:
+    return list(map(operator.sub, phases_s, overlaps_s))
 
 
 def _text(data: bytes) -> str:

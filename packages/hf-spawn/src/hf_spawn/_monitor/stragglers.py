@@ -39,10 +39,10 @@ class Stragglers:
         """Those that have just become stragglers."""
         stepping = [rank for rank in ranks if rank.calls]
         for rank in stepping:
-            for call, own_s in enumerate(rank.own_s, rank.calls - len(rank.own_s) + 1):
-                if call > self._done:
+            for call, own_s in enumerate(rank.own_s, rank.timed - len(rank.own_s) + 1):
+                if call > self._done and own_s is not None:
                     self._pending[call][rank.rank] = max(own_s, 1e-6)
-        calls = [rank.calls for rank in stepping] or [0]
+        calls = [rank.timed for rank in stepping] or [0]
         self._done = max(self._done, min(calls), max(calls) - _MOST_PENDING)
         complete = [self._pending.pop(call) for call in sorted(self._pending) if call <= self._done]
         complete = [step for step in complete if len(step) > 1]

@@ -10,7 +10,7 @@ import psutil
 
 from hf_spawn._os.memfd import memfd_create
 
-_FILE_NAME = "hf-spawn-progress-2"  # the number changes with the layout
+_FILE_NAME = "hf-spawn-progress-3"  # the number changes with the layout
 _LIBC = ctypes.CDLL(None, use_errno=True)
 RING = 256
 # The phases that the history knows by name. Time in any other phase counts as training.
@@ -21,19 +21,28 @@ class Step(ctypes.Structure):
     _fields_ = (
         ("at", ctypes.c_double),  # time.monotonic()
         ("steps", ctypes.c_int64),
-        ("own_s", ctypes.c_double),  # the step's time, without phases and waits for other ranks
         ("phases_s", ctypes.c_double * 4),  # `Page.phases_s` at that moment
+        # The rest holds only once `Page.timed` counts the entry.
+        ("timed_at", ctypes.c_double),
+        (
+            "own_s",
+            ctypes.c_double,
+        ),  # the step's time, without phases and waits for other ranks; NaN if unknown
+        ("lag_s", ctypes.c_double),  # how long after `at` the device ended the step
+        ("overlaps_s", ctypes.c_double * 4),  # `Page.overlaps_s` up to this step
     )
 
 
 class Page(ctypes.Structure):
-    """Only the rank writes. It stores `calls` last, so the launcher never reads half a step."""
+    """Only the rank writes. It stores `calls` and `timed` last, so the launcher never reads half a step."""
 
     _fields_ = (
         ("semaphore", ctypes.c_int64 * 8),
         ("rank_pid", ctypes.c_int64),
         ("writer_pid", ctypes.c_int64),  # the rank, or the Python program that a rank's shell script started
         ("calls", ctypes.c_int64),  # entries ever written to `ring`; one call can report several steps
+        ("timed", ctypes.c_int64),  # those of them that are complete; a device's times come some steps late
+        ("has_timed_device", ctypes.c_bool),  # whether some step's waits were timed on one
         ("steps", ctypes.c_int64),  # of this attempt
         ("step", ctypes.c_int64),
         ("is_numbered", ctypes.c_bool),  # whether `step` counts from the job's start, or only the attempt's
@@ -44,6 +53,7 @@ class Page(ctypes.Structure):
         ("is_unfinished", ctypes.c_bool),  # or that it ends early
         ("waits", ctypes.c_int64),
         ("phases_s", ctypes.c_double * 4),  # so far, in CHECKPOINT_PHASES and then in all others
+        ("overlaps_s", ctypes.c_double * 4),  # how much less they have cost the device, which had work queued
         ("phases_done", ctypes.c_int64 * 4),
         ("phase_steps", ctypes.c_int64 * 4),  # the step last saved or restored, or -1
         ("phase", ctypes.c_char * 64),  # the innermost open one

@@ -11,7 +11,8 @@ class RankStatus(NamedTuple):
     pid: int
     calls: int = 0  # how often it has reported a step
     step: int | None = None
-    own_s: list[float] | tuple[()] = ()  # its own time in each of its latest steps, up to `calls`
+    own_s: list[float | None] | tuple[()] = ()  # its own time in each of its latest steps, up to `timed`
+    untimed: int = 0  # of `calls`, those whose times its device has yet to give
     phase: str = ""
     phase_limit: tuple[str, float, float] | None = None  # name, start on its own clock, seconds
     # These are known only while a step is late.
@@ -20,6 +21,10 @@ class RankStatus(NamedTuple):
     waits: int = 0  # collectives that it has finished
     advances: int = 0  # how often it was seen to move bytes, finish a collective or begin a forward pass
     efforts: int = 0  # how often it was seen to compute or wait for the disk, which a deadlock can do too
+
+    @property
+    def timed(self) -> int:
+        return self.calls - self.untimed
 
     @property
     def state(self) -> str:

@@ -5,10 +5,12 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hf_spawn._protocol.progress_page import CHECKPOINT_PHASES, RING, Page, phase_index
+from hf_spawn._rank.timers.base import Timer
+from hf_spawn._rank.timers.host import HostTimer
 
 # Who may count steps. Once one has spoken, those below it are ignored.
 OPTIMIZER, UNNUMBERED, NUMBERED = range(3)
@@ -26,19 +28,19 @@ class Recorder:
     def __init__(self, page: Page) -> None:
         self.page = page
         self.phases: list[_Phase] = []
-        self.waited_s = 0.0  # for other ranks, in this step
+        self.timer: Timer = HostTimer(page)
+        self.find_device_timer: Callable[[Page], Timer | None] | None = None  # until one is found
         self._ring = page.ring
         self._phases_s = page.phases_s
         self._authority = OPTIMIZER
         self._sources: set[object] = set()
-        self._step_began_at = time.monotonic()
         self._phases_lock = threading.RLock()
         self._thread = threading.main_thread().ident  # the one that takes the steps
         self._in_background: list[int] = []
         self._restored: int | None = None
         # By phase: after how many steps it last ended, and its number.
         self._last_done: dict[int, tuple[int, int | None]] = {}
-        page.writer_pid = os.getpid()
+        page.writer_pid, page.timed = os.getpid(), page.calls  # an earlier program may have left some untimed
 
     def count(self, authority: int, source: object, number: int | None = None) -> None:
         """A step is over when a source speaks again: a loop may have two optimizers, or call us twice."""
@@ -72,11 +74,14 @@ class Recorder:
         entry = self._ring[page.calls % RING]
         entry.at = now
         entry.steps = page.steps = page.steps + steps
-        entry.own_s = now - self._step_began_at - self.waited_s
         entry.phases_s = self._phases_s
         page.step = page.step + 1 if number is None else number
         page.calls += 1
-        self._step_began_at, self.waited_s = now, 0.0
+        # A script seldom takes up a device late, so we look ever more rarely.
+        find = self.find_device_timer
+        if find and page.calls.bit_count() == 1 and (timer := find(page)):
+            self.timer, self.find_device_timer = timer, None
+        self.timer.end_step(now)
 
     def resume_after(self, step: int) -> None:
         if self._authority != NUMBERED:
@@ -105,6 +110,7 @@ class Recorder:
             yield
             self._finish(phase)
         except Exception:  # the time of a save that has failed is lost time
+            self.timer.change_phase(None, 0.0)
             self.page.phase_at = time.monotonic()
             raise
         finally:
@@ -141,10 +147,11 @@ class Recorder:
     def _settle(self) -> float:
         """Book the time since the last change to the innermost phase."""
         now = time.monotonic()
+        index, spent_s = None, 0.0
         if self.phases:
-            spent_s = now - self.page.phase_at
-            self._phases_s[phase_index(self.phases[-1].name)] += spent_s
-            self._step_began_at += spent_s
+            index, spent_s = phase_index(self.phases[-1].name), now - self.page.phase_at
+            self._phases_s[index] += spent_s
+        self.timer.change_phase(index, spent_s)
         self.page.phase_at = now
         return now
 

@@ -22,7 +22,9 @@ _ACTIVITIES = {
     "saving": re.compile(r":_?save_(checkpoint|pretrained|state|model)$"),
     "restoring": re.compile(r":_?(load_(checkpoint|from_checkpoint|state|file)|from_pretrained)$"),
 }
-_WAITING = re.compile(r":(timed_wait|synchronize)$|/torch/(distributed/distributed_c10d|autograd/graph)\.py:")
+_WAITING = re.compile(
+    r"/torch_hooks/waits\.py:|:synchronize$|/torch/(distributed/distributed_c10d|autograd/graph)\.py:"
+)
 _BUILD_LOCK = "/torch/utils/file_baton.py:wait"
 _FUTURE = "/concurrent/futures/_base.py:result"
 _MODULE_CALL = "/torch/nn/modules/module.py:_call_impl"
