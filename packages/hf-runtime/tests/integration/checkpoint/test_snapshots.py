@@ -29,8 +29,8 @@ def test_kills_a_rollback_and_a_last_failure(job, tmp_path, hf_spawn):
             resume(); train(1, 2); checkpointer.save(2, at(2)); train(3, 4)
             if rank == 1:  # dies with a part of step 5 written, which rank 0 has whole
                 from hf_runtime._checkpoint.memory.rank import staging
-                write = staging._write
-                staging._write = lambda *all: (write(*all), time.sleep(0.5), signal.raise_signal(signal.SIGKILL))
+                write = staging._Source.write
+                staging._Source.write = lambda *all: (write(*all), time.sleep(0.5), signal.raise_signal(signal.SIGKILL))
             train(5)
         elif attempt == 1:
             resume(); die()
@@ -63,7 +63,7 @@ def test_a_partial_restore_keeps_its_snapshot_until_the_next_is_whole(job, hf_sp
         step = resume(partial=True)
         if attempt == 1:
             from hf_runtime._checkpoint.memory.rank import staging
-            staging._write = lambda *all: die()
+            staging._Source.write = lambda *all: die()
         if attempt < 2:
             train(step + 1); die()
     """)
