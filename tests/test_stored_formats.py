@@ -98,6 +98,11 @@ def test_a_runs_table_states_its_loss_or_means_the_one_that_works_in_place(sampl
     assert stated["predicted_peak_allocated_gib"] > blank["predicted_peak_allocated_gib"] + 1
 
 
+def test_a_runs_table_states_how_it_fine_tunes(samples):
+    quantised, plain = ask("hf-autosettings", "predict", "runs-4.csv")["runs"]
+    assert quantised["predicted_peak_allocated_gib"] < plain["predicted_peak_allocated_gib"] - 9
+
+
 @pytest.mark.parametrize("file", ["profile-1.json", "profile-2.json"])
 def test_a_profile_changes_the_prediction(samples, file):
     assert best_step_time_s("--device", "cpu", "--profile", file) != best_step_time_s("--device", "cpu")

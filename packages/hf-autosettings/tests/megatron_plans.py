@@ -91,6 +91,8 @@ def _mesh(source, rng, framework):
             "tp_overlap": [0, 1],
             "micro_batch": rng.choice([1, 1, 2, 4]),
         }
+        if framework == "fsdp" and pins["dtype"] == "fp8":  # The Trainer has no flag for it.
+            continue
         try:
             rows = legal_layouts(Problem.of(job).plain(), read_pins(pins))
         except NoLegalLayout:
@@ -117,6 +119,8 @@ def random_plan(source, rng, framework="megatron", never=lambda layout: False):
             tried = [replace(each, first_stage_layers=None, last_stage_layers=None) for each in tried]
         if name == "lora_rank" and framework in ("megatron", "torchtitan"):  # They have no command for it.
             continue
+        if name == "options" and framework == "deepspeed":  # Nor has DeepSpeed without its fp32 copy.
+            tried = [each for each in tried if each.options != "pure-bf16"]
         if name == "mtp_layers" and job.model.is_clamped:  # Nor has Megatron for MTP with gpt-oss's YaRN.
             continue
         if legal := [
@@ -144,6 +148,7 @@ def as_flags_state_it(job, layout: Layout):
     off |= {"glu", "rope"} if model.is_clamped else set()
     if layout.layers_impl == "legacy":  # They refuse its flag, as a note says.
         off |= switched & {"param_gather_overlap"}
+    joined = megatron.LORA_TARGETS.values()
     chunks = planned_chunks(model, layout)
     return replace(
         layout,
@@ -165,6 +170,10 @@ def as_flags_state_it(job, layout: Layout):
         optimizer="adam" if layout.optimizer == "adamw" else layout.optimizer,
         fused_loss=layout.fused_loss or ("none" if ascend or layout.dtype == "fp16" else "ce"),
         mean_document_len=None,
+        lengths="fixed",
+        lora_targets=" ".join(
+            each for each in joined if set(each.split()) & set(words_in(layout.lora_targets))
+        ),
     )
 
 

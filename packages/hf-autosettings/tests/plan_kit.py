@@ -54,6 +54,16 @@ def layout_command(job, layout):
     return emit_legal(Problem.of(job), layout, {})
 
 
+def has_command(job, layout):
+    """The Trainer's flags cannot state all that is costed, and then `emit` refuses."""
+    try:
+        layout_command(job, layout)
+    except InputError:
+        assert Problem.of(job).framework.usual_stack
+        return False
+    return True
+
+
 EXPRESSIBLE = [name for name in TEXT_MODELS if is_stated(name)]
 
 

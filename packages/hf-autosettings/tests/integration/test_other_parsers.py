@@ -18,7 +18,7 @@ from hf_autosettings._frameworks.torchtitan.write import FLAGS_RELEASE, RECIPE_R
 from hf_autosettings._model.arithmetic import arithmetic_of
 from hf_autosettings._model.blocks.embedding import Embedding
 from megatron_plans import random_plan
-from plan_kit import is_stated, layout_command
+from plan_kit import has_command, is_stated, layout_command
 
 WHEELS = os.environ.get("HF_TEST_TORCHTITAN")
 needs_torchtitan = pytest.mark.skipif(
@@ -105,7 +105,8 @@ def test_torchtitan_takes_every_layouts_recipe(titan, tmp_path):
 
 @needs_deepspeed
 def test_the_trainer_and_deepspeed_take_every_layout_as_planned(tmp_path):
-    drawn = plans("deepspeed")
+    drawn = [plan for plan in plans("deepspeed") if has_command(*plan)]
+    assert len(drawn) > 150
     launches = [launch_of(*plan) for plan in drawn]
     spoilt = [{**launches[0], "words": launches[0]["words"][:2]}, {**launches[0], "devices": 1009}]
     *verdicts, bare, misfit = judged("deepspeed", launches + spoilt, tmp_path)

@@ -15,7 +15,7 @@ from hf_autosettings._spec.columns import Array
 from hf_autosettings._spec.constants import ABOUT, HARDWARE, Constants
 from hf_autosettings._spec.profile import Profile
 
-_MEMORY_CONSTANTS = ("activation_scale", "communicator_gib", "allocator_headroom")
+_MEMORY_CONSTANTS = ("activation_scale", "communicator_gib", "allocator_headroom", "stream_headroom")
 # Once a benchmark has fixed the links, these alone can explain slow traffic, so their priors must give way.
 _TRAFFIC_COSTS = ("layer_collective_cost", "gradient_sync_cost", "weight_gather_cost", "pipeline_send_cost")
 _LOOSE_SPREAD = 1.5
@@ -98,6 +98,13 @@ def fit(
     return base
 
 
+def fit_only(evidence: Sequence[Evidence], base: Profile, names: Sequence[str], shared: bool) -> Profile:
+    """Moves only these constants: their shared values, which `base` must lack, or else their owners' own."""
+    for problem in _problems(evidence, base, shared, (), names):
+        base = problem.profile(problem.solve(problem.weight), base)
+    return base
+
+
 def fits_without(evidence: Sequence[Evidence], folds: Sequence[Sequence[bool]]) -> list[Profile]:
     """For each fold, a fit from scratch that gives no weight to the batches that the fold marks.
 
@@ -120,20 +127,25 @@ def fits_without(evidence: Sequence[Evidence], folds: Sequence[Sequence[bool]]) 
 
 
 def _problems(
-    evidence: Sequence[Evidence], base: Profile, from_scratch: bool, frozen: Sequence[str]
+    evidence: Sequence[Evidence],
+    base: Profile,
+    from_scratch: bool,
+    frozen: Sequence[str],
+    names: Sequence[str] = tuple(ABOUT),
 ) -> Iterator["_LeastSquares"]:
     """Time and memory share no constant."""
-    time_constants = [name for name in ABOUT if name not in (*_MEMORY_CONSTANTS, *frozen)]
+    time_constants = [name for name in names if name not in (*_MEMORY_CONSTANTS, *frozen)]
     if timings := [each for each in evidence if each.time_weight.any()]:
         measure = _Measure(Evidence.time_residuals, [each.time_weight for each in timings], _TIME_NOISE, True)
         yield _LeastSquares(
             timings, measure, time_constants, base, from_scratch, _TRAFFIC_COSTS if frozen else ()
         )
-    if footprints := [each for each in evidence if each.memory_weight.any()]:
+    memory_constants = [name for name in _MEMORY_CONSTANTS if name in names]
+    if footprints := [each for each in evidence if memory_constants and each.memory_weight.any()]:
         measure = _Measure(
             Evidence.memory_residuals, [each.memory_weight for each in footprints], _MEMORY_NOISE, False
         )
-        yield _LeastSquares(footprints, measure, _MEMORY_CONSTANTS, base, from_scratch)
+        yield _LeastSquares(footprints, measure, memory_constants, base, from_scratch)
 
 
 class _Measure(NamedTuple):

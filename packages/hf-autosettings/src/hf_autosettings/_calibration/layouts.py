@@ -176,6 +176,13 @@ def layouts_of(
     values |= cluster._asdict()
     has_no_use = (values["fp8_recipe"] > 0) & (values["dtype"] != FP8) & (values["dtype"] != FP4)
     cells.note(rows[np.broadcast_to(has_no_use, len(rows))], "fp8_recipe has no effect in this dtype.")
+    is_unmeasured = is_any("lengths", values["lengths"], "packed-documents") & (
+        values["mean_document_len"] == 0
+    )
+    cells.note(
+        rows[np.broadcast_to(is_unmeasured, len(rows))],
+        "Without mean_document_len, attention is costed over whole sequences.",
+    )
     if "other_flags" in cells.sheet.header:
         _apply_flags(cells, values, rows, model.layers)
     return Layouts(values)

@@ -43,7 +43,8 @@ def time_errors(table: Table, predicted: Estimates) -> Array:
 
 def score(table: Table, predicted: Estimates) -> Scores:
     close = contenders(table)
-    memory = np.abs(predicted.allocated_gib / table.measured["peak_allocated_gib"] - 1)[close]
+    sized = close | ((table.status == "ok") & ~timed(table))
+    memory = np.abs(predicted.allocated_gib / table.measured["peak_allocated_gib"] - 1)[sized]
     judged = np.isin(table.status, ("ok", "oom"))
     right = (predicted.fits == (table.status == "ok"))[judged]
     return Scores(

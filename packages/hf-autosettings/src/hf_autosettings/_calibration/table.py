@@ -36,7 +36,7 @@ from hf_autosettings._spec.network import BLANK
 
 log = logging.getLogger("hf_autosettings")
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATUSES = ("ok", "oom", "failed", "hang", "unsupported")
 MEASURED = ("step_time_s", "peak_allocated_gib", "reported_memory_gb")
 _REQUIRED = ("model", "device", "devices", "seq_len", "global_batch", *REQUIRED_DIMENSIONS)

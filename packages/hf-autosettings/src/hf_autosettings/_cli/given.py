@@ -12,7 +12,8 @@ from hf_autosettings._search.failures import Failures
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.whole_run import Run
 from hf_autosettings._spec.device import load_device
-from hf_autosettings._spec.layout import LAYOUT_COLUMNS
+from hf_autosettings._spec.layout import LAYOUT_COLUMNS, encode
+from hf_autosettings._spec.stacks import stack_framework
 from hf_autosettings._trials.settings import Trials
 
 if TYPE_CHECKING:
@@ -77,10 +78,14 @@ def job_of(args: Namespace, name: str) -> tuple[Job, "Setup | None"]:
             devices=given["devices"],
             model=args.model,
             seq_len=args.seq_len,
+            micro_batch=encode("micro_batch", args.micro_batch[0]) if args.micro_batch else None,
+            global_batch=args.global_batch,
         )
         given = advice.settings_of(setup, device, given)
     elif args.set:
         raise InputError("--set gives values to a script. Add --from-script FILE.")
+    elif not given["framework"] and (args.quantization or args.options):  # Only the stacks have these.
+        given["framework"] = stack_framework(is_fsdp=not args.offload_optimizer)
     if given["devices"] is None and (device.kind == "cpu" or chooses_size(args)):
         given["devices"] = device.devices_per_node
     if missing := [name for name in ("model", "devices", "global_batch", "seq_len") if given[name] is None]:

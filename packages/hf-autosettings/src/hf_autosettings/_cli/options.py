@@ -182,7 +182,7 @@ def _job_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--from-script",
         metavar="FILE",
-        help="take the job from a launch script or log, a torchtitan config or a DeepSpeed JSON",
+        help="take the job from a launch script or log, or the config of torchtitan, DeepSpeed, Accelerate or a fine-tuning stack",
     )
     _set_option(add, "a variable or flag of that script")
 

@@ -20,7 +20,7 @@ class Bounds:
     def model_s(self) -> Array:
         """One micro-batch through the whole model."""
         load, timer = self.load, LayerTimer(self.load, self.constants)
-        ends_s = sum(timer.time(end, may_use_fp8=False).total_s for end in (load.front, load.back))
+        ends_s = timer.front().total_s + timer.time(load.back, may_use_fp8=False).total_s
         seconds: Array = load.spread(
             load.in_all_layers([timer.time(kind).total_s for kind in load.kinds]) + ends_s
         )

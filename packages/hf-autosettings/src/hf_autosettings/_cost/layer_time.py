@@ -14,6 +14,7 @@ from hf_autosettings._spec.columns import Amount, Layouts
 from hf_autosettings._spec.constants import Constants
 from hf_autosettings._spec.device import Device
 from hf_autosettings._spec.layout import FP4, FP8, FP32, is_any
+from hf_autosettings._spec.stacks import has_option
 
 _KERNELS_PER_COLLECTIVE = 5  # Issuing one costs the host about as much as this many kernels.
 # Backward time over forward time. Flash attention redoes the scores, and elementwise gradients read more.
@@ -46,10 +47,19 @@ class LayerTimer:
         self.quantised_peak = self.peak * _quantised_gain(cases, device, constants)
         self.bandwidth = device.copy_speed
         self.elementwise_traffic = (
-            constants.elementwise_traffic
+            np.where(load.eager, constants.stack_traffic, constants.elementwise_traffic)
             * np.where(shard.compiled, constants.compiled_traffic, 1)
             * np.where(is_any("layers_impl", cases.layers_impl, "legacy"), constants.legacy_traffic, 1)
         )
+
+    def front(self) -> LayerTime:
+        """A frozen vision encoder has no backward pass, which takes twice the forward pass, or once under LoRA."""
+        whole = self.time(self.load.front, may_use_fp8=False)
+        if not np.any(is_frozen := has_option(self.load.cases, "frozen-vision")):
+            return whole
+        share = np.where(is_frozen, np.where(self.load.shard.frozen, 1 / 2, 1 / 3), 1)
+        parts = {name: seconds * share for name, seconds in whole.parts.items()}
+        return replace(whole, parts=parts, total_s=whole.total_s * share)
 
     def time(self, work: Work, may_use_fp8: bool = True) -> LayerTime:
         load = self.load
@@ -100,8 +110,11 @@ class LayerTimer:
         """A roofline in which the two limits add up in part, instead of hiding each other."""
         load, constants, device = self.load, self.constants, self.load.device
         peak = self.quantised_peak if may_use_fp8 else self.peak
-        flash = constants.attention_efficiency / constants.attention_cost
-        flash *= device.tuned_attention_gain if load.framework.tuned_attention else 1
+        flash = constants.attention_efficiency / np.where(
+            load.eager, constants.stack_attention_cost, constants.attention_cost
+        )
+        is_tuned = load.framework.tuned_attention | has_option(load.cases, "flash-attention-3")
+        flash = flash * np.where(is_tuned, device.tuned_attention_gain, 1)
         attention_speed = self.peak * np.where(load.shard.flash, flash, constants.matmul_efficiency)
         flops = work.matmul_flops + work.padding_flops * constants.expert_padding
         return {

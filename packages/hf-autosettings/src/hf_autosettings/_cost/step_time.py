@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hf_autosettings._cost.eager_memory import EagerMemory
 from hf_autosettings._cost.layer_time import LayerTime, LayerTimer
 from hf_autosettings._cost.optimizer import optimizer_s
 from hf_autosettings._cost.parallel import data, pipeline
 from hf_autosettings._cost.workload import Workload
 from hf_autosettings._spec.columns import Amount, Array
 from hf_autosettings._spec.constants import Constants
+from hf_autosettings._spec.stacks import has_option
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,14 @@ class StepTime:
 
 def step_time_of(load: Workload, constants: Constants) -> StepTime:
     layouts, timer = load.layouts, LayerTimer(load, constants)
-    front, back = timer.time(load.front, may_use_fp8=False), timer.time(load.back, may_use_fp8=False)
+    front, back = timer.front(), timer.time(load.back, may_use_fp8=False)
     kinds = [timer.time(kind) for kind in load.kinds]
     stage_s = (
         load.over_layers([kind.total_s for kind in kinds])
         + load.recomputed * load.over_layers([kind.redo_s for kind in kinds])
         + load.at_ends(front.total_s, back.total_s)
     )
-    offload_s = _offload_s(load, stage_s)
+    offload_s = _offload_s(load, stage_s) + _eager_offload_s(load, stage_s)
     stage_s = stage_s + offload_s
     slowest_s = stage_s.max(axis=0)
 
@@ -45,6 +47,8 @@ def step_time_of(load: Workload, constants: Constants) -> StepTime:
     )
     weight_share = load.spread(all_layers([kind.weight_gradient_s for kind in kinds])) / all_stages_s
     bubble = load.pipelines.ask(lambda schedule: schedule.bubble(layouts, weight_share))
+    if np.any(takes_turns := has_option(layouts, "device-map")):  # One device works at a time.
+        bubble = np.where(takes_turns, load.micro_batches, bubble)
     busy_s = load.micro_batches * slowest_s
     outside = {
         "bubble": (layouts.pp > 1) * np.maximum(all_stages_s - slowest_s, 0) * bubble,
@@ -71,12 +75,27 @@ def _unpaired_s(load: Workload, kinds: list[LayerTime]) -> Amount:
 
 
 def _offload_s(load: Workload, stage_s: Array) -> Amount:
-    """Activations leave beside the forward pass, a third of the time, and return beside the backward pass."""
     if not load.cases.offload_layers.any():
         return 0.0
     size = load.over_layers([kind.offloaded_bytes for kind in load.kinds])
     size = size + load.offloaded * load.over_layers([kind.saved_bytes for kind in load.kinds])
     one_way_s = size * (1 - load.recomputed) / (load.device.host_link_gb_s * 1e9)
+    return _unhidden_s(one_way_s, stage_s)
+
+
+def _eager_offload_s(load: Workload, stage_s: Array) -> Amount:
+    """Offloaded weights come in for each pass and their gradients leave, and the device waits for both."""
+    if not has_option(load.cases, "offload-params", "offload-activations").any():
+        return 0.0
+    state, speed = load.state, load.device.host_link_gb_s * 1e9
+    shard = load.held_parameters / load.meshes.spread(load.meshes.shards)
+    weights_s = shard * (state.weight_on_host > 0) * (2 * state.gathered + state.reduced) / speed
+    one_way_s = has_option(load.layouts, "offload-activations") * EagerMemory(load).in_layers() / speed
+    return weights_s + _unhidden_s(one_way_s, stage_s)
+
+
+def _unhidden_s(one_way_s: Amount, stage_s: Array) -> Amount:
+    """Activations leave beside the forward pass, a third of the time, and return beside the backward pass."""
     return sum(np.maximum(one_way_s - stage_s * share, 0) for share in (1 / 3, 2 / 3))
 
 

@@ -2,18 +2,21 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 
 import numpy as np
 
 from hf_autosettings._cost.meshes import Meshes
-from hf_autosettings._cost.parameter_state import ParameterState, parameter_state
+from hf_autosettings._cost.parameter_state import ParameterState, eager_state, frozen_bytes, parameter_state
 from hf_autosettings._cost.pipelines import Pipelines
 from hf_autosettings._cost.stages import Stages, stages_of
+from hf_autosettings._cost.trained import adapters_of, shares_of
 from hf_autosettings._model.blocks.experts import Experts
+from hf_autosettings._model.eager_family import EagerFamily, eager_family
 from hf_autosettings._model.model import Model
-from hf_autosettings._model.stack import Blocks, module_work, work_of
+from hf_autosettings._model.stack import Block, Blocks, module_work
+from hf_autosettings._model.tuning_work import tuning_work
 from hf_autosettings._model.work import Shard, Work
 from hf_autosettings._spec.columns import CLUSTER_COLUMNS, Amount, Array, Layouts, distinct
 from hf_autosettings._spec.constants import Constants
@@ -31,10 +34,13 @@ from hf_autosettings._spec.layout import (
     OFFLOADED,
     RECOMPUTED,
     SELECTIVE,
+    UNFUSED,
     columns_in,
+    encode,
     is_any,
 )
 from hf_autosettings._spec.network import Network, network_of
+from hf_autosettings._spec.stacks import has_option, is_eager
 
 # What a layer costs depends on these columns alone, so it is worked out once for each combination: a case.
 _INNER_MESH = [
@@ -71,6 +77,7 @@ class Workload:
             rows
         ]  # Good only for telling which tiers it spans.
         element = np.where(cases.dtype == FP32, 4.0, 2.0)
+        self.eager, self.family = is_eager(framework, cases), eager_family(model)
         self.shard = Shard(
             framework,
             sequences=cases.micro_batch.astype(float),
@@ -96,11 +103,12 @@ class Workload:
             recomputed=cases.recompute_modules,
             offloaded=OFFLOADED.split(cases.offload_layers)[1],
             graphed=cases.cuda_graphs,
-            unfused=cases.kernels_off,
+            unfused=cases.kernels_off | self.eager * _eager_kernels_off(cases),
         )
         stack = model.stack
-        self.front, self.back = work_of(stack.front, self.shard), work_of(stack.back, self.shard)
         self._work_of_block: dict[int, Work] = {}
+        self.front = sum((module_work(block, self.shard) for block in stack.front), Work())
+        self.back = self._layer(stack.back)
         self.kinds = [self._layer(blocks) for blocks in stack.kinds]
         self.kind_totals: list[Amount] = [stack.kind_of_layer.count(kind) for kind in range(len(self.kinds))]
         self.has_mtp = bool(cases.mtp_layers.any())
@@ -114,8 +122,14 @@ class Workload:
         """Kinds of layer have most of their blocks in common."""
         for block in blocks:
             if id(block) not in self._work_of_block:
-                self._work_of_block[id(block)] = module_work(block, self.shard)
+                self._work_of_block[id(block)] = self._work(block)
         return sum((self._work_of_block[id(block)] for block in blocks), Work())
+
+    def _work(self, block: Block) -> Work:
+        work = module_work(block, self.shard)
+        if self.eager.any() or self.cases.quantization.any():
+            work += tuning_work(block, self.family, self.shard, self.cases, self.eager)
+        return work
 
     def network(self, rows: Layouts, constants: Constants) -> Network:
         return network_of(
@@ -124,12 +138,35 @@ class Workload:
 
     @cached_property
     def state(self) -> ParameterState:
+        own = self._own_state()
+        if not self.eager.any():
+            return own
+        eager = eager_state(self.framework, self.layouts, shares_of(self.model, self.family, self.layouts))
+        return ParameterState(
+            *(
+                np.where(self.spread(self.eager), getattr(eager, each.name), getattr(own, each.name))
+                for each in fields(ParameterState)
+            )
+        )
+
+    def _own_state(self) -> ParameterState:
+        """Under the framework's own layers, which join the matmuls that share an input."""
         trained: Amount = 1.0
+        layouts, joined = self.layouts, EagerFamily(joins_qkv=True, joins_gate_up=True)
         if (rank := self.cases.lora_rank).any():
             adapters = rank * self.in_all_layers([kind.adapter_parameters for kind in self.kinds])
+            if (targets := self.cases.lora_targets).any():
+                adapters = (
+                    adapters * adapters_of(self.model, joined, targets) / adapters_of(self.model, joined, 0)
+                )
             held = self.in_all_layers([kind.parameters + kind.expert_parameters for kind in self.kinds])
             trained = self.spread(np.where(rank > 0, adapters / held, 1.0))
-        return parameter_state(self.framework, self.layouts, trained)
+        state = parameter_state(self.framework, layouts, trained)
+        if not layouts.quantization.any():
+            return state
+        shares = shares_of(self.model, joined, layouts)
+        packed = frozen_bytes(layouts, shares, state.weight)
+        return replace(state, weight=np.where(shares.quantised > 0, packed, state.weight))
 
     @cached_property
     def stages(self) -> Stages:
@@ -247,6 +284,11 @@ class Workload:
         """The share of each stage's layers whose activations wait on the host."""
         layers = self.spread(OFFLOADED.split(self.cases.offload_layers)[0])
         return np.minimum(layers / np.maximum(self.stages.layers, 1), 1) if np.any(layers) else 0.0
+
+
+def _eager_kernels_off(cases: Layouts) -> Amount:
+    is_rope_fused = has_option(cases, "fused-rope") | (cases.compile == 1)
+    return encode("kernels_off", "grad_accumulation moe_permute") | UNFUSED.bits["rope"] * ~is_rope_fused
 
 
 def _expert_load(cases: Layouts) -> Amount:

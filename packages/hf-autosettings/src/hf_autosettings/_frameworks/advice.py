@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_autosettings._frameworks.reading import framework_of, reader_of
 from hf_autosettings._frameworks.registry import find_adapter
-from hf_autosettings._frameworks.setup import Setup
+from hf_autosettings._frameworks.setup import Editing, Setup
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._search.explain import Explanation, explain
 from hf_autosettings._search.job import Job
@@ -15,7 +15,7 @@ from hf_autosettings._spec.device import Device
 from hf_autosettings._spec.framework import load_framework
 from hf_autosettings._spec.layout import kept_choices, options_of
 
-_TRAINED = ("optimizer", "mtp_layers", "lora_rank")
+_TRAINED = ("optimizer", "mtp_layers", "lora_rank", "lora_targets")
 
 
 def settings_of(setup: Setup, device: Device, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,7 +32,9 @@ def pins_of(setup: Setup, job: Job) -> dict[str, Any]:
     return {
         name: value
         for name, value in options_of(setup.layout).items()
-        if name in _TRAINED and name in offered and value in (offered[name] or [value])
+        # Without its quantization, the plan would be for another job.
+        if name == "quantization"
+        or (name in _TRAINED and name in offered and value in (offered[name] or [value]))
     }
 
 
@@ -46,15 +48,37 @@ def explain_script(setup: Setup, job: Job, pins: Mapping[str, list[Any]]) -> Exp
 
 def limits_of(setup: Setup, job: Job, flags: Mapping[str, Any]) -> tuple[dict[str, list[Any]], list[str]]:
     adapter = find_adapter(job.framework)
+    if setup.editing:
+        return setup.editing.limits if job.framework == framework_of(setup, job.device) else {}, []
     return adapter.limits(job, setup.layout, flags) if adapter else ({}, [])
 
 
 def advise(setup: Setup, plan: Plan, chose_the_count: bool) -> tuple[Explanation, list[str], list[str]]:
     """The script's layout beside the plan's best, the edits that lead from one to the other, and notes."""
-    yours, changes = reader_of(setup).compare(setup, plan)
+    yours, changes = (
+        _edited(setup, setup.editing, plan) if setup.editing else reader_of(setup).compare(setup, plan)
+    )
     devices, notes = plan.job.devices, [*setup.notes, *limits_of(setup, plan.job, setup.flags)[1]]
     if setup.devices != devices:
         notes.insert(0, f"Your script has {setup.devices} devices. It is shown as it would run on {devices}.")
         if chose_the_count:
             changes.insert(0, f"run on {devices} devices in place of {setup.devices}")
     return yours, changes, notes
+
+
+def _edited(setup: Setup, editing: Editing, plan: Plan) -> tuple[Explanation, list[str]]:
+    job, best = (
+        replace(plan.job, framework=framework_of(setup, plan.job.device)),
+        next(iter(plan.layouts), None),
+    )
+    is_own = job.framework == plan.job.framework
+    yours = explain(job, setup.layout_on(job.devices), against=best if is_own else None)
+    own = yours.candidate
+    # A pick gives up some speed for safety, which a file that already runs has no need of.
+    if not best or (
+        own and not yours.problems and own.headroom_gib >= 0 and own.step_time_s < best.step_time_s
+    ):
+        return yours, []
+    if not is_own:
+        return yours, [f"run under {plan.job.framework}, as --emit {plan.job.framework} shows"]
+    return yours, editing.edits(yours.layout, best.layout, job.global_batch)

@@ -23,6 +23,7 @@ class Written(NamedTuple):
     preamble: str = ""  # Lines of shell that come before it.
     config: dict[str, Any] | None = None
     peft: dict[str, Any] | None = None
+    launcher: str = ""  # In place of hf-spawn, where that one reads the config.
 
 
 # From a script's layout and a new one, to its own command with the new one, and notes.

@@ -24,10 +24,10 @@ from hf_autosettings._spec.layout import Layout
 class Emitted:
     framework: str
     arguments: tuple[str, ...]  # For the training script.
-    config: dict[str, Any] | None  # DeepSpeed's config, or the fields of a torchtitan recipe.
-    command: str  # Shell text with the hf-spawn line.
+    config: dict[str, Any] | None  # DeepSpeed's or Accelerate's config, or the fields of a torchtitan recipe.
+    command: str  # Shell text with the launcher's line.
     notes: tuple[str, ...]
-    peft: dict[str, Any] | None = None  # Under DeepSpeed with LoRA: the arguments of `LoraConfig`.
+    peft: dict[str, Any] | None = None  # Under DeepSpeed or FSDP with LoRA: the arguments of `LoraConfig`.
 
 
 def layout_arguments(job: Job, layout: Layout) -> list[str]:
@@ -85,16 +85,16 @@ def _emitted(
             )
         )
     words = (" \\\n " * word.startswith("--") + f" {shlex.quote(word)}" for word in written.arguments)
-    command = f"{written.preamble}{_launcher(problem.job)} {written.program}{''.join(words)}"
+    command = (
+        f"{written.preamble}{written.launcher or _launcher(problem.job)} {written.program}{''.join(words)}"
+    )
     return Emitted(
         adapter.name, tuple(written.arguments), written.config, command, tuple(notes), written.peft
     )
 
 
 def _launcher(job: Job) -> str:
-    per_node = max(
-        count for count in range(1, min(job.devices_per_host, job.devices) + 1) if job.devices % count == 0
-    )
+    per_node = job.ranks_per_launcher
     if per_node == job.devices:
         return f"hf-spawn --nproc-per-node {per_node}"
     meeting = '--rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR:29400"'

@@ -1,7 +1,7 @@
 """Picks the training command out of a script, and counts the ranks that its launcher starts."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -65,11 +65,17 @@ def _sourced(script: PathLike, name: str) -> str | None:
 
 
 def training_command(
-    text: str, given: Mapping[str, str], path: PathLike, telling: re.Pattern[str], wanted: str
+    text: str,
+    given: Mapping[str, str],
+    path: PathLike,
+    telling: re.Pattern[str] | Callable[[list[str]], set[str]],
+    wanted: str,
 ) -> Command:
-    """The last of the commands with the most `telling` flags."""
+    """The last of the commands with the most `telling` flags, or the most of what that finds in their words."""
 
     def flags_in(words: list[str]) -> set[str]:
+        if callable(telling):
+            return telling(words)
         return {found[1] for word in words if (found := telling.match(word))}
 
     try:

@@ -21,6 +21,10 @@ _REASONS: dict[str, str | None] = {  # As an adapter's, for all frameworks.
     "recompute_modules per-op": "that is what selective means",
     "zero_group": "the state is sharded over all replicas already",
     "fused_loss": None,
+    "lengths": "it describes your data, not the command",
+    "stack hf-trainer": None,
+    "stack": "the command is not that program's",
+    "lora_targets": "the matmuls that share an input have one adapter",
 }
 
 
@@ -39,7 +43,7 @@ def unstated(adapter: Adapter, layout: Layout, write: Callable[[Layout], object]
     for name in (*_ALSO_CHECKED, *options_of(layout)):
         value, default = getattr(layout, name), DIMENSIONS[name].default
         without = {str(int(value) if isinstance(value, bool) else value): default} if value != default else {}
-        if name in ("kernels_off", "recompute_modules"):
+        if name in ("kernels_off", "recompute_modules", "options"):
             words = words_in(value)
             without = {word: " ".join(other for other in words if other != word) for word in words}
         for shown, rest in without.items():

@@ -21,14 +21,17 @@ def read_script(
     devices: int | None = None,
     model: ModelSource | None = None,
     seq_len: int | None = None,
+    micro_batch: int | None = None,
+    global_batch: int | None = None,
 ) -> Setup:
-    """Reads a Megatron-LM or MindSpeed script or log, a torchtitan config or script, or a DeepSpeed JSON.
+    """Reads a Megatron-LM or MindSpeed script or log, a torchtitan config or script, or a fine-tuning stack's.
 
-    Nothing is run. `values` sets shell variables, and flags or keys by their name. `devices` and `seq_len`
-    count where the file does not say, and `model` replaces the one that it describes.
+    Nothing is run. `values` sets shell variables, and flags or keys by their name. `devices`, `seq_len` and
+    the batches count where the file does not say, and `model` replaces the one that it describes.
     """
     text = read_text(path, "launch script or log", MAX_LOG_BYTES)
-    given = Given(dict(values or {}), devices, None if model is None else load_model(model), seq_len)
+    loaded = None if model is None else load_model(model)
+    given = Given(dict(values or {}), devices, loaded, seq_len, micro_batch, global_batch)
     adapter = next(each for each in adapters() if each.recognises(text, path))
     return noting_unused(partial(adapter.read, text, path), given)
 

@@ -25,8 +25,6 @@ class Settings(Fields):
         if default is None and not self.has(*keys):
             raise self.error(f"it does not give {keys[0]}. {fix}")
         key, value = super()._find(keys, default)
-        if value == "auto":
-            raise self.error(f'{key} is "auto", which the program fills in. {fix}')
         if missing := unknowns_in(str(value)):
             raise self.error(
                 f"{key} depends on {missing[0]}, which is not known without running the script. {fix}"

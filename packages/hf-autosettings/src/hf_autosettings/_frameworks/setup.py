@@ -15,7 +15,16 @@ class Given(NamedTuple):
     values: Mapping[str, str]  # Shell variables, and flags or keys by their name.
     devices: int | None = None  # It counts where the file does not say.
     model: Model | None = None  # It replaces the file's.
-    seq_len: int | None = None
+    seq_len: int | None = None  # These three also count where the file does not say.
+    micro_batch: int | None = None
+    global_batch: int | None = None
+
+
+class Editing(NamedTuple):
+    """For a file with keys of its own."""
+
+    limits: dict[str, list[Any]]  # Pins that keep a search to what its keys can state.
+    edits: Callable[[Layout, Layout, int], list[str]]  # From its layout to another, at a global batch.
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,7 @@ class Setup:
     # Where an adapter edits a script: its own flags, and the words in which each was typed. A log has none.
     flags: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     words: Mapping[str, list[str]] = field(default_factory=dict, compare=False, repr=False)
+    editing: Editing | None = field(default=None, compare=False, repr=False)
 
     def layout_on(self, devices: int) -> Layout:
         """As the script would run on another number of devices."""

@@ -13,7 +13,7 @@ from hf_autosettings._frameworks.emit import emit_legal, statement_of
 from hf_autosettings._frameworks.registry import adapter_names
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._report.timeline import timeline
-from hf_autosettings._search.explain import breakdowns
+from hf_autosettings._search.explain import at_the_peak, breakdowns
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.results import throughput
 from hf_autosettings._spec.columns import Array, Layouts, distinct
@@ -111,10 +111,11 @@ def details(problem: Problem, layouts: Layouts, pool: Pool) -> tuple[dict[str, l
         for rows in np.array_split(alike, len(alike) // _ROWS_AT_ONCE + 1):
             found = breakdowns(problem, layouts.take(rows))
             times = np.column_stack(list(found.time_s.values())).tolist()
-            staged = stages(pool, found.layers, found.micro_batch_s, found.memory_gib.values())
+            sizes = at_the_peak(found.memory_gib)
+            staged = stages(pool, found.layers, found.micro_batch_s, sizes.values())
             for row, seconds, series in zip(rows.tolist(), times, staged, strict=True):
                 causes[row], by_stage[row] = short(seconds, 3), series
-    return {"causes": causes, "stages": by_stage}, list(found.memory_gib)
+    return {"causes": causes, "stages": by_stage}, list(sizes)
 
 
 def timelines(problem: Problem, layouts: Layouts) -> tuple[list[dict[str, Any]], list[int]]:

@@ -19,7 +19,7 @@ from hf_autosettings._report import columns
 from hf_autosettings._report.columns import Pool, short
 from hf_autosettings._report.listing import Listing, listing
 from hf_autosettings._search.cluster_sizes import Budget
-from hf_autosettings._search.explain import CAUSES, Explanation
+from hf_autosettings._search.explain import CAUSES, Explanation, at_the_peak
 from hf_autosettings._search.failures import Failures, savings, state_bytes
 from hf_autosettings._search.problem import SURVIVED_IMBALANCE, TIGHT_SHARE, Problem
 from hf_autosettings._search.results import Candidate, Plan, pins_of, time_error
@@ -120,7 +120,7 @@ def _figures(listed: Listing) -> dict[str, list[Any]]:
 def _your_row(yours: Explanation, candidate: Candidate, pool: Pool) -> dict[str, Any]:
     """From the explanation, which may be under another framework than the plan's."""
     by_stage = np.array(
-        [[each.layers, each.micro_batch_s, *each.memory_gib.values()] for each in yours.stages]
+        [[each.layers, each.micro_batch_s, *at_the_peak(each.memory_gib).values()] for each in yours.stages]
     )
     layers, micro_batch_s, *memory_gib = by_stage.T[:, :, None]
     return {

@@ -1,5 +1,6 @@
 """One layout in detail: where its time and memory go, and why it is illegal, too big or not the best."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from hf_autosettings._search.results import Candidate, Space
 from hf_autosettings._search.rules import broken_rules, impossibilities
 from hf_autosettings._search.search import leanest, search
 from hf_autosettings._search.space import default_dtype
-from hf_autosettings._spec.columns import Array, Layouts
+from hf_autosettings._spec.columns import Amount, Array, Layouts
 from hf_autosettings._spec.device import GIB
 from hf_autosettings._spec.layout import DIMENSIONS, LAYOUT_COLUMNS, Layout, decode, options_of
 
@@ -82,6 +83,16 @@ class Breakdowns(NamedTuple):
     memory_gib: dict[str, Array]
 
 
+def at_the_peak(memory_gib: Mapping[str, Amount]) -> dict[str, Amount]:
+    """With `reused` taken off the kinds that it stands for, as a stacked bar needs."""
+    sizes = dict(memory_gib)
+    left = -sizes.pop("reused", 0.0)
+    for kind in ("logits", "gradients", "activations"):
+        gone = np.minimum(sizes[kind], left)
+        sizes[kind], left = sizes[kind] - gone, left - gone
+    return sizes
+
+
 def breakdowns(problem: Problem, layouts: Layouts) -> Breakdowns:
     load, constants = problem.cost.workload(layouts, every_stage=True), problem.cost.constants
     step, memory = step_time_of(load, constants), memory_of(load, constants)
@@ -128,8 +139,9 @@ def explain(
 
     candidate = Space(problem, rows, problem.cost.estimate(rows)).candidate(0)
     time_s, stages = breakdown(problem, layout)
+    same = _same_training(layout, bool(problem.framework.usual_stack))
     try:
-        best = against or next(iter(search(job, top=1, **_same_training(layout)).layouts), None)
+        best = against or next(iter(search(job, top=1, **same).layouts), None)
     except NoLegalLayout:
         best = None
     if candidate.headroom_gib < 0:
@@ -142,11 +154,14 @@ def explain(
     )
 
 
-def _same_training(layout: Layout) -> dict[str, Any]:
+def _same_training(layout: Layout, has_stacks: bool) -> dict[str, Any]:
     """Its precision, and those of its options that decide what is trained or with which kernels."""
-    return {"dtype": layout.dtype} | {
-        name: value for name, value in options_of(layout).items() if DIMENSIONS[name].kept
-    }
+    kernels = {"stack": [layout.stack], "fused_norm": layout.fused_norm, "attention": layout.attention}
+    return (
+        {"dtype": layout.dtype}
+        | (kernels if has_stacks else {})
+        | {name: value for name, value in options_of(layout).items() if DIMENSIONS[name].kept}
+    )
 
 
 def _complete(problem: Problem, given: dict[str, Any]) -> Layout:
@@ -165,6 +180,8 @@ def _complete(problem: Problem, given: dict[str, Any]) -> Layout:
             "dtype": dtype,
             "grad_dtype": "fp32" if dtype == "fp32" else framework.grad_dtype,
             "dp_overlap": framework.dp_overlap[0],
+            "stack": framework.usual_stack,
+            "fused_norm": not framework.usual_stack,
         }
         return Layout(**{**usual, **values})
     return space.layouts.row(int(np.argmin(space.estimates.needed_gib)))

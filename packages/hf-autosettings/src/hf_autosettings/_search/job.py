@@ -83,6 +83,12 @@ class Job:
         """The ranks that one launcher starts: `devices_per_node`, unless that stands for a super-node."""
         return int(host_of(self.device, self.devices_per_node))
 
+    @property
+    def ranks_per_launcher(self) -> int:
+        """As many as a host has, or fewer, so that all hosts start the same number."""
+        most = min(self.devices_per_host, self.devices)
+        return max(count for count in range(1, most + 1) if self.devices % count == 0)
+
 
 def _nodes(given: Fields, device: Device, devices: int) -> dict[str, float]:
     readers: dict[str, Callable[[str], float]] = {

@@ -8,6 +8,7 @@ from hf_autosettings._search.job import Job
 from hf_autosettings._search.option_notes import option_notes
 from hf_autosettings._search.problem import SURVIVED_IMBALANCE, TIGHT_SHARE, Problem
 from hf_autosettings._search.results import Candidate, time_error
+from hf_autosettings._search.tuning_notes import tuning_notes
 
 _MOST_USUAL_TOKENS = 2**30
 _WORTH_A_NOTE = 0.001  # Of a step.
@@ -20,6 +21,7 @@ def notes_of(
     return (
         *(text for text in job.model.assumptions if not (trains_mtp and "--mtp-layers" in text)),
         *option_notes(problem, [each.layout for each in proposed]),
+        *(tuning_notes(problem, proposed[0]) if proposed else ()),
         *filter(None, [time_error(job)[1]]),
         *(_tight_fits(problem, proposed) if proposed else ()),
         *(_price(problem, proposed[0], fastest) if fastest else ()),

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from operator import or_
 
 from hf_autosettings._cost.pipelines import schedule_named
 from hf_autosettings._input.errors import InputError
@@ -10,7 +12,7 @@ from hf_autosettings._spec.pipeline_layout import read_chunks
 
 log = logging.getLogger("hf_autosettings")
 
-_FACTS = ("routing_imbalance", "mean_document_len")
+_FACTS = ("routing_imbalance", "mean_document_len", "lengths")
 Pins = Mapping[str, Sequence[int]]
 
 
@@ -23,6 +25,8 @@ def read_pins(given: Mapping[str, object]) -> dict[str, list[int]]:
             pins[name] = list(dict.fromkeys(encode(name, each) for each in values))
             if not pins[name]:
                 raise InputError(f"{name} is pinned to an empty list. Give at least one value.")
+    for name in pins.keys() & {"lora_targets", "options"}:  # These are the user's, so a list is one set.
+        pins[name] = [reduce(or_, pins[name])]
     for name in _FACTS:
         if len(pins.get(name, ())) > 1:
             raise InputError(f"{name} describes the data, so a search cannot choose it. Give one value.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_autosettings._cost.estimate import CostModel
-from hf_autosettings._cost.memory import memory_of
+from hf_autosettings._cost.memory import host_gib, memory_of
 from hf_autosettings._search.job import Job
 from hf_autosettings._spec.columns import JOB_COLUMNS, Layouts, columns_of
 from hf_autosettings._spec.framework import Framework, load_framework
@@ -15,7 +15,11 @@ from hf_autosettings._spec.layout import Layout
 TIGHT_SHARE = 0.04
 SURVIVED_IMBALANCE = 1.3  # In all layers at once. It is a choice: no published run states its routing.
 _TIE_SHARE = 0.03
-OF_THE_COMMAND = ("fused_loss", "kernels_off")  # A search does not vary these. It states what will run.
+OF_THE_COMMAND = (
+    "fused_loss",
+    "kernels_off",
+    "stack",
+)  # A search does not vary these. It states what will run.
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,14 @@ class Problem:
         """What the allocator holds: the peak with its headroom."""
         memory = memory_of(self.cost.workload(self.rows(layout)), self.cost.constants)
         return float((memory.needed_gib - memory.runtime_gib)[0])
+
+    def host_gib(self, layout: Layout) -> float:
+        if not (
+            layout.offload_optimizer or layout.offload_layers or layout.options or "paged" in layout.optimizer
+        ):
+            return 0.0
+        each = float(host_gib(self.cost.workload(self.rows(layout)))[0])
+        return each * min(self.job.devices_per_host, self.job.devices)
 
     def plain(self, keeping: Collection[str] = ()) -> "Problem":
         """A search of it sets no other optional dimension."""

@@ -36,6 +36,7 @@ class Candidate:
     measured: bool = False
     memory_measured: bool = False
     tflops_per_device: float = 0.0  # As Megatron-LM logs it.
+    host_gib: float = 0.0  # What is offloaded to the fullest host's memory.
 
     def to_json(self) -> dict[str, Any]:
         figures = asdict(self)
@@ -56,7 +57,8 @@ class Shortfall:
     def __str__(self) -> str:
         text = f"No layout fits: the leanest ({self.nearest}) needs {self.excess_gib:.1f} GiB more on each device."
         if self.settings:
-            but = " That changes what is trained, or how exactly." * self.changes_training
+            which = "Another rank, precision or optimiser" if self.settings[1:] else "That"
+            but = f" {which} changes what is trained, or how exactly." * self.changes_training
             text += f" It would fit with {', or with '.join(self.settings)}.{but}"
         if self.fewest_devices is None:
             return f"{text} More devices would not help: shorten the sequence, or free any pinned dimension."
@@ -83,6 +85,7 @@ class Space(NamedTuple):
             predicted_step_time_s=time_s,
             peak_allocated_gib=float(estimates.allocated_gib[row]),
             headroom_gib=job.device.memory_gib - float(estimates.needed_gib[row]),
+            host_gib=self.problem.host_gib(layout),
             **throughput(job, layout, time_s),
         )
 

@@ -18,6 +18,7 @@ from hf_autosettings._model.stack import Block
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.option_rules import option_rules
 from hf_autosettings._search.problem import Problem
+from hf_autosettings._search.tuning_rules import tuning_rules
 from hf_autosettings._spec.columns import Array, Layouts
 from hf_autosettings._spec.framework import Framework
 from hf_autosettings._spec.layout import ALL_TO_ALL, FLASH, FULL, GRAD_FP32, Layout, decode, encode
@@ -32,6 +33,7 @@ def rules_of(problem: Problem) -> list[Rule]:
         *_framework_rules(job, framework),
         *{rule.demand: rule for rule in of_blocks}.values(),  # Several kinds of layer may ask the same.
         *option_rules(job, framework),
+        *tuning_rules(job.model, framework),
         *_split_rules(job),
         *_pipeline_rules(job.model, framework),
     ]
@@ -66,6 +68,10 @@ def impossibilities(model: Model, x: Layouts) -> list[tuple[Array, str]]:
             f"pipeline_layout does not have pp * vpp chunks, the model's {model.layers} layers and the mtp_layers",
         ),
         *schedule_misfits(x),
+        (
+            (x.quantization > 0) & (x.lora_rank == 0),
+            "quantization is of frozen weights, so it needs a lora_rank",
+        ),
         (x.pp > MAX_LAYERS, f"pp is over the limit of {MAX_LAYERS:,}"),
         (
             ~stated & (x.pp > 1) & ((left < 0) | ((others == 0) & (left > 0))),
@@ -95,7 +101,7 @@ def _framework_rules(job: Job, framework: Framework) -> Iterator[Rule]:
     yield Rule(
         "cp cp_mode",
         lambda x: (x.cp_mode != ALL_TO_ALL) | ((x.cp > 1) & ("all_to_all" in framework.cp_modes)),
-        "all-to-all needs cp above 1, under megatron or mindspeed",
+        "all-to-all needs cp above 1, under megatron, mindspeed, deepspeed or fsdp",
     )
     yield Rule(
         "pp zero",

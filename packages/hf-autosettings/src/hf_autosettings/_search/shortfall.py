@@ -11,7 +11,7 @@ from hf_autosettings._search.pins import Pins, read_pins
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.results import Shortfall, Space
 from hf_autosettings._search.space import legal_layouts
-from hf_autosettings._spec.layout import FULL, MAX_DEVICES
+from hf_autosettings._spec.layout import FULL, MAX_DEVICES, decode, encode
 
 # What a search leaves alone unless asked. The first group keeps the training result, and the second does not.
 _SAVINGS: tuple[dict[str, Any], ...] = (
@@ -33,7 +33,9 @@ def shortfall_of(space: Space, pins: Pins) -> Shortfall:
         float(needed_gib[leanest]) + free_gib - job.device.memory_gib,
         *_fewest_devices(problem, pins),
         settings=settings,
-        changes_training=any(each.startswith(_flag(name)) for each in settings for name in _SAVINGS[1]),
+        changes_training=any(
+            _flag(name) in each for each in settings for name in (*_SAVINGS[1], "quantization")
+        ),
     )
 
 
@@ -56,6 +58,8 @@ def _settings_that_fit(problem: Problem, pins: Pins, needed_gib: float) -> tuple
         for name in ("tp", "pp", "cp", "ep", "zero", "micro_batch", "recompute")
         if name in pins and _fits(problem, {other: pins[other] for other in pins if other != name})
     ]
+    if problem.framework.usual_stack:
+        return tuple(found) or _tuning_savings(problem, pins)
     taken = {*pins, *problem.framework.without_flags}
     keeping, changing = ([each for each in group.items() if each[0] not in taken] for group in _SAVINGS)
     for tries in (combinations(keeping, 1), combinations(keeping, 2), combinations(changing, 1)):
@@ -64,6 +68,32 @@ def _settings_that_fit(problem: Problem, pins: Pins, needed_gib: float) -> tuple
             for settings in tries
             if _fits(problem, {**pins, **read_pins(dict(settings))})
         ]
+    return tuple(found)
+
+
+def _tuning_savings(problem: Problem, pins: Pins) -> tuple[str, ...]:
+    """The fewest settings that keep the result, and beside them the fewest that do not: a few cards often need those."""
+    options = decode("options", pins.get("options", [0])[0]) or ""
+    rank = pins.get("lora_rank", [0])[0]
+    keeping: dict[str, Any] = {"fused_loss": "linear-ce", "offload_optimizer": 1}
+    keeping["options"] = f"{options} offload-params".strip()
+    changing = {"lora_rank": min(rank or 16, 16), "quantization": "nf4-dq", "optimizer": "adamw-8bit"}
+    found: list[str] = []
+    for group, beside in ((keeping, {}), (changing, {"fused_loss": "linear-ce"})):
+        offers = [
+            (name, value)
+            for name, value in (group | beside).items()
+            if [encode(name, value)] != pins.get(name)
+        ]
+        for count in range(1, len(offers) + 1):
+            enough = [
+                " ".join(f"{_flag(name)} {str(value).replace(' ', ',')}" for name, value in settings)
+                for settings in combinations(offers, count)
+                if group.keys() & dict(settings) and _fits(problem, {**pins, **read_pins(dict(settings))})
+            ]
+            if enough:
+                found += enough
+                break
     return tuple(found)
 
 

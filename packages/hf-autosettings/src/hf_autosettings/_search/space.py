@@ -17,7 +17,7 @@ from hf_autosettings._search.pins import Pins
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.splits import SPLIT_COLUMNS, splits
 from hf_autosettings._spec.columns import Array, Layouts
-from hf_autosettings._spec.layout import DIMENSIONS, FP32, GRAD_FP32, SELECTIVE, encode, is_any
+from hf_autosettings._spec.layout import DIMENSIONS, FP32, GRAD_FP32, OPTIONS, SELECTIVE, encode, is_any
 
 # Bounds beyond which no layout is competitive. A pin overrides them.
 _LEAST_CP_TOKENS = 128
@@ -32,7 +32,7 @@ def divisors(number: int) -> list[int]:
 
 
 def default_dtype(problem: Problem) -> str:
-    return "fp32" if problem.job.device.kind == "cpu" and "fp32" in problem.framework.dtypes else "bf16"
+    return "fp32" if problem.job.device.kind == "cpu" and problem.framework.is_built_in else "bf16"
 
 
 def legal_layouts(problem: Problem, pins: Pins, device_counts: range | None = None) -> Layouts:
@@ -50,7 +50,10 @@ def outlines(problem: Problem, pins: Pins, device_counts: range | None = None) -
     build.cross("dtype", [encode("dtype", default_dtype(problem))])
     build.usual("attention")
     build.usual("compile")
-    build.cross("fused_norm", [job.device.kind != "cpu"])
+    build.cross("stack", [encode("stack", framework.usual_stack)])
+    # A stack's layers have no fused norm unless the user brings one.
+    is_eager = bool(framework.usual_stack and build.rows.stack.any())
+    build.cross("fused_norm", [job.device.kind != "cpu" and not is_eager])
     giving_way = {
         overlap
         for overlap, rivals in framework.gives_way.items()
@@ -60,7 +63,7 @@ def outlines(problem: Problem, pins: Pins, device_counts: range | None = None) -
     _meshes(build, job, device_counts or range(job.devices, job.devices + 1))
     build.cross("sequence_parallel", [1, 0])
     (build.cross if "tp_overlap" in giving_way else build.prefer)("tp_overlap", [1, 0])
-    build.cross("cp_mode", (encode("cp_mode", mode) for mode in framework.cp_modes))
+    build.cross("cp_mode", (encode("cp_mode", mode) for mode in dict.fromkeys(("ring", *framework.cp_modes))))
     if "grad_dtype" in pins:
         build.cross("grad_dtype", ())
     else:
@@ -78,16 +81,22 @@ def outlines(problem: Problem, pins: Pins, device_counts: range | None = None) -
     if build.searches("etp"):
         build.keep((build.rows.etp == 0) | (build.rows.tp > 1), "etp 1 is the same as tp 1")
     build.cross("zero", framework.zero)
-    if "zero" not in pins:  # With one replica every stage is the same, so one of them stands for all.
+    if "zero" not in pins:  # With one replica every stage is the same, but for what it offloads.
         rows = build.rows
         usual_zero = np.where(rows.pp > 1, framework.pipeline_zero[0], framework.zero[0])
-        build.keep((rows.dp * rows.cp > 1) | (rows.zero == usual_zero), "zero needs replicas")
+        offloads = any(pins.get("offload_optimizer", ())) and framework.offloads_gradients
+        offloads |= any(OPTIONS.among(code, "offload-params") for code in pins.get("options", ()))
+        build.keep(offloads | (rows.dp * rows.cp > 1) | (rows.zero == usual_zero), "zero needs replicas")
     if build.searches("zero_group"):
         _zero_groups(build)
     if build.searches("fused_loss"):  # The fused one rounds its gradient to bf16, which spoils fp16.
         losses = [encode("fused_loss", word) for word in ("none", framework.usual_loss)]
         is_fp16 = is_any("dtype", build.rows.dtype, "fp16")
         build.rows = build.rows.with_columns(fused_loss=np.where(is_fp16, *losses))
+    if build.searches("sync_each_batch"):  # Its traffic is costed either way, and it saves memory.
+        rows = build.rows
+        accumulates = rows.dp * rows.micro_batch < job.global_batch
+        build.rows = rows.with_columns(sync_each_batch=1 * (accumulates & (rows.zero > 1) & (rows.stack > 0)))
     if build.searches("kernels_off") and model.is_clamped:  # Its command must do without these.
         build.cross("kernels_off", [encode("kernels_off", "glu rope")])
     for name in DIMENSIONS:
@@ -136,8 +145,10 @@ def _zero_groups(build: Builder) -> None:
 def _meshes(build: Builder, job: Job, counts: range) -> None:
     sizes: Sequence[int] = divisors(counts[0]) if len(counts) == 1 else range(1, counts[-1] + 1)
     most_cp = max(job.seq_len // _LEAST_CP_TOKENS, 1)
+    fixed = build.problem.framework.dimensions_on_request
+    most_cp, most_pp = 1 if "cp" in fixed else most_cp, 1 if "pp" in fixed else job.model.layers
     build.cross("cp", (cp for cp in divisors(job.seq_len) if cp <= most_cp and cp in sizes))
-    build.cross("pp", sizes[: job.model.layers])
+    build.cross("pp", sizes[:most_pp])
     build.cross("dp", (dp for dp in divisors(job.global_batch) if dp in sizes))
     rows = build.rows
     devices = rows.tp.astype(float) * rows.pp * rows.cp * rows.dp  # Wild pins would overflow an integer.

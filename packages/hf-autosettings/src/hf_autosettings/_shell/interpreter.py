@@ -39,6 +39,7 @@ class Script:
     ) -> None:
         self.variables = Variables(fixed)
         self.commands: list[tuple[list[str], Verdict]] = []  # Expanded, each with whether it is reached.
+        self.environments: dict[tuple[str, ...], dict[str, str]] = {}  # Of each training command.
         self.doubts: list[str] = []  # What is not followed, and may set any variable.
         self._load, self._is_launch = load, is_launch
         self._branches = Branches(self.variables)
@@ -218,6 +219,11 @@ class Script:
         )
         if not inner:
             self.commands.append((fields, reached))
+        if self._is_launch(fields):
+            known = self._exported & self.variables.values.keys()
+            self.environments[tuple(fields)] = {
+                name: " ".join(self.variables.get(name) or ()) for name in known
+            }
         for text in inner:  # As `bash -c` and `ssh` take it.
             with self._subshell():
                 for name in self.variables.values.keys() - self._exported:

@@ -91,6 +91,11 @@ class Constants:
     communicator_gib: float = _constant(0.5, SOFTWARE, 0.8, own=True)
     # Memory lost to fragmentation, as a share of that which comes and goes during a step.
     allocator_headroom: float = _constant(0.12, SOFTWARE, 0.5, own=True)
+    # Under a fine-tuning stack, in place of `attention_cost` and `elementwise_traffic`.
+    stack_attention_cost: float = _constant(1.0, SOFTWARE, 0.25)
+    stack_traffic: float = _constant(1.5, SOFTWARE, 0.4)
+    # What is lost on top of `allocator_headroom` where a stack's FSDP allocates on several streams.
+    stream_headroom: float = _constant(0.12, SOFTWARE, 0.5)
 
 
 ABOUT = {constant.name: constant.metadata for constant in fields(Constants)}

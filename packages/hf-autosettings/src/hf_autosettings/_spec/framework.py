@@ -19,6 +19,7 @@ class Framework:
     dimensions: Sequence[str]  # Of tp, pp, cp, ep and vpp.
     zero: Sequence[int]
     recompute: Sequence[str]
+    dimensions_on_request: Sequence[str] = ()  # Those of them that a search leaves at 1 unless pinned.
     pipeline_zero: Sequence[int] = (0, 1)
     zero_on_request: Sequence[int] = ()  # Runs, but through a mode that few use: searched only if pinned.
     schedules: Sequence[str] = ("1f1b", "interleaved-1f1b")  # A layout runs under the first that suits it.
@@ -70,6 +71,8 @@ class Framework:
     scratch_logit_bytes: int = 8
     usual_loss: str | None = None  # The `fused_loss` that a search states.
     tabled_loss: str | None = None  # What a runs table means where it states none.
+    usual_stack: str | None = None  # The `stack` that a search states.
+    offloads_gradients: bool = False  # From ZeRO-2, they follow an offloaded optimiser to the host.
     # Selective recompute redoes attention, unless these say what share of the rest it redoes and keeps.
     selective_redoes: float = 0.0
     selective_keeps: float = 1.0

@@ -36,6 +36,24 @@ UNFUSED = Words(
 )
 # The bytes for each logit that a loss saves, and that it needs for a moment. Unfused, the framework decides.
 LOSSES = {"none": None, "ce": (4, 2), "ce-in-place": (2, 0), "chunked": (2, 2), "linear-ce": (0, 0)}
+TARGETS = Words("q", "k", "v", "o", "gate", "up", "down", "head")
+OPTIONS = Words(
+    *("pure-bf16", "autocast", "kbit-prepare", "fp32-weights", "fp32-adapters", "16-bit-experts"),
+    *("offload-params", "offload-activations", "optimizer-in-backward", "device-map"),
+    *("train-embeddings", "frozen-vision", "lora-dropout"),
+    *("fused-lora", "fused-rope", "fused-glu", "flash-attention-3"),
+)
+# Bytes for each weight, with the scales. NF4 has an fp32 scale for 64 weights, or an 8-bit one with an fp32 scale
+# for 256 of those (arXiv:2305.14314). GPTQ usually has a 16-bit scale and a zero point for 128.
+QUANTISED_BYTES = {
+    "none": 0.0,
+    "nf4": 0.5 + 4 / 64,
+    "nf4-dq": 0.5 + (1 + 4 / 256) / 64,
+    "gptq4": 0.5 + 2.5 / 128,
+    "gptq8": 1 + 3 / 128,
+    "int8": 1.0,
+}
+TUNING = ("stack", "lora_targets", "quantization", "lengths", "options", "sync_each_batch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +187,7 @@ class Layout:
     # What is trained.
     optimizer: str = choice(
         *("adam", "adam", "adamw", "adam-bf16-moments", "muon", "sgd"),
+        *("adamw-paged", "adamw-8bit", "adamw-8bit-paged"),
         scopes=(Scope.STEP,),
         kept=True,
         is_option=True,
@@ -178,6 +197,30 @@ class Layout:
     lora_rank: int | None = _setting(None, help="train only adapters of this rank")
     mean_document_len: int | None = dimension(
         None, kept=True, help="of packed documents, at whose ends attention stops"
+    )
+
+    # Fine-tuning.
+    stack: str | None = choice(
+        *(None, "hf-trainer", "hf-loop", "trl", "llama-factory", "axolotl", "ms-swift", "xtuner"),
+        *("fsdp_qlora", "litgpt", "torchtune", "megatron-swift", "mindspeed-llm"),
+        kept=True,
+        is_option=True,
+        help="the program that trains (under fsdp and deepspeed, a search takes hf-trainer)",
+    )
+    lora_targets: str | None = _setting(
+        None, TARGETS, help="the matmuls that get adapters (default: all of the layers')"
+    )
+    quantization: str = choice(
+        "none", *QUANTISED_BYTES, kept=True, is_option=True, help="of the frozen weights"
+    )
+    lengths: str = choice(
+        *("fixed", "fixed", "packed", "packed-documents", "varied"),
+        kept=True,
+        help="of the sequences; where they vary, seq_len is the longest",
+    )
+    options: str | None = _setting(None, OPTIONS, help="of a fine-tuning stack, such as autocast")
+    sync_each_batch: bool = _option(
+        False, scopes=(Scope.STEP,), help="under a stack's FSDP: shard each micro-batch's gradients at once"
     )
 
     def __post_init__(self) -> None:

@@ -115,7 +115,7 @@ def test_a_bad_row_is_named_and_stops_no_other(tmp_path, caplog, changes, messag
 
 def test_a_table_of_a_newer_version_is_refused_whole(tmp_path):
     with pytest.raises(InputError, match=r"row 2.*Upgrade hf-autosettings"):
-        predict(write_rows(tmp_path / "runs.csv", [ROW, {**ROW, "format_version": 4}]))
+        predict(write_rows(tmp_path / "runs.csv", [ROW, {**ROW, "format_version": 5}]))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,11 @@ OTHER_MEANINGS = {
     "_trials/runner.py": {"torch"},
     "_trials/command.py": {"deepspeed"},
     "_frameworks/mindspeed/setting_flags.py": {"torch"},
+    # Keys of the Trainer's.
+    **{
+        f"_frameworks/trainer/{name}.py": {"deepspeed", "fsdp"}
+        for name in ("edits", "llama_factory", "swift", "tuning")
+    },
 }
 
 

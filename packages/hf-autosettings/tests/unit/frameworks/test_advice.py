@@ -77,7 +77,7 @@ def test_a_layout_that_stays_needs_no_edit():
     ],
 )
 def test_a_flag_that_stays_limits_the_search(target, flags, name, values):
-    setup = SimpleNamespace(layout=Layout(dp=64, ep=8))
+    setup = SimpleNamespace(layout=Layout(dp=64, ep=8), editing=None)
     pins, notes = limits_of(setup, llama_job("mixtral-8x7b", **target), flags)
     assert pins[name] == values
     assert any(name in note for note in notes)
@@ -98,6 +98,8 @@ def test_a_command_reads_back_with_the_figures_of_its_plan(tmp_path, framework, 
             "kernels_off",
             "lora_rank",
             "mean_document_len",
+            "lengths",
+            "lora_targets",
             "zero_group",
         )
         layout = replace(layout, **{name: getattr(stated, name) for name in kept})

@@ -16,7 +16,7 @@ from hf_autosettings._spec.framework import load_framework
 from hf_autosettings._spec.layout import DIMENSIONS
 from hf_autosettings._trials.command import launch_of
 from megatron_plans import as_flags_state_it, legal_among, other_values, random_plan
-from plan_kit import H100, TINY, layout_command, llama_job
+from plan_kit import H100, TINY, has_command, layout_command, llama_job
 
 MODELS = ("llama-3.1-8b", "mixtral-8x7b", "deepseek-v3")
 # Only these may go without a flag, and each then has a note.
@@ -25,12 +25,13 @@ ANYWHERE = {
     "balanced_routing",
     "routing_imbalance",
     "mean_document_len",
+    "lengths",
     "optimizer",
     "fused_norm",
 }
 WITHOUT_A_FLAG = {
     "megatron": {"zero_group", "kernels_off"},
-    "mindspeed": {"kernels_off", "recompute_modules"},
+    "mindspeed": {"lora_targets", "kernels_off", "recompute_modules"},
     "torchtitan": {
         "attention",
         "grad_dtype",
@@ -40,7 +41,10 @@ WITHOUT_A_FLAG = {
         "etp",
         "fp8_recipe",
     },
-    "deepspeed": {"attention"},
+    **{
+        name: {"attention", "stack", "options", "fused_loss", "zero_group", "grad_dtype", "offload_optimizer"}
+        for name in ("deepspeed", "fsdp")
+    },
 }
 
 
@@ -77,6 +81,8 @@ def test_changing_any_dimension_changes_the_command_or_a_note(framework):
                 with pytest.raises(InputError, match="LoRA"):
                     emit(job, other)
                 varied.add(name)
+            elif not has_command(job, other):
+                varied.add(name)
             elif not is_another_name(name, getattr(layout, name), getattr(other, name)):
                 after = layout_command(job, other)
                 assert (after.command, after.notes) != (before.command, before.notes), (layout, name, other)
@@ -86,6 +92,8 @@ def test_changing_any_dimension_changes_the_command_or_a_note(framework):
         "capacity_factor",
         "ep_overlap",
         "fp8_weights",
+        *["lora_targets"] * (framework == "megatron"),  # It needs a rank, for which that has no command.
+        *["fp8_recipe"] * (framework == "fsdp"),
     }
     assert unflagged - {"these", "uneven"} <= ANYWHERE | WITHOUT_A_FLAG[framework]
 
@@ -206,8 +214,8 @@ def test_a_model_without_attention_or_an_mlp_is_emitted_or_refused(framework, ki
         "ssm_state_size": 16,
     }
     job = Job(config, device=H100, devices=1, global_batch=1, seq_len=128, framework=framework)
-    if framework == "deepspeed" or (framework == "megatron" and "mamba" in kinds):
-        assert "hf-spawn" in emit(job, Layout()).command
+    if framework in ("deepspeed", "fsdp") or (framework == "megatron" and "mamba" in kinds):
+        assert ("accelerate" if framework == "fsdp" else "hf-spawn") in emit(job, Layout()).command
     else:
         with pytest.raises(InputError, match="its sizes" if framework == "torchtitan" else "single block"):
             emit(job, Layout())

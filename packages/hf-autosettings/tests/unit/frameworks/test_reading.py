@@ -108,7 +108,15 @@ def test_a_torchtitan_config_names_what_is_left_out(read):
 def test_a_deepspeed_config_reads_back_with_the_same_figures(read):
     job, layout = (
         llama("deepspeed"),
-        Layout(dp=16, zero=2, micro_batch=2, grad_dtype="bf16", recompute="full"),
+        Layout(
+            dp=16,
+            zero=2,
+            micro_batch=2,
+            grad_dtype="bf16",
+            recompute="full",
+            stack="hf-trainer",
+            fused_norm=False,
+        ),
     )
     text = json.dumps(emit(job, layout).config)
     with pytest.raises(InputError, match="Give --model, --seq-len"):

@@ -36,7 +36,7 @@ def test_a_built_in_file_has_sources_and_only_known_keys(name, tmp_path, caplog)
     device = copy_of(name, tmp_path)
     assert keys_of(name)["sources"]
     assert not caplog.text
-    assert bool(device.fp4_tflops) == (device.family in ("b200", "b300"))
+    assert bool(device.fp4_tflops) == (device.family in ("b200", "b300", "rtx-pro-6000"))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,14 @@ from hf_autosettings._mindspeed.local_device import built_in_name, detect_device
 from hf_autosettings._spec.device import device_names
 
 KNOWN = [
+    ("NVIDIA A10G", 23028, "a10g-24gb"),
+    ("NVIDIA L40S", 46068, "l40s-48gb"),
+    ("NVIDIA GeForce RTX 3090", 24576, "rtx-3090-24gb"),
+    ("NVIDIA GeForce RTX 4090", 24564, "rtx-4090-24gb"),
+    ("NVIDIA RTX A5000", 24564, "rtx-a5000-24gb"),
+    ("NVIDIA RTX A6000", 49140, "rtx-a6000-48gb"),
+    ("NVIDIA RTX 6000 Ada Generation", 49140, "rtx-6000-ada-48gb"),
+    ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 97887, "rtx-pro-6000-96gb"),
     ("NVIDIA A100-SXM4-40GB", 40960, "a100-sxm-40gb"),
     ("A100-SXM-80GB", 81251, "a100-sxm-80gb"),
     ("NVIDIA A100-PCIE-40GB", 40960, "a100-pcie-40gb"),
@@ -44,7 +52,7 @@ def test_name_and_memory_find_every_built_in_device_without_a_warning(caplog):
 @pytest.mark.parametrize(
     ("name", "gib"),
     [
-        *(("NVIDIA RTX A1000", 8), ("NVIDIA L40S", 45), ("NVIDIA A800 40GB Active", 40)),
+        *(("NVIDIA RTX A1000", 8), ("NVIDIA L40", 45), ("NVIDIA A800 40GB Active", 40)),
         *(("NVIDIA A800 80GB PCIe", 80), ("NVIDIA H800 PCIe", 80), ("NVIDIA H200 NVL", 140)),
         *(("NVIDIA GH200 144G HBM3e", 143), ("NVIDIA GH200 480GB", 143), ("NVIDIA H100", 64)),
         *(("NVIDIA H100", None), ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 40), ("GRID A100D-80C", 80)),

@@ -28,7 +28,9 @@ class OneFOneB(Schedule):
         return np.minimum(layouts.pp - stage, micro_batches)
 
     def rules(self, framework: Framework) -> Iterator[Rule]:
-        if framework.fully_sharded:  # torch.distributed.pipelining insists.
+        if (
+            framework.fully_sharded and "pp" not in framework.dimensions_on_request
+        ):  # torch.distributed.pipelining insists.
             yield Rule(
                 "pp dp micro_batch",
                 lambda x: x.global_batch // (x.dp * x.micro_batch) >= x.pp,

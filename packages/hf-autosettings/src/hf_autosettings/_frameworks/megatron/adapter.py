@@ -20,7 +20,9 @@ from hf_autosettings._frameworks.megatron.script import DUMP_MARKS, read_megatro
 from hf_autosettings._frameworks.megatron.script_arithmetic import ARITHMETIC, script_parts
 from hf_autosettings._frameworks.megatron.script_command import keeps_command, script_command
 from hf_autosettings._frameworks.megatron.setting_flags import kernel_flags
+from hf_autosettings._frameworks.megatron.swift import read_swift
 from hf_autosettings._frameworks.setup import Given, Setup, noting_unused
+from hf_autosettings._frameworks.trainer.source import runs_megatron
 from hf_autosettings._frameworks.words import Flags, Part, as_words
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import PathLike
@@ -47,7 +49,7 @@ class Megatron(Dialect):
         return not self.marks  # The reader finds a dialect's marks.
 
     def read(self, text: str, path: PathLike, given: Given) -> Setup:
-        return read_megatron(text, path, given)
+        return (read_swift if runs_megatron(text, path) else read_megatron)(text, path, given)
 
     def read_log(self, text: str, path: PathLike, given: Given) -> Setup | None:
         has_dump = self.recognises(text, path) and any(mark in text for mark in DUMP_MARKS)
@@ -123,4 +125,9 @@ class Megatron(Dialect):
         return yours, advice.changes(planned, job, yours, best, setup.flags) if planned and best else []
 
     def rewriter(self, setup: Setup, job: Job) -> Rewriter | None:
+        if setup.editing:
+            raise InputError(
+                "the script fine-tunes with ms-swift, and a command written anew would pre-train. "
+                "Leave out --emit, and make the edits that are listed."
+            )
         return partial(script_command, self, setup, job) if keeps_command(self, setup, job) else None

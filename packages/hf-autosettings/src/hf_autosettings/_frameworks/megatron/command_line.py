@@ -54,16 +54,20 @@ def from_script(
 
 def _is_flag_or_value(words: list[str], at: int) -> bool:
     before = words[at - 1]
-    return bool(
-        _FLAG.match(words[at]) or (_FLAG.fullmatch(before) and key_of(before) not in known_flags().switches)
-    )
+    takes_it = key_of(before) not in known_flags().switches or _is_truth(words[at])
+    return bool(_FLAG.match(words[at]) or (_FLAG.fullmatch(before) and takes_it))
+
+
+def _is_truth(word: str) -> bool:
+    """Programs that wrap Megatron give a switch a value."""
+    return isinstance(as_value(word), bool)
 
 
 def _values(key: str, following: list[str]) -> list[str]:
     """An unknown word after a switch, or after a flag's value, may be more flags."""
     known = known_flags()
     words = list(takewhile(lambda word: not _FLAG.match(word), following))
-    if not words or key in known.switches:
+    if not words or (key in known.switches and not _is_truth(words[0])):
         return []
     is_unknown = not without_marks(words[0]) and _HOLDS_FLAGS.search(" ".join(unknowns_in(words[0])))
     if is_unknown and key not in known:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hf_autosettings._frameworks.megatron.arguments import Arguments
-from hf_autosettings._frameworks.megatron.setting_flags import LORA_TARGETS
+from hf_autosettings._frameworks.trainer.targets import targets_of
 from hf_autosettings._model.blocks.mlp import Mlp
 from hf_autosettings._model.model import Model
 from hf_autosettings._spec.layout import DIMENSIONS, GRAPHED, OFFLOADED, RECOMPUTED, Layout
@@ -37,7 +37,7 @@ def options_in(args: Arguments, model: Model, layout: Layout) -> dict[str, Any]:
         "cuda_graphs": _graphed(args),
         "optimizer": _optimizer(args),
         "mtp_layers": args.integer("mtp_num_layers", "num_nextn_predict_layers", default=predicting, least=0),
-        "lora_rank": _lora_rank(args),
+        **_adapters(args),
     }
 
 
@@ -140,10 +140,8 @@ def _optimizer(args: Arguments) -> str:
     return "adam"
 
 
-def _lora_rank(args: Arguments) -> int | None:
-    targets = args.words("lora_target_modules")
-    if targets and set(targets) != set(LORA_TARGETS):
-        args.notes.append(
-            "LoRA is costed on all of a layer's matmuls, whichever --lora-target-modules names."
-        )
-    return args.integer("lora_r", default=_LORA_RANK) if targets else None
+def _adapters(args: Arguments) -> dict[str, Any]:
+    if not (modules := args.words("lora_target_modules")):
+        return {}
+    targets = targets_of(modules, args.left_out)
+    return {"lora_rank": args.integer("lora_r", default=_LORA_RANK), "lora_targets": targets}

@@ -25,6 +25,13 @@ def read_megatron(text: str, path: PathLike, given: Given) -> Setup:
         raise InputError(f"{path} has no argument dump, and is over the limit of 1 MiB for a launch script.")
     arguments, doubts, typed = (dump, [], {}) if dump else from_script(text, given.values, path)
     flags = {key_of(name): as_value(value) for name, value in given.values.items() if _is_flag(name, dump)}
+    ours = {
+        "seq_length": given.seq_len,
+        "micro_batch_size": given.micro_batch,
+        "global_batch_size": given.global_batch,
+    }
+    stated = {"seq_length": arguments.get("encoder_seq_length")} | arguments | flags
+    flags |= {key: value for key, value in ours.items() if value and not isinstance(stated.get(key), int)}
     try:
         setup = setup_from(arguments | flags, path, given.devices, given.model)
     except InputError as error:

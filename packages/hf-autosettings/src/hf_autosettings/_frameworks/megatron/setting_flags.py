@@ -13,7 +13,7 @@ from hf_autosettings._model.model import Model
 from hf_autosettings._search.job import Job
 from hf_autosettings._spec.layout import Layout
 
-LORA_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+LORA_TARGETS = {"linear_qkv": "q k v", "linear_proj": "o", "linear_fc1": "gate up", "linear_fc2": "down"}
 
 
 def mlp_of(model: Model) -> Mlp | None:

@@ -8,7 +8,7 @@ from hf_autosettings._frameworks.megatron.setting_flags import (
     settings_with,
     switched_on,
 )
-from hf_autosettings._frameworks.words import Flags
+from hf_autosettings._frameworks.words import Flags, words_in
 from hf_autosettings._model.blocks.residuals import Residuals
 from hf_autosettings._model.model import Model
 from hf_autosettings._search.job import Job
@@ -27,7 +27,11 @@ def setting_flags(job: Job, layout: Layout) -> Flags:
     flags = settings_with(job, unforced, kernel_switches(job.model), {"o2-optimizer": True})
     flags |= dict.fromkeys(flags.keys() & {"attention-backend", "cross-entropy-fusion-impl"})
     if layout.lora_rank:
-        flags |= {"lora-r": layout.lora_rank, "lora-target-modules": LORA_TARGETS}
+        wanted = set(words_in(layout.lora_targets))
+        modules = tuple(
+            name for name, parts in LORA_TARGETS.items() if not wanted or wanted & set(parts.split())
+        )
+        flags |= {"lora-r": layout.lora_rank, "lora-target-modules": modules}
     if layout.layers_impl == "legacy":
         flags |= {"use-legacy-models": True, "transformer-impl": "local", "ckpt-format": "torch"}
     return flags

@@ -111,10 +111,12 @@ class Attention(Block):
                 lambda x: (x.cp == 1) | (x.cp_mode == ALL_TO_ALL),
                 "ring attention has no sliding window",
             )
+        # A fine-tuning stack repeats the keys and values where there are too few.
+        shared, kind = (heads, "attention") if framework.usual_stack else (kv_heads, "key-value")
         yield Rule(
             "tp cp cp_mode",
-            lambda x: (x.cp_mode != ALL_TO_ALL) | (kv_heads % (x.tp * x.cp) == 0),
-            f"with all-to-all, tp * cp must divide the {kv_heads} key-value heads",
+            lambda x: (x.cp_mode != ALL_TO_ALL) | (shared % (x.tp * x.cp) == 0),
+            f"with all-to-all, tp * cp must divide the {shared} {kind} heads",
         )
         if framework.plain_only and self.qk_norm != "none":
             yield Rule("tp", lambda x: x.tp == 1, f"{framework.name} cannot split normed heads")

@@ -1,0 +1,1 @@
+"""FSDP and DDP, under Accelerate and the transformers Trainer."""

@@ -1,0 +1,36 @@
+"""TRL's keys and defaults, as of release 1.21, and those of a user's own program on the Trainer."""
+
+from hf_autosettings._frameworks.setup import Given
+from hf_autosettings._frameworks.trainer.source import Source
+from hf_autosettings._frameworks.trainer.tuning import Tuning, engine_of, model_of
+
+_FREE = "*_file *_only_loss packing_strategy padding_free lora_task_type bnb_4bit_quant_* tokenizer_* max_*_samples"
+_LENGTHS = ("max_length", "max_seq_length", "model_max_length", "block_size")
+
+
+def read(source: Source, given: Given) -> Tuning:
+    keys, is_trl = source.keys, source.stack == "trl"
+    model = model_of(keys, given, "model_name_or_path")
+    seq_len = keys.size(*_LENGTHS, given=given.seq_len, default=1024 if is_trl else None, flag="--seq-len")
+    tuning = Tuning(source, given, model, seq_len, engine_of(source), free=_FREE)
+    if not source.is_script and source.accelerate:  # Accelerate's config alone says nothing of the batch.
+        tuning.usual_micro_batch = None
+    tuning.takes_every_device = is_trl and not source.is_script
+    tuning.add_trainers_keys(checkpoints=is_trl)
+    tuning.add_attention(keys.word("attn_implementation"))
+    # A user's program has flags of its own for LoRA. These are the usual names.
+    if keys.on("use_peft", "use_lora", "lora_enable", default=not is_trl and keys.has("lora_r", "lora_rank")):
+        modules = keys.words("lora_target_modules", "target_modules") or ["q_proj", "v_proj"] * is_trl
+        dropout = keys.number("lora_dropout", default=0.05 * is_trl, zero_ok=True)
+        rank = keys.integer("lora_r", "lora_rank", default=16 if is_trl else None)
+        tuning.add_lora(rank, modules, dropout, keys.words("lora_modules_to_save"))
+    if bits := 4 * keys.on("load_in_4bit") or 8 * keys.on("load_in_8bit"):
+        tuning.add_bitsandbytes(bits, keys.on("use_bnb_nested_quant"))
+    usual = "bf16" if is_trl and not keys.has("bf16") else "fp32"
+    tuning.layout["dtype"] = tuning.mixed_precision() or usual
+    if loaded := keys.word("dtype", "torch_dtype", default="float32" * is_trl):
+        tuning.options.append("fp32-weights" if loaded == "float32" else "autocast")
+    tuning.options += ["offload-activations"] * keys.on("activation_offloading")
+    is_packed = keys.on("packing")
+    tuning.layout["lengths"] = "packed-documents" if is_packed else "varied" if is_trl else "fixed"
+    return tuning
