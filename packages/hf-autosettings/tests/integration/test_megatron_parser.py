@@ -272,6 +272,7 @@ def test_the_sweep_varies_every_dimension(plans, commands):
         "compile",
         "layers_impl",
         "lora_rank",
+        *("stack", "lora_targets", "quantization", "options", "sync_each_batch"),
     ]  # Megatron has none of these.
     words = {word for emitted in commands for word in emitted.arguments}
     assert words >= {
@@ -383,7 +384,7 @@ def test_megatron_takes_a_script_after_the_advice_on_it(judged, plans, commands)
     advised, launches = [], []
     for (job, layout), emitted in list(zip(plans, commands, strict=True))[::6]:
         flags = flags_in(emitted.arguments)
-        pins = kept_choices(layout) | limits_of(SimpleNamespace(layout=layout), job, flags)[0]
+        pins = kept_choices(layout) | limits_of(SimpleNamespace(layout=layout, editing=None), job, flags)[0]
         for best in search(job, top=1, **pins).layouts:
             words, exports = applied(
                 flags, script_changes(adapter_named(job.framework), flags, job, layout, best.layout)

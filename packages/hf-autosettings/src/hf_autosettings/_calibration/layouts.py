@@ -15,6 +15,7 @@ from hf_autosettings._spec.columns import Array, Layouts
 from hf_autosettings._spec.device import Device
 from hf_autosettings._spec.framework import Framework
 from hf_autosettings._spec.layout import (
+    BITSANDBYTES_OPTIMIZERS,
     DIMENSIONS,
     FP4,
     FP8,
@@ -28,6 +29,7 @@ from hf_autosettings._spec.layout import (
 )
 from hf_autosettings._spec.network import BLANK, cluster_of
 from hf_autosettings._spec.pipeline_layout import read_chunks
+from hf_autosettings._spec.stacks import is_eager
 from hf_autosettings._spec.values import Words
 
 log = logging.getLogger("hf_autosettings")
@@ -183,9 +185,21 @@ def layouts_of(
         rows[np.broadcast_to(is_unmeasured, len(rows))],
         "Without mean_document_len, attention is costed over whole sequences.",
     )
+    _note_what_needs_a_stack(cells, Layouts(values), rows, framework)
     if "other_flags" in cells.sheet.header:
         _apply_flags(cells, values, rows, model.layers)
     return Layouts(values)
+
+
+def _note_what_needs_a_stack(cells: Cells, layouts: Layouts, rows: Array, framework: Framework) -> None:
+    of_kernels = encode("options", "fused-lora flash-attention-3")
+    is_stated = {
+        "options": layouts.options & ~of_kernels > 0,
+        "optimizer": is_any("optimizer", layouts.optimizer, *BITSANDBYTES_OPTIMIZERS),
+    }
+    for name, marks in is_stated.items():
+        for row in rows[np.broadcast_to(marks & ~is_eager(framework, layouts), len(rows))]:
+            cells.note([row], f"Not modelled under {framework.name}: {name} {cells.of(name)[row]}.")
 
 
 def _apply_flags(cells: Cells, values: dict[str, Any], rows: Array, layers: int) -> None:

@@ -84,7 +84,9 @@ def job_of(args: Namespace, name: str) -> tuple[Job, "Setup | None"]:
         given = advice.settings_of(setup, device, given)
     elif args.set:
         raise InputError("--set gives values to a script. Add --from-script FILE.")
-    elif not given["framework"] and (args.quantization or args.options):  # Only the stacks have these.
+    elif not given["framework"] and (
+        args.quantization or args.options or args.stack
+    ):  # Only the stacks have these.
         given["framework"] = stack_framework(is_fsdp=not args.offload_optimizer)
     if given["devices"] is None and (device.kind == "cpu" or chooses_size(args)):
         given["devices"] = device.devices_per_node

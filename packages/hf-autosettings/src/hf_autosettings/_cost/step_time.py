@@ -85,7 +85,7 @@ def _offload_s(load: Workload, stage_s: Array) -> Amount:
 
 def _eager_offload_s(load: Workload, stage_s: Array) -> Amount:
     """Offloaded weights come in for each pass and their gradients leave, and the device waits for both."""
-    if not has_option(load.cases, "offload-params", "offload-activations").any():
+    if not np.any(load.eager & has_option(load.cases, "offload-params", "offload-activations")):
         return 0.0
     state, speed = load.state, load.device.host_link_gb_s * 1e9
     shard = load.held_parameters / load.meshes.spread(load.meshes.shards)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from hf_autosettings._model.model import Model
 from hf_autosettings._spec.framework import Framework
-from hf_autosettings._spec.layout import ALL_TO_ALL, is_any
+from hf_autosettings._spec.layout import ALL_TO_ALL, BITSANDBYTES_OPTIMIZERS, is_any
 from hf_autosettings._spec.rule import Rule
 from hf_autosettings._spec.stacks import has_option
 
@@ -18,7 +18,7 @@ def tuning_rules(model: Model, framework: Framework) -> Iterator[Rule]:
     if not framework.usual_stack:
         yield Rule(
             "optimizer",
-            lambda x: ~is_any("optimizer", x.optimizer, "adamw-paged", "adamw-8bit", "adamw-8bit-paged"),
+            lambda x: ~is_any("optimizer", x.optimizer, *BITSANDBYTES_OPTIMIZERS),
             "the 8-bit and paged optimisers need fsdp or deepspeed",
         )
         return

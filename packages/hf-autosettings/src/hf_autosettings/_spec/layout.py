@@ -53,6 +53,7 @@ QUANTISED_BYTES = {
     "gptq8": 1 + 3 / 128,
     "int8": 1.0,
 }
+BITSANDBYTES_OPTIMIZERS = ("adamw-paged", "adamw-8bit", "adamw-8bit-paged")
 TUNING = ("stack", "lora_targets", "quantization", "lengths", "options", "sync_each_batch")
 
 
@@ -187,8 +188,7 @@ class Layout:
     # What is trained.
     optimizer: str = choice(
         *("adam", "adam", "adamw", "adam-bf16-moments", "muon", "sgd"),
-        *("adamw-paged", "adamw-8bit", "adamw-8bit-paged"),
-        scopes=(Scope.STEP,),
+        *BITSANDBYTES_OPTIMIZERS,
         kept=True,
         is_option=True,
         help="which decides the state for each weight",

@@ -2,7 +2,7 @@
 
 from hf_autosettings._spec.columns import Amount, Layouts
 from hf_autosettings._spec.framework import Framework, framework_names, load_framework
-from hf_autosettings._spec.layout import OPTIONS, is_any
+from hf_autosettings._spec.layout import BITSANDBYTES_OPTIMIZERS, OPTIONS, is_any
 
 # How some differ from the transformers Trainer with PEFT, and who does.
 _HABITS = {
@@ -29,7 +29,8 @@ def stack_framework(is_fsdp: bool) -> str:
 def is_eager(framework: Framework, layouts: Layouts) -> Amount:
     """A setting that only these stacks have implies the usual one."""
     stated = layouts.stack + layouts.options + layouts.quantization + layouts.lora_targets
-    return (stated > 0) & bool(framework.usual_stack)
+    has_any = (stated > 0) | is_any("optimizer", layouts.optimizer, *BITSANDBYTES_OPTIMIZERS)
+    return has_any & (bool(framework.usual_stack) or framework.fully_sharded)
 
 
 def has_habit(layouts: Layouts, habit: str) -> Amount:

@@ -18,7 +18,7 @@ from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import write_text
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.problem import Problem
-from hf_autosettings._spec.layout import TUNING, Layout, options_of
+from hf_autosettings._spec.layout import BITSANDBYTES_OPTIMIZERS, TUNING, Layout, options_of
 from hf_autosettings._trials.command import fingerprint
 from hf_autosettings._trials.runner import Outcome, trial_name
 from hf_autosettings._trials.settings import Trials
@@ -114,7 +114,7 @@ class TrialStore:
 
 def _version(job: Job, layout: Layout) -> int:
     """The oldest that has the row's columns. An older reader would take no notice of them."""
-    if options_of(layout).keys() & set(TUNING) or layout.optimizer.startswith("adamw-"):
+    if options_of(layout).keys() & set(TUNING) or layout.optimizer in BITSANDBYTES_OPTIMIZERS:
         return FORMAT_VERSION
     if layout.fused_loss:
         return 3

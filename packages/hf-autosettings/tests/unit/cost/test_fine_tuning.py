@@ -125,6 +125,37 @@ def test_quantization_is_never_dropped_in_silence():
         search(job(), quantization="nf4")
 
 
+@pytest.mark.parametrize(
+    ("framework", "name", "value"),
+    [
+        ("megatron", "options", "offload-params"),
+        ("megatron", "optimizer", "adamw-8bit"),
+        ("fsdp", "options", "galore"),
+        ("fsdp", "quantization", "hqq"),
+        ("fsdp", "stack", "unsloth"),
+    ],
+)
+def test_a_tables_setting_that_is_not_modelled_is_named(tmp_path, framework, name, value):
+    sizes = dict.fromkeys(("devices", "global_batch", "micro_batch", "tp", "pp", "dp"), 1)
+    row = {
+        "model": "qwen3-8b",
+        "device": "a100",
+        "seq_len": 512,
+        "framework": framework,
+        name: value,
+        **sizes,
+    }
+    [predicted] = predict(write_rows(tmp_path / "runs.csv", [row]))
+    assert f"{name} {value}" in predicted["predicted_note"]
+
+
+@pytest.mark.parametrize("pins", ["--dtype fp8", "--cp 2", "--lora-rank 8 --quantization nf4"])
+def test_a_layout_without_a_command_still_has_its_page(tmp_path, pins):
+    words = "search --model mixtral-8x7b --device h100 --devices 32 --global-batch 32 --seq-len 512 --framework fsdp"
+    assert cli(*words.split(), *pins.split(), "--report", tmp_path / "plan.html").status == 0
+    assert cli(*words.split(), *pins.split(), "--emit", "fsdp").status == 2
+
+
 @seeded(40)
 @given(
     st.sampled_from(["qwen3-8b", "mixtral-8x7b", "deepseek-v3", "gpt2"]),

@@ -81,6 +81,10 @@ def facts(setup):
             "train --tensor-model-parallel-size 2 --sequence-parallel false --micro-batch-size 1 --seq-length 8",
             {"tp": 2, "sequence_parallel": False},
         ),
+        (
+            AXOLOTL + "adapter: lora\nlora_r: 8\nlora_target_modules: [self_attn.q_proj]",
+            {"lora_targets": "q"},
+        ),
         (AXOLOTL, {"micro_batch": 1, "recompute": "none", "lora_rank": None, "dtype": "bf16"}),
         (
             AXOLOTL + "adapter: qlora\nload_in_4bit: true\nlora_r: 32\nfsdp_config:\n  offload_params: true",
@@ -142,6 +146,7 @@ def test_what_is_not_modelled_is_named(read, text, name):
         (LLAMA_FACTORY + "lora_rank: many", "whole number"),
         (LLAMA_FACTORY + "lora_rank: [", "not valid YAML"),
         ("a: &a [1]\nb: [" + "*a, " * 30 + "]", "20 aliases"),
+        ("distributed_type:\nnum_processes: 2", "is empty"),
         ("name: a workflow", "no training config"),
         ("swift rlhf --rlhf_type dpo --model a/b", "only supervised"),
         (SWIFT + " --lora_rank $RANK", r"depends on \$RANK"),

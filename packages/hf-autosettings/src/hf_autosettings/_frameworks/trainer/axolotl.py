@@ -7,6 +7,7 @@ from hf_autosettings._frameworks.trainer.tuning import Spelling, Tuning, engine_
 _FREE = """
     model_type tokenizer_* special_tokens.* tokens val_set_size *_per_epoch strict train_on_inputs plugins is_*_model
     loss_watchdog_* lora_fan_in_fan_out liger_layer_norm debug auto_resume_* base_model_config mlflow_* peft_use_rslora
+    eot_tokens processor_type cosine_* eta_min
 """
 _LIGER = {
     "rms_norm": "liger_rms_norm",

@@ -114,7 +114,9 @@ def read_source(text: str, path: PathLike, given: Given) -> Source:
         return _from_script(text, path, given, changes)
     keys = Keys(dict(flattened(parse_config(text, path))) | changes, path)
     source = Source("megatron-swift" if runs_megatron(text, path) else _stack_of(keys), keys)
-    if keys.has("distributed_type"):
+    if "distributed_type" in keys.values:
+        if not keys.has("distributed_type"):
+            raise keys.error("distributed_type is empty. Give it a value, such as FSDP or MULTI_GPU.")
         source.accelerate, source.keys = keys.values, Keys(changes, path)
     source.environment = {name.upper(): str(value) for name, value in source.keys.under("env").items()}
     return source

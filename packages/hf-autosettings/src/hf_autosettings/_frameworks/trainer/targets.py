@@ -1,5 +1,7 @@
 """Reads the modules that get LoRA's adapters as `lora_targets`."""
 
+import re
+
 # The modules of transformers' families, and of Megatron, by the matmuls that they hold.
 _MODULES = {
     **{f"{part}_proj": part for part in ("q", "k", "v", "o", "gate", "up", "down")},
@@ -15,6 +17,10 @@ _MODULES = {
 
 def targets_of(modules: list[str], left_out: list[str]) -> str | None:
     """None for all matmuls of the layers. They also stand in for a name that is not known, as the most it can be."""
+    if re.search(r"[|*\\]", " ".join(modules)):
+        left_out.append("the pattern that picks LoRA's targets")
+        return None
+    modules = [name.rpartition(".")[2] for name in modules]  # PEFT matches the end of a module's path.
     strange = [name for name in modules if name not in _MODULES]
     left_out += [f"the target {name}" for name in strange]
     parts = {part for name in modules + ["all"] * bool(strange) for part in _MODULES.get(name, "").split()}
