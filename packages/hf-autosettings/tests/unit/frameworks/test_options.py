@@ -42,7 +42,16 @@ WITHOUT_A_FLAG = {
         "fp8_recipe",
     },
     **{
-        name: {"attention", "stack", "options", "fused_loss", "zero_group", "grad_dtype", "offload_optimizer"}
+        name: {
+            "attention",
+            "stack",
+            "options",
+            "fused_loss",
+            "zero_group",
+            "grad_dtype",
+            "offload_optimizer",
+            "dp_overlap",
+        }
         for name in ("deepspeed", "fsdp")
     },
 }
