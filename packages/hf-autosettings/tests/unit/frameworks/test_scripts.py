@@ -138,7 +138,7 @@ def test_padded_and_spelt_out_pipelines(read, flags, expected):
         (f"{RUN} $(cat conf/parallel.args)", "Any flags in $(cat conf/parallel.args)"),
         (f'eval "$(setup)"\n{RUN}', "eval $(setup) is not followed"),
         (f"{RUN} --num-experts 8 --moe-expert-capacity-factor 1.5", "as if padded"),
-        (f"{RUN} --lora-target-modules linear_qkv", "LoRA is costed on all"),
+        (f"{RUN} --lora-target-modules my_linear", "the target my_linear"),
         (f"{RUN} --pipeline-model-parallel-size 4 --enable-zero-bubble", "auto is costed as 4 (zb-1p)"),
         (RUN.replace("--bf16", ""), "means fp32"),
         (RUN.replace("--vocab-size 32000", "--tokenizer-type Llama2Tokenizer"), "32,000 tokens"),
@@ -244,3 +244,8 @@ def test_ranks_are_counted_where_they_are_fewer_than_the_devices(read, launch, d
 def test_variables_that_slow_a_job_are_named(read):
     notes = read(f"export NCCL_IB_DISABLE=1 CUDA_LAUNCH_BLOCKING=0\nNVTE_FLASH_ATTN=0 {RUN}").notes
     assert notes == ("The figures leave out the effect of NCCL_IB_DISABLE=1, NVTE_FLASH_ATTN=0.",)
+
+
+def test_loras_modules_are_read_as_its_targets(read):
+    layout = read(f"{RUN} --lora-target-modules linear_qkv linear_fc2").layout
+    assert (layout.lora_rank, layout.lora_targets) == (16, "q k v down")
