@@ -30,6 +30,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("--no-bind", None, "do not bind ranks to NUMA nodes"),
         ("--preload", "MODULES", "comma-separated modules to import once, beside torch, before forking"),
         ("--no-preload", None, "start each rank in a fresh interpreter"),
+        ("--no-standby", None, "do not keep the next attempt's ranks ready, with their imports made"),
     ],
     "nodes": [
         (

@@ -63,6 +63,7 @@ def _launch_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Lau
         drives_own_device=bool(flags.numa_binding or flags.virtual_local_rank),
         exclusive_cores=flags.numa_binding == "exclusive",
         preload=None if flags.no_preload else _modules(flags.preload),
+        standby=not flags.no_standby,
         own_devices=_own_devices(ranks, environ) if flags.virtual_local_rank else None,
     )
 

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-# NVML and npu-smi open the control nodes only; these are opened by a device runtime.
-_RUNTIME_FILES = re.compile(r"/dev/(nvidia-uvm|davinci\d+)$")
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
 # What a rank gets only after the fork.
 _RANK_VARIABLES = re.compile(
@@ -36,20 +34,6 @@ def rank_variables_read() -> Iterator[list[str]]:
         yield read
     finally:
         os.environ.__class__ = original
-
-
-def initialised_device() -> str | None:
-    """Names the device runtime that this process has started, if any. Imports and starts nothing."""
-    torch = sys.modules.get("torch")
-    for kind in ("cuda", "npu", "xpu"):
-        runtime = vars(torch).get(kind) if torch else None
-        if runtime is not None and runtime.is_initialized():
-            return kind.upper()
-    for entry in os.scandir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if match := _RUNTIME_FILES.match(os.readlink(entry.path)):
-                return "CUDA" if "nvidia" in match[1] else "NPU"
-    return None
 
 
 def unsafe_thread() -> str | None:

@@ -20,15 +20,16 @@ from typing import NoReturn
 
 import hf_numa
 from hf_spawn._forkserver import fork_safety
+from hf_spawn._os.devices import initialised_device
 from hf_spawn._os.prctl import adopt_orphans, die_with, outlive_parent
 from hf_spawn._os.process_tree import descendants, kill_all, reap_children
 from hf_spawn._os.signals import SignalPipe
 from hf_spawn._output.log_files import LogFolder
 from hf_spawn._protocol.progress_page import open_page
 from hf_spawn._protocol.script import Script
-from hf_spawn._rank import binding
+from hf_spawn._rank import binding, standby
+from hf_spawn._rank import main as rank
 from hf_spawn._rank.client import RankClient
-from hf_spawn._rank.main import exec_command, reseed, run_script
 
 # With these, a module that calls is_available() as it is imported does not start the device runtime.
 _GENTLE_CHECKS = ("PYTORCH_NVML_BASED_CUDA_CHECK", "PYTORCH_HAL_BASED_NPU_CHECK")
@@ -54,12 +55,16 @@ class Ready:
 
 @dataclass(frozen=True)
 class StartRank:
-    """Comes with the descriptors for stdout, stderr, the events file, its doorbell and the progress page."""
+    """Comes with descriptors: stdout, stderr, the events file, its doorbell, the record of imports and the page.
+
+    A standby gets a socket in place of the third and fourth, and the record that it is to repeat.
+    """
 
     command: Script | tuple[str, ...]
     environment: Mapping[str, str]
     placement: hf_numa.Placement | None
     fresh_interpreter: bool
+    is_standby: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,7 +135,7 @@ def _preload(setup: Setup) -> Ready:
 
 
 def _why_not_fork(script: Script) -> str | None:
-    if runtime := fork_safety.initialised_device():
+    if runtime := initialised_device():
         return f"a preloaded module initialised {runtime}"
     if thread := fork_safety.unsafe_thread():
         return f"a preloaded module started a thread ({thread}) that a fork would lose"
@@ -144,7 +149,7 @@ def _fork(launcher: Connection, signals: SignalPipe) -> Callable[[], None] | Non
     request: StartRank | StartHelper = launcher.recv()
     with socket.socket(fileno=os.dup(launcher.fileno())) as raw:
         raw.setblocking(True)
-        _, fds, _, _ = socket.recv_fds(raw, 1, 5)
+        _, fds, _, _ = socket.recv_fds(raw, 1, 6)
     if not fds:
         raise EOFError
     server = os.getpid()
@@ -166,7 +171,7 @@ def _fork(launcher: Connection, signals: SignalPipe) -> Callable[[], None] | Non
         return partial(_be_helper, request, fds[0])
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.numbers)
-    return partial(_be_rank, request, fds)
+    return partial(_be_standby if request.is_standby else _be_rank, request, fds)
 
 
 def _be_helper(request: StartHelper, fd: int) -> NoReturn:
@@ -179,31 +184,33 @@ def _be_helper(request: StartHelper, fd: int) -> NoReturn:
 
 
 def _be_rank(request: StartRank, fds: Sequence[int]) -> None:
-    stdout, stderr, file_fd, bell_fd, page_fd = fds
-    for source, target in ((stdout, 1), (stderr, 2)):
-        os.dup2(source, target)
-        os.close(source)
+    stdout, stderr, file_fd, bell_fd, record_fd, page_fd = fds
+    rank.take_streams(stdout, stderr)
     os.environ.update(request.environment)
     client = RankClient(file_fd, bell_fd, int(os.environ["RANK"]))
     client.warn(binding.apply(request.placement))
     command = request.command
-    os.set_inheritable(page_fd, False)
+    for fd in (record_fd, page_fd):
+        os.set_inheritable(fd, False)
     open_page(page_fd).rank_pid = os.getpid()
     if not isinstance(command, Script):
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
             signal.signal(number, signal.SIG_DFL)
-        _exec(command)
+        rank.exec_program(command, (), os.environ)
     if request.fresh_interpreter:
-        for fd in (file_fd, bell_fd, page_fd):
-            os.set_inheritable(fd, True)
-        _exec(exec_command(command, file_fd, bell_fd, page_fd))
-    reseed()
-    run_script(command, client, page_fd)
+        rank.exec_script(command, fds[2:], os.environ)
+    rank.reseed()
+    rank.prepare(page_fd)
+    rank.run_script(command, client, record_fd, page_fd)
 
 
-def _exec(command: Sequence[str]) -> NoReturn:
-    try:
-        os.execvp(command[0], list(command))
-    except OSError as error:
-        sys.stderr.write(f"cannot run {command[0]}: {error.strerror}\n")
-        os._exit(126)
+def _be_standby(request: StartRank, fds: Sequence[int]) -> None:
+    assert isinstance(request.command, Script)
+    rank.take_streams(*fds[:2])
+    os.environ.update(request.environment)
+    binding.apply(request.placement)  # the rank has warned already
+    open_page(fds[-1]).rank_pid = os.getpid()
+    if request.fresh_interpreter:
+        rank.exec_program(standby.command(request.command, fds[2:]), fds[2:], os.environ)
+    rank.reseed()
+    standby.Standby(request.command, *fds[2:]).run()

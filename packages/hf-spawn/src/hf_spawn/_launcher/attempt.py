@@ -5,8 +5,9 @@ import os
 import signal
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from string import Template
 
@@ -19,15 +20,18 @@ from hf_spawn._launcher.config import LaunchConfig
 from hf_spawn._launcher.job_monitor import JobMonitor
 from hf_spawn._launcher.recorder import HistoryRecorder
 from hf_spawn._launcher.signals import ENDING_SIGNALS, SAME_SIGNAL_S
+from hf_spawn._launcher.standbys import StandbyProcess
 from hf_spawn._monitor.meter import Meter
 from hf_spawn._monitor.pages import RankPage
 from hf_spawn._monitor.supervisor import Rank, Supervisor
 from hf_spawn._monitor.watchdog import SAVE_AFTER_NOTICE_S, STEPS_AFTER_NOTICE, Pace
-from hf_spawn._os.loop import Loop
+from hf_spawn._os.loop import Loop, Timer
+from hf_spawn._os.memfd import memfd_create
 from hf_spawn._os.signals import signal_name
 from hf_spawn._output.console import Console
 from hf_spawn._output.log_files import STREAM_NAMES, LineFilter, LogFile, LogFolder, unless_stalled
 from hf_spawn._output.relay import Relay
+from hf_spawn._protocol import progress_page
 from hf_spawn._protocol.channel import Channel
 from hf_spawn._protocol.events import NodeEvent
 from hf_spawn._protocol.results import Identity, NodeResult, RankExit
@@ -35,6 +39,8 @@ from hf_spawn._protocol.script import Script
 from hf_spawn._rendezvous.base import Nodes, RendezvousResult
 
 _LAST_OUTPUT_WAIT_S = 1.0  # for a `tee` or the like that is still passing on a finished rank's output
+_RECORD_LOOK_S = 0.5
+_QUIET_LOOKS = 6
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class NodeContext:
     placements: Sequence[hf_numa.Placement | None]
     devices: Sequence[str]
     say: Callable[[str], None]
+    standbys: dict[int, StandbyProcess] = field(default_factory=dict)  # by local rank
 
 
 def rank_environment(
@@ -108,6 +115,10 @@ class Attempt:
         self._open = contextlib.ExitStack()
         self._relays: list[Relay] = []
         self._regrouping = False
+        may_restart = joined.restarts < config.restarts.most
+        self._wants_standbys = may_restart and config.standby and isinstance(config.command, Script)
+        self._records: list[tuple[StartRank, int]] = []  # each rank's request, and its record of imports
+        self._timer: Timer | None = None
         # For each signal: when it came, and each rank's steps by then.
         self._passed_on: dict[int, tuple[float, list[int]]] = {}
 
@@ -145,9 +156,12 @@ class Attempt:
                 for local_rank in range(node.config.ranks):
                     self._start(server, local_rank, fresh_interpreter)
             self.monitor.start()
+            if self._wants_standbys:
+                self._start_standbys(server, deque(maxlen=_QUIET_LOOKS))
             node.nodes.listen(self._on_node_event)
             node.loop.run_until(lambda: supervisor.done or server.lost)
             node.nodes.listen(None)
+            node.loop.cancel(self._timer)
             self.monitor.stop()
             if supervisor.running and not server.lost:
                 node.loop.run_until(lambda: all(relay.ended for relay in self._relays), _LAST_OUTPUT_WAIT_S)
@@ -169,18 +183,15 @@ class Attempt:
         def reported_bytes() -> int:
             return stdout.relayed_bytes + stderr.relayed_bytes + os.fstat(channel.file_fd).st_size
 
-        page = RankPage(reported_bytes)
-        page.page.dummy_steps = self.dummy_steps
-        self._open.callback(page.close)
-        request = StartRank(
-            _for_rank(config.command, local_rank),
-            rank_environment(config, self._joined, local_rank, self._logs),
-            node.placements[local_rank],
-            fresh_interpreter,
-        )
-        fds = [stdout.rank_fd, stderr.rank_fd, channel.file_fd, channel.rank_bell.fileno(), page.fd]
+        variables = rank_environment(config, self._joined, local_rank, self._logs)
+        command = _for_rank(config.command, local_rank)
+        request = StartRank(command, variables, node.placements[local_rank], fresh_interpreter)
+        record_fd = memfd_create("hf-spawn-imports")
+        self._open.callback(os.close, record_fd)
+        self._records.append((request, record_fd))
+        fds = [stdout.rank_fd, stderr.rank_fd, channel.file_fd, channel.rank_bell.fileno(), record_fd]
         try:
-            pid = server.start(request, fds, partial(self._on_exit, local_rank))
+            pid, page = self._launch(server, local_rank, request, fds, reported_bytes)
         except ForkServerLost:
             channel.close()
             raise
@@ -208,6 +219,50 @@ class Attempt:
                 Meter(reported_bytes),
             )
         )
+
+    def _launch(
+        self,
+        server: ForkServer,
+        local_rank: int,
+        request: StartRank,
+        fds: Sequence[int],
+        reported_bytes: Callable[[], int],
+    ) -> tuple[int, RankPage]:
+        """Has the rank's standby take over, or else starts a process."""
+
+        def own(made: tuple[int, progress_page.Page]) -> RankPage:
+            made[1].dummy_steps, made[1].records_imports = self.dummy_steps, self._wants_standbys
+            page = RankPage(reported_bytes, made)
+            self._open.callback(page.close)
+            return page
+
+        on_exit = partial(self._on_exit, local_rank)
+        if standby := self._node.standbys.pop(local_rank, None):
+            page = own(standby.page)
+            if standby.suits(server, request.environment) and standby.begin(
+                request.environment, fds, on_exit
+            ):
+                return standby.pid, page
+            if error := standby.last_words():
+                self._node.say(
+                    f"a restart has to import everything: ahead of the script, an import raised {error}"
+                )
+            standby.drop()
+        page = own(progress_page.create())
+        return server.start(request, [*fds, page.fd], on_exit), page
+
+    def _start_standbys(self, server: ForkServer, sizes: deque[int]) -> None:
+        """Once the ranks have taken a step or have stopped importing, so that their own start comes first."""
+        sizes.append(sum(os.fstat(fd).st_size for _, fd in self._records))
+        has_stepped = any(page.page.calls for page in self.monitor.pages)
+        if not (sizes[-1] and (has_stepped or sizes.count(sizes[-1]) == _QUIET_LOOKS)):
+            self._timer = self._node.loop.call_later(
+                _RECORD_LOOK_S, partial(self._start_standbys, server, sizes)
+            )
+        elif self.supervisor.running:
+            with contextlib.suppress(ForkServerLost):
+                for local_rank, (request, fd) in enumerate(self._records):
+                    self._node.standbys[local_rank] = StandbyProcess(server, request, fd)
 
     def _on_exit(self, local_rank: int, status: int) -> None:
         self.supervisor.exited(self.supervisor.ranks[local_rank], status)

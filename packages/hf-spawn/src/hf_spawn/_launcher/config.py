@@ -30,6 +30,7 @@ class LaunchConfig:
     drives_own_device: bool  # the flags say that rank i drives device i
     exclusive_cores: bool
     preload: tuple[str, ...] | None  # None: do not fork
+    standby: bool  # whether the next attempt's ranks are kept ready
     own_devices: tuple[Mapping[str, str], ...] | None  # for each rank, variables that hide other devices
 
     @property

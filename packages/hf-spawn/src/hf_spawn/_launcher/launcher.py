@@ -205,7 +205,7 @@ class Launcher:
             history.ledger.saw("rendezvous", rendezvous_at, time.monotonic())
         self._attempt = Attempt(node, joined, logs, history, self._pace, self._dummy_steps)
         self._advance("ranks started")
-        result = self._attempt.run(server, fresh_interpreter, lambda: self._sweep(server, node.nodes))
+        result = self._attempt.run(server, fresh_interpreter, lambda: self._sweep(server, node))
         self._pace, self._dummy_steps = self._attempt.monitor.pace, self._attempt.dummy_steps
         self._unreaped |= {each.who.pid for each in result.exits if each.who and each.is_unreaped}
         self._attempt = None
@@ -308,11 +308,13 @@ class Launcher:
             self._say_once(f"starting each rank in a fresh interpreter: {server.ready.exec_reason}")
         return not server.ready.can_fork
 
-    def _sweep(self, server: ForkServer, nodes: Nodes) -> None:
+    def _sweep(self, server: ForkServer, node: NodeContext) -> None:
         """Kill what an attempt has left: data-loader workers hold device memory."""
         ranks = self._attempt.supervisor.ranks if self._attempt else []
         given_up = [rank.who.pid for rank in ranks if rank.rank_exit and rank.rank_exit.is_unreaped]
-        kept = (*given_up, *self._keepers.pids(), *(() if server.lost else (server.pid, nodes.helper_pid)))
+        ready = [pid for standby in node.standbys.values() for pid in standby.pids()]
+        helpers = () if server.lost else (server.pid, node.nodes.helper_pid, *ready)
+        kept = (*given_up, *self._keepers.pids(), *helpers)
         survivors = kill_all(
             lambda: [process for process in self._own_processes() if process.pid not in kept]
         )

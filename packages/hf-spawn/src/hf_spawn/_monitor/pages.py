@@ -11,8 +11,7 @@ import psutil
 
 from hf_spawn._history.ledger import StepTime
 from hf_spawn._monitor.meter import Meter
-from hf_spawn._protocol import progress_page
-from hf_spawn._protocol.progress_page import RING, phase_index
+from hf_spawn._protocol.progress_page import RING, Page, phase_index
 from hf_spawn._protocol.results import Identity
 from hf_spawn._protocol.status import RankStatus
 
@@ -24,8 +23,8 @@ _STOPPED = {psutil.STATUS_STOPPED: "stopped", psutil.STATUS_TRACING_STOP: "debug
 
 
 class RankPage:
-    def __init__(self, reported_bytes: Callable[[], int]) -> None:
-        self.fd, self.page = progress_page.create()
+    def __init__(self, reported_bytes: Callable[[], int], made: tuple[int, Page]) -> None:
+        self.fd, self.page = made
         self._meter = Meter(reported_bytes)
         self._advances = self._efforts = self._moves = 0
         self._calls_read = 0

@@ -19,9 +19,9 @@ import hf_numa
 from hf_spawn._diagnosis import failure_report
 from hf_spawn._diagnosis.first_cause import Verdict, judge
 from hf_spawn._errors import provider
-from hf_spawn._forkserver.fork_safety import initialised_device
 from hf_spawn._monitor.supervisor import Grace, Rank, Supervisor
 from hf_spawn._multiprocessing import orphan_killer, private_store
+from hf_spawn._os.devices import initialised_device
 from hf_spawn._os.loop import Loop
 from hf_spawn._os.process_tree import open_exit_fd
 from hf_spawn._os.signals import forward_signals, signal_name

@@ -24,6 +24,9 @@ EXCEPTION_HOOKS = "hf_spawn.exception_hooks"
 WAITS = "hf_spawn.waits"
 PEER_ERRORS = "hf_spawn.peer_errors"
 
+# An import hook with this attribute patches a module that is already loaded just as one that it sees load.
+PATCHES_LOADED = "patches_loaded_modules"
+
 
 @functools.cache
 def declared(group: str) -> Iterable["EntryPoint"]:

@@ -10,7 +10,7 @@ import psutil
 
 from hf_spawn._os.memfd import memfd_create
 
-_FILE_NAME = "hf-spawn-progress-3"  # the number changes with the layout
+_FILE_NAME = "hf-spawn-progress-4"  # the number changes with the layout
 _LIBC = ctypes.CDLL(None, use_errno=True)
 RING = 256
 # The phases that the history knows by name. Time in any other phase counts as training.
@@ -49,6 +49,7 @@ class Page(ctypes.Structure):
         ("resumed_after", ctypes.c_int64),
         ("may_have_resumed", ctypes.c_bool),  # although it counts from 0
         ("dummy_steps", ctypes.c_int64),  # that the optimizer's own count includes; kept across restarts
+        ("records_imports", ctypes.c_bool),  # the launcher sets it, for the sake of a standby
         ("is_finished", ctypes.c_bool),  # the script has said that its work is done
         ("is_unfinished", ctypes.c_bool),  # or that it ends early
         ("waits", ctypes.c_int64),

@@ -8,12 +8,16 @@ import pkgutil
 import runpy
 import sys
 import types
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from hf_spawn._diagnosis.peer_errors import is_peer_error
 from hf_spawn._protocol.progress_page import open_page
 from hf_spawn._protocol.script import Script, python_command
 from hf_spawn._rank import progress
 from hf_spawn._rank.client import RankClient
+from hf_spawn._rank.imports.recorder import ImportRecorder
+from hf_spawn._rank.torch_hooks.transfers import record_transfers
 
 
 def reseed() -> None:
@@ -24,13 +28,33 @@ def reseed() -> None:
         torch.default_generator.seed()
 
 
-def run_script(script: Script, client: RankClient, page_fd: int) -> None:
-    """Returning from here ends the interpreter in the usual way: threads are joined and atexit runs."""
-    # A fork has its fork server's command line, so this is how top and pgrep tell the ranks.
+def take_streams(stdout: int, stderr: int) -> None:
+    for source, target in ((stdout, 1), (stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+
+
+def set_name(role: str) -> None:
+    """A fork has its fork server's command line, so this is how top and pgrep tell the ranks."""
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
-        name.write(f"hf-rank-{os.environ['RANK']}")
-    client.serve_collectives()
+        name.write(f"hf-{role}-{os.environ['RANK']}")
+
+
+def prepare(page_fd: int, role: str = "rank") -> None:
+    """What must come before any import of the script's."""
+    set_name(role)
+    record_transfers()
     progress.attach(open_page(page_fd))
+
+
+def run_script(script: Script, client: RankClient, record_fd: int, page_fd: int) -> None:
+    """Returning from here ends the interpreter in the usual way: threads are joined and atexit runs."""
+    client.serve_collectives()
+    os.set_inheritable(record_fd, False)
+    if (page := open_page(page_fd)).records_imports:
+        ImportRecorder(record_fd, page)
+    else:
+        os.close(record_fd)
     os.close(page_fd)
     try:
         _run_as_main(script)
@@ -82,13 +106,33 @@ def _run_as_main(script: Script) -> None:
     exec(code or "", vars(main))
 
 
-def exec_command(script: Script, file_fd: int, bell_fd: int, page_fd: int) -> list[str]:
-    numbers = (file_fd, bell_fd, page_fd, int(script.is_module))
-    return python_command(__name__, *map(str, numbers), script.target, *script.args)
+def exec_program(command: Sequence[str], fds: Sequence[int], environment: Mapping[str, str]) -> NoReturn:
+    for fd in fds:
+        os.set_inheritable(fd, True)
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        sys.stderr.write(f"cannot run {command[0]}: {error.strerror}\n")
+        os._exit(126)
+
+
+def exec_script(script: Script, fds: Sequence[int], environment: Mapping[str, str]) -> NoReturn:
+    """`fds` are the events file, its doorbell, the record of imports and the page."""
+    exec_program(python_command(__name__, *arguments(script, fds)), fds, environment)
+
+
+def arguments(script: Script, fds: Sequence[int]) -> list[str]:
+    return [",".join(map(str, fds)), str(int(script.is_module)), script.target, *script.args]
+
+
+def from_arguments() -> tuple[Script, list[int]]:
+    _, fds, is_module, target, *args = sys.argv
+    return Script(target, tuple(args), is_module == "1"), list(map(int, fds.split(",")))
 
 
 def main() -> None:
     """The start of a rank that was exec'd and not forked."""
-    file_fd, bell_fd, page_fd, is_module = map(int, sys.argv[1:5])
+    script, (file_fd, bell_fd, record_fd, page_fd) = from_arguments()
     client = RankClient(file_fd, bell_fd, int(os.environ["RANK"]))
-    run_script(Script(sys.argv[5], tuple(sys.argv[6:]), bool(is_module)), client, page_fd)
+    prepare(page_fd)
+    run_script(script, client, record_fd, page_fd)

@@ -1,0 +1,113 @@
+"""Watches a standby's imports: what they read, and what they must not do while the job runs."""
+
+import contextlib
+import importlib.util
+import os
+import shutil  # noqa: F401  # it asks on import what os.stat supports
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from hf_spawn._rank.imports.record import stamp
+
+# The launcher has these only once an attempt begins.
+ATTEMPT_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
+_KERNEL_FILES = ("/dev/", "/proc/", "/sys/")
+_REACH_OUT = {"socket.connect": "opens a connection", "builtins.input": "asks for input"}
+_REMOVALS = ("os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree")
+
+
+class Guard:
+    """`hold(what)` returns once the attempt has begun."""
+
+    def __init__(self, hold: Callable[[str], None]) -> None:
+        self.stamps: dict[str, str] = {}
+        self._existed: dict[str, bool] = {}
+        self._made: set[str] = set()
+        self._hold = hold
+        self._pid = os.getpid()
+        self._environ, self._stat = type(os.environ), os.stat
+        self._handlers: dict[str, Callable[..., None]] = {
+            "import": lambda module, file, *_: self._read(file),  # of an extension
+            "open": self._open,
+            "os.listdir": self._list,
+            "os.scandir": self._list,
+            "os.mkdir": lambda path, *_: self._make(path),
+            "socket.bind": self._bind,
+            **dict.fromkeys(_REMOVALS, self._remove),
+            **{event: lambda *_, what=what: hold(what) for event, what in _REACH_OUT.items()},
+        }
+        handlers = self._handlers
+
+        def audit(event: str, args: tuple[Any, ...]) -> None:  # Python keeps it for good, so it must be quick
+            if event in handlers and os.getpid() == self._pid:
+                handlers[event](*args)
+
+        def look_up(environ: Any, name: str) -> Any:
+            if name in ATTEMPT_VARIABLES and handlers:
+                hold(f"reads {name}")
+            return self._environ.__getitem__(environ, name)
+
+        def stat(path: Any, *args: Any, **kwargs: Any) -> os.stat_result:
+            if handlers and (name := _file(path)) and not kwargs.get("dir_fd"):
+                self._existed.setdefault(name, bool(stamp(name)))
+            return self._stat(path, *args, **kwargs)
+
+        os.environ.__class__ = type(self._environ.__name__, (self._environ,), {"__getitem__": look_up})
+        os.stat = stat
+        sys.addaudithook(audit)
+
+    def close(self) -> None:
+        self._handlers.clear()
+        os.environ.__class__, os.stat = self._environ, self._stat
+
+    def changed_file(self) -> str | None:
+        """One that an import has read or looked for, and that is no longer as it was."""
+        changed = [path for path, was in self.stamps.items() if stamp(path) != was]
+        changed += [path for path, was in self._existed.items() if bool(stamp(path)) != was]
+        return next((path for path in changed if not self._is_ours(path)), None)
+
+    def _is_ours(self, path: str) -> bool:
+        return any(path == made or path.startswith(made + os.sep) for made in self._made)
+
+    def _read(self, path: Any) -> None:
+        if (name := _file(path)) and name not in self.stamps:
+            self.stamps[name] = stamp(name)
+
+    def _make(self, path: Any) -> None:
+        if (name := _file(path)) and not stamp(name):
+            self._made.add(name)
+
+    def _open(self, path: Any, mode: str | None, flags: int) -> None:
+        if not (name := _file(path)):
+            return
+        if flags & os.O_ACCMODE == os.O_RDONLY:
+            with contextlib.suppress(ValueError):  # another process may write the cache
+                name = importlib.util.source_from_cache(name)
+            self._read(name)
+        elif not stamp(name):
+            self._made.add(name)
+        elif not flags & (os.O_APPEND | os.O_EXCL) and not self._is_ours(name) and not os.path.isdir(name):
+            self._hold(f"writes {name}")
+
+    def _list(self, path: Any) -> None:
+        """Python searches the folders of `sys.path` and of packages, in which a job may also keep its output."""
+        is_search = sys._getframe(2).f_globals.get("__name__", "").startswith(("importlib", "_frozen"))
+        if not is_search and path not in sys.path:
+            self._read(path or ".")
+
+    def _remove(self, path: Any, *rest: Any) -> None:
+        is_relative = bool(rest) and isinstance(rest[-1], int) and rest[-1] > 0  # as inside of rmtree
+        if not is_relative and (name := _file(path)) and stamp(name) and not self._is_ours(name):
+            self._hold(f"removes {name}")
+
+    def _bind(self, _: object, address: Any) -> None:
+        if not isinstance(address, tuple) or address[1]:
+            self._hold("binds a socket")
+
+
+def _file(path: Any) -> str | None:
+    if not isinstance(path, str | bytes | os.PathLike):
+        return None
+    name = os.path.abspath(os.fsdecode(path))
+    return None if name.startswith(_KERNEL_FILES) and not name.startswith("/dev/shm/") else name
