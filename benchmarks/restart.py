@@ -21,7 +21,33 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from megatron_bed import BED, FOR_A_CPU, OF_THE_USER, WHEEL, environment
 
 TARGET = 0.25
-MODEL = ["--num-layers", "2", "--hidden-size", "64", "--num-attention-heads", "4", "--seq-length", "16", "--max-position-embeddings", "16", "--micro-batch-size", "2", "--vocab-size", "127", "--train-iters", "1000000", "--attention-dropout", "0", "--hidden-dropout", "0", "--no-gradient-accumulation-fusion", "--no-masked-softmax-fusion", "--no-rope-fusion", "--no-bias-gelu-fusion", "--no-bias-dropout-fusion"]
+MODEL = [
+    "--num-layers",
+    "2",
+    "--hidden-size",
+    "64",
+    "--num-attention-heads",
+    "4",
+    "--seq-length",
+    "16",
+    "--max-position-embeddings",
+    "16",
+    "--micro-batch-size",
+    "2",
+    "--vocab-size",
+    "127",
+    "--train-iters",
+    "1000000",
+    "--attention-dropout",
+    "0",
+    "--hidden-dropout",
+    "0",
+    "--no-gradient-accumulation-fusion",
+    "--no-masked-softmax-fusion",
+    "--no-rope-fusion",
+    "--no-bias-gelu-fusion",
+    "--no-bias-dropout-fusion",
+]
 MODES = {"forked": [], "not forked": ["--no-preload"]}
 
 

@@ -37,6 +37,12 @@ def keeper_socket() -> str:
     return _environment.text("HF_SPAWN_KEEPER_SOCKET")
 
 
+def diverged_step() -> int | None:
+    """The step whose loss was not finite, while hf-spawn has the job try that again."""
+    text = _environment.text("HF_SPAWN_DIVERGED_STEP")
+    return int(text) if text.isdecimal() else None
+
+
 def without_job_marks(environment: Mapping[str, str]) -> dict[str, str]:
     """For a process that is to outlive the ranks of `hf_spawn.spawn`."""
     return {name: value for name, value in environment.items() if not name.startswith("HF_SPAWN_JOB_")}

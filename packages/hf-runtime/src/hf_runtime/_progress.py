@@ -42,11 +42,11 @@ def is_suspending() -> bool:
     return _is_suspending
 
 
-def reached(step: int) -> None:
-    """A trainer has finished `step`."""
+def reached(step: int, loss: Any = None) -> None:
+    """A trainer has finished `step`. `loss` is a number or a tensor, and this rank's own where that is known."""
     _suspending.close()
     if launcher := _launcher.parent():
-        launcher.progress(step)
+        launcher.progress(step, loss=loss)
 
 
 def exiting(is_finished: bool) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
+from hf_runtime import _launcher
 from hf_runtime import _progress as progress
 from hf_runtime._checkpoint import devices, reporting
 from hf_runtime._checkpoint.background import start_save, wait_for_saves
@@ -146,6 +147,7 @@ class TieredStore:
         with progress.phase("restoring"):
             ranks = self.join()
             request = Request(ranks, state, step, partial, lambda new: _warn(_unheard(new, said), ranks.rank))
+            request.diverged_step = None if partial else _launcher.diverged_step()
             try:
                 with gc_paused():
                     step, source = restore([MemoryTier(self.storage, self.writer), self.disk], request)

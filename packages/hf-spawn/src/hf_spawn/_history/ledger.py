@@ -34,6 +34,7 @@ class StepTime:
     steps: int = 0
     phases_s: Sequence[float] = (0.0,) * len(_PHASE_CAUSES)
     lag_s: float = 0.0  # of the device behind its host
+    loss: float | None = None
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class RankPage:
         page, timed, calls = self.page, self.page.timed, self.page.calls
         step = page.step if calls or page.is_numbered else None
         status = RankStatus(who.rank, who.host, who.pid, calls, step, self._own_s(timed, now), calls - timed)
+        status = status._replace(loss_step=page.loss_step, loss=page.loss, diverged_step=page.diverged_step)
         if has_exited:
             return status._replace(activity="exited")
         if limit_s := page.phase_limit_s:
@@ -96,8 +97,9 @@ class RankPage:
         for call in wanted:
             entry = page.ring[call % RING]
             lag_s, overlaps_s = (entry.lag_s, entry.overlaps_s) if call < timed else (0.0, page.overlaps_s)
+            loss = entry.loss if math.isfinite(entry.loss) else None
             at = max(at, entry.at + lag_s)
-            step_times.append(StepTime(at, entry.steps, _less(entry.phases_s, overlaps_s), lag_s))
+            step_times.append(StepTime(at, entry.steps, _less(entry.phases_s, overlaps_s), lag_s, loss))
         if wanted and page.calls - wanted[0] >= RING:  # overwritten while we read
             return []
         self._calls_read, self._stepped_at = calls, at

@@ -17,6 +17,7 @@ HEARTBEAT_FILE = "HF_SPAWN_HEARTBEAT_FILE"
 # A rank is given these.
 KEEPER_SOCKET = "HF_SPAWN_KEEPER_SOCKET"
 JOB_MARK_PREFIX = "HF_SPAWN_JOB_"
+DIVERGED_STEP = "HF_SPAWN_DIVERGED_STEP"
 STOPPED_SUFFIX = ".stopped"
 
 # A library declares these as entry points.

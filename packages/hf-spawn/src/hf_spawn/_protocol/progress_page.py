@@ -22,6 +22,7 @@ class Step(ctypes.Structure):
         ("at", ctypes.c_double),  # time.monotonic()
         ("steps", ctypes.c_int64),
         ("phases_s", ctypes.c_double * 4),  # `Page.phases_s` at that moment
+        ("loss", ctypes.c_double),  # NaN until it is known
         # The rest holds only once `Page.timed` counts the entry.
         ("timed_at", ctypes.c_double),
         (
@@ -50,6 +51,13 @@ class Page(ctypes.Structure):
         ("may_have_resumed", ctypes.c_bool),  # although it counts from 0
         ("dummy_steps", ctypes.c_int64),  # that the optimizer's own count includes; kept across restarts
         ("records_imports", ctypes.c_bool),  # the launcher sets it, for the sake of a standby
+        ("halts_at_divergence", ctypes.c_bool),  # and this, for --on-divergence restart
+        ("loss", ctypes.c_double),
+        ("loss_step", ctypes.c_int64),  # or -1
+        (
+            "diverged_step",
+            ctypes.c_int64,
+        ),  # the first of the latest run of steps without a finite loss, or -1
         ("is_finished", ctypes.c_bool),  # the script has said that its work is done
         ("is_unfinished", ctypes.c_bool),  # or that it ends early
         ("waits", ctypes.c_int64),
@@ -89,6 +97,7 @@ def create() -> tuple[int, Page]:
     page = open_page(fd)
     _LIBC.sem_init(ctypes.byref(page), 1, 0)
     page.phase_steps[:] = [-1] * len(page.phase_steps)
+    page.loss_step = page.diverged_step = -1
     return fd, page
 
 

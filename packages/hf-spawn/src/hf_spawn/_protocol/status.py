@@ -15,6 +15,9 @@ class RankStatus(NamedTuple):
     untimed: int = 0  # of `calls`, those whose times its device has yet to give
     phase: str = ""
     phase_limit: tuple[str, float, float] | None = None  # name, start on its own clock, seconds
+    loss: float = 0.0
+    loss_step: int = -1
+    diverged_step: int = -1
     # These are known only while a step is late.
     activity: str = ""  # "exited", "stopped", or one of `_rank/sampler.py`
     is_waiting: bool = False

@@ -7,12 +7,14 @@ import operator
 import os
 import sys
 from collections.abc import Iterator
+from typing import SupportsFloat
 
 import psutil
 
 from hf_spawn._protocol import progress_page
 from hf_spawn._protocol.progress_page import Page
 from hf_spawn._rank import recording, sampler, torch_hooks
+from hf_spawn._rank.loss import checked
 from hf_spawn._rank.recording import NUMBERED, UNNUMBERED, Recorder
 
 _LARGEST_STEP = 2**62
@@ -36,9 +38,10 @@ def _search() -> Recorder | None:
     return recording.recorder
 
 
-def progress(step: int | None = None) -> None:
+def progress(step: int | None = None, *, loss: SupportsFloat | None = None) -> None:
     """This rank has finished a step, whose number is `step` if given. Does nothing outside hf-spawn.
 
+    `loss` is this rank's own in that step, as a number or a tensor. It is read without waiting for a device.
     Inside the phase "saving" it says which step is saved, and inside "restoring" after which the job resumes.
     """
     if step is not None:
@@ -48,8 +51,13 @@ def progress(step: int | None = None) -> None:
             raise TypeError(f"step must be a whole number or None, not {step!r}") from None
         if not 0 <= step < _LARGEST_STEP:
             raise ValueError(f"step must be from 0 up to 2**62, not {step}")
+    loss = None if loss is None else checked(loss)
     if own := recording.recorder or _search():
         own.count(UNNUMBERED if step is None else NUMBERED, sys._getframe(1).f_code, step)
+        if loss is None or own.phases:
+            own.losses.read()
+        else:
+            own.losses.add(loss)
 
 
 def finished(is_done: bool = True) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hf_spawn._protocol.progress_page import CHECKPOINT_PHASES, RING, Page, phase_index
+from hf_spawn._rank.loss import Losses
 from hf_spawn._rank.timers.base import Timer
 from hf_spawn._rank.timers.host import HostTimer
 
@@ -30,6 +31,7 @@ class Recorder:
         self.phases: list[_Phase] = []
         self.timer: Timer = HostTimer(page)
         self.find_device_timer: Callable[[Page], Timer | None] | None = None  # until one is found
+        self.losses = Losses(page)
         self._ring = page.ring
         self._phases_s = page.phases_s
         self._authority = OPTIMIZER
@@ -72,7 +74,7 @@ class Recorder:
         self._sources, self._thread = {source}, thread
         now = time.monotonic()
         entry = self._ring[page.calls % RING]
-        entry.at = now
+        entry.at, entry.loss = now, math.nan
         entry.steps = page.steps = page.steps + steps
         entry.phases_s = self._phases_s
         page.step = page.step + 1 if number is None else number
@@ -102,6 +104,8 @@ class Recorder:
             finally:
                 self._in_background.remove(thread)
             return
+        if name in CHECKPOINT_PHASES:
+            self.losses.read()  # before a state that has diverged takes the place of a sound one
         with self._phases_lock:
             phase = _Phase(name, limit_s, self._settle())
             self.phases.append(phase)

@@ -39,6 +39,8 @@ class Request:
     step: int | None
     partial: bool
     warn: Callable[[list[str]], None]
+    diverged_step: int | None = None
+    """This step is to be taken again, so a state from then on is void even if it is finite."""
     history: History = field(default_factory=History.new)
     """The job's, as far as the tiers have told, and the last step that they know it to have `reached`."""
     reached: int | None = None
@@ -46,6 +48,11 @@ class Request:
     passed_over: set[int] = field(default_factory=set)
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Lets go of the listed candidates."""
+
+    def is_beyond(self, step: int) -> bool:
+        if self.step is not None:
+            return step > self.step
+        return self.diverged_step is not None and step >= self.diverged_step
 
     def check(self, name: str, objection: str | None, problem: str = "") -> None:
         """Only a step that was asked for is restored against an objection."""
@@ -85,6 +92,9 @@ def _load_first_sound(request: Request) -> tuple[Candidate | None, str]:
     for candidate in sorted(wanted, key=lambda each: (-each.step, -each.precedence)):
         request.passed_over.add(candidate.step)
         try:
+            if request.is_beyond(candidate.step):
+                why = f"the loss was not finite at step {request.diverged_step}"
+                request.check(f"step {candidate.step}", why, why if request.diverged_step != 1 else "")
             return candidate, candidate.tier.load(candidate, request)
         except UnsoundError as error:
             problems += filter(None, [str(error)])

@@ -52,7 +52,7 @@ class DiskTier:
         return f"the checkpoint {candidate.source} on disk"
 
     def supersede(self, loaded: Candidate | None, request: Request) -> None:
-        beyond = [each for each in request.listed if request.step is not None and each.step > request.step]
+        beyond = [each for each in request.listed if request.is_beyond(each.step)]
         later = frozenset(each.source for each in beyond if each.tier is self)
         highest = max((each.step for each in beyond), default=-1)
         self._rollback = next_state(self._rollback, Restored(later, highest, request.partial))

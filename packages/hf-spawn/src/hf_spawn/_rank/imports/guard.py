@@ -8,10 +8,17 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from hf_spawn._protocol.contract import DIVERGED_STEP
 from hf_spawn._rank.imports.record import stamp
 
 # The launcher has these only once an attempt begins.
-ATTEMPT_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
+ATTEMPT_VARIABLES = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_ERROR_FILE",
+    DIVERGED_STEP,
+)
 _KERNEL_FILES = ("/dev/", "/proc/", "/sys/")
 _REACH_OUT = {"socket.connect": "opens a connection", "builtins.input": "asks for input"}
 _REMOVALS = ("os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree")
