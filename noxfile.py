@@ -51,6 +51,7 @@ TRAINING_LIBRARIES = [
 TEST_TOOLS = [
     *TRAINING_LIBRARIES,
     "py-spy",
+    "prometheus-client",
     "playwright",
     "axe-playwright-python",
     "expecttest",

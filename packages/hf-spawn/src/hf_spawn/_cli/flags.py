@@ -57,6 +57,12 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("--max-restarts-without-progress", "N", "give up after N restarts in a row that reach no new step"),
         ("--no-restart-exit-codes", "A,B", "do not restart after a rank has failed with one of these"),
         ("--health-check", "COMMAND", "run on each node before each attempt; a node that fails it leaves"),
+        ("--on-divergence", "report|restart", "what a loss that is not finite does (default report)"),
+        (
+            "--on-incident",
+            "COMMAND",
+            "run at each incident, stall, straggler and final failure, with JSON on stdin",
+        ),
         ("--step-timeout", "SECONDS|auto", "this long without a step is a hang; auto learns it from the job"),
         ("--startup-timeout", "SECONDS", "the same until an attempt's first step"),
         (

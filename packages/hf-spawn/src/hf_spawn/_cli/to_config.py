@@ -52,6 +52,8 @@ def _launch_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Lau
         logs=_log_options(flags, environ, ranks),
         role=flags.role or "default",
         restarts=_restart_limits(flags),
+        restarts_at_divergence=_restarts_at_divergence(flags),
+        on_incident=flags.on_incident,
         limits=_limits(flags),
         history_folder=Path(environ[contract.HISTORY_DIR]).absolute()
         if environ.get(contract.HISTORY_DIR)
@@ -156,6 +158,14 @@ def _restart_limits(flags: argparse.Namespace) -> RestartLimits:
         values.integer("--max-restarts-without-progress", idle) if idle else None,
         frozenset(values.integer("Each of --no-restart-exit-codes", code, 1, 255) for code in codes),
     )
+
+
+def _restarts_at_divergence(flags: argparse.Namespace) -> bool:
+    if flags.on_divergence not in (None, "report", "restart"):
+        raise UsageError(f"--on-divergence must be report or restart, not {flags.on_divergence!r}.")
+    if flags.on_divergence == "restart" and not _restart_limits(flags).most:
+        raise UsageError("--on-divergence restart needs restarts to use. Add --max-restarts 3, or more.")
+    return bool(flags.on_divergence == "restart")
 
 
 def _limits(flags: argparse.Namespace) -> Limits:

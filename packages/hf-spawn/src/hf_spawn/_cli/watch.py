@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_spawn import __version__
+from hf_spawn._cli import values
 from hf_spawn._errors import UsageError
 from hf_spawn._history import files
 from hf_spawn._history.render import text
@@ -24,13 +25,16 @@ examples:
   hf-watch status logs --json           the job that has --log-dir logs, from any machine that sees the folder
   hf-watch stacks logs                  what every rank is doing now
   hf-watch report logs --html job.html  where the time went, across restarts and requeues
+  hf-watch serve logs --port 9477       the same as a live page, and /metrics for Prometheus
 
 exit status: 0 done, 1 no job is running (stacks), 2 bad input"""
 _COMMANDS = {
     "status": "each rank's step and state",
     "stacks": "every thread of every rank and its data-loader workers, grouped",
     "report": "time by cause, incidents and stragglers",
+    "serve": "the report as a live page, and /metrics for Prometheus",
 }
+_PORT = 9477
 _REFRESH_S = 1.0
 
 
@@ -45,9 +49,20 @@ def _parser() -> argparse.ArgumentParser:
             "log_dir",
             metavar="LOG_DIR",
             type=Path,
-            nargs=None if name == "report" else "?",
+            nargs=None if name in ("report", "serve") else "?",
             help="its --log-dir",
         )
+        if name == "serve":
+            command.add_argument(
+                "--port", metavar="N", default=str(_PORT), help=f"0 for a free one (default {_PORT})"
+            )
+            command.add_argument(
+                "--host",
+                metavar="H",
+                default="127.0.0.1",
+                help="the address to listen on (default 127.0.0.1)",
+            )
+            continue
         command.add_argument("--json", action="store_true", help="print one JSON document")
         if name == "report":
             command.add_argument(
@@ -64,6 +79,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _status(folder, flags.json)
         elif flags.command == "report":
             _report(folder, flags.json, flags.html)
+        elif flags.command == "serve":
+            _serve(folder, flags.host, values.integer("--port", flags.port, 0, 65535))
         elif document := stacks(folder):
             _show(document, flags.json, document["text"])
         else:
@@ -109,10 +126,25 @@ def _status(folder: Path | None, as_json: bool) -> None:
     _show(document, as_json, text.status(document))
 
 
-def _report(folder: Path, as_json: bool, html: Path | None) -> None:
+def _read(folder: Path) -> dict[str, Any]:
     document = read_report(folder)
     if not document["attempts"]:
         raise UsageError(f"{folder / files.EVENTS_FILE} records no attempt: it is empty, or not hf-spawn's.")
+    return document
+
+
+def _serve(folder: Path, host: str, port: int) -> None:
+    from hf_spawn._history.server import NO_METRICS, Server  # slow, and only this command needs it
+
+    with Server(lambda: _read(folder), host, port) as server:
+        print(f"hf-watch: serving {server.url}", flush=True)
+        if "/metrics" not in server.routes:
+            print(f"hf-watch: {NO_METRICS}", file=sys.stderr)
+        server.serve_forever()
+
+
+def _report(folder: Path, as_json: bool, html: Path | None) -> None:
+    document = _read(folder)
     if html:
         html.write_text(page(document), encoding="utf-8")
     _show(document, as_json, text.report(document))

@@ -41,6 +41,14 @@ def judge(results: Sequence[NodeResult]) -> Verdict:
         is_stuck = cause.kind == "hang" or cause not in exits
         return Verdict("failed", cause, others, shown if is_stuck else [], [s.who.rank for s in suspects])
 
+    if diverged := [each for each in exits if each.kind == "divergence"]:
+        step = min(each.step or 0 for each in diverged)
+        earliest = [each for each in diverged if (each.step or 0) == step]
+        bad = [each for each in bad if each.kind != "divergence"]
+        if len(earliest) > 1:  # as where the loss is a mean over the ranks
+            names = name_all(each.who.rank for each in earliest if each.who)
+            return failed(replace(earliest[0], who=None, message=f"{names} {earliest[0].message}"))
+        return failed(earliest[0])
     # An exit without a rank is timed when we noticed it, so a rank's own account comes before it.
     if cause := min(causes, key=lambda rank_exit: rank_exit.who is None, default=None):
         if cause.status == SUSPENDED:

@@ -21,6 +21,7 @@ class Slice:
     time_s: dict[str, float]
     steps: int = 0
     steps_s: float = 0.0  # the part of `time_s["training"]` that is steps, and not evaluations
+    loss: float | None = None  # the last that was finite
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,16 @@ class Straggler:
     lost_share: float  # of each step
     step: int  # when it was named
     is_current: bool = True
+    first_step: int | None = None  # of those in which it was slow
+    last_step: int | None = None
+    lost_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class HostVerdict:
+    host: str
+    state: str  # "suspect", "bad", and then "replaced" by a spare, "kept" for lack of one, or "cleared"
+    message: str  # follows the host's name
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,9 @@ class AttemptTotals:
     stragglers: list[Straggler] = field(default_factory=list)
     may_have_resumed: bool = False  # it counts from 0 only because its optimizer is new
     has_timed_device: bool = False  # whether waits for other ranks were timed there
+    launched_s: float = 0.0  # from its beginning until its ranks were started
+    late_s: float = 0.0  # lost before steps that ended only once the attempt was being stopped
+    loss: str = ""  # the latest, as text since JSON has no NaN
 
     @property
     def place(self) -> int | None:
@@ -104,6 +118,18 @@ class Stalled(Event):
 @dataclass(frozen=True)
 class Straggled(Event):
     straggler: Straggler
+
+
+@dataclass(frozen=True)
+class Diverged(Event):
+    """The loss was not finite, and the job went on."""
+
+    incident: Incident
+
+
+@dataclass(frozen=True)
+class Judged(Event):
+    verdict: HostVerdict
 
 
 @dataclass(frozen=True)

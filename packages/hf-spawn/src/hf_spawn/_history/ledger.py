@@ -1,6 +1,7 @@
 """Where an attempt's time went, from one rank's steps, in a bounded number of slices."""
 
 import copy
+import math
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,11 +45,13 @@ class _Interval:
     phases_s: Mapping[str, float]
     seen_s: Mapping[str, float]  # what the job was seen to do meanwhile, by cause
     is_first: bool
+    loss: float | None
 
 
 class Ledger:
     def __init__(self, began_at: float) -> None:
         self.longest_s = 0.0  # between two steps, without phases
+        self.late_s = 0.0
         self._last = StepTime(began_at)
         self._seen: list[tuple[float, float, str]] = []
         self._recent_s: deque[float] = deque(maxlen=33)
@@ -67,13 +70,17 @@ class Ledger:
             since = self._seen.pop()[0]
         self._seen.append((since, until, cause))
 
-    def stepped(self, step_times: Iterable[StepTime]) -> None:
+    def stepped(self, step_times: Iterable[StepTime], ending_at: float = math.inf) -> None:
+        """`ending_at` is when something began to end the attempt, which can set a hung rank free."""
         for end in step_times:
             interval = self._until(end)
+            if end.at > ending_at and not interval.is_first:
+                useful_s = interval.steps * (self.step_time_s or 0.0) + interval.phases_s["training"]
+                self.late_s += max(end.at - self._last.at - useful_s, 0.0)
             self._last = end
             self._seen = [span for span in self._seen if span[1] > end.at]
             self._unbooked.append(interval)
-            if not interval.is_first:
+            if not interval.is_first and end.at <= ending_at:
                 self._recent_s.append(interval.net_s / interval.steps)
                 if not interval.seen_s.keys() - {"training"}:
                     others_s = (interval.steps - 1) * (self.step_time_s or 0.0)
@@ -110,7 +117,7 @@ class Ledger:
             if (overlap_s := min(until, end.at) - max(since, last.at)) > 0:
                 seen_s[cause] += overlap_s
         net_s = max(end.at - last.at - sum(phases_s.values()), 0.0)
-        return _Interval(end.steps - last.steps, net_s, phases_s, seen_s, last.steps == 0)
+        return _Interval(end.steps - last.steps, net_s, phases_s, seen_s, last.steps == 0, end.loss)
 
     def _book(self) -> None:
         step_time_s = self.step_time_s or 0.0
@@ -131,7 +138,7 @@ class Ledger:
                 self._append(Slice(time_s))  # apart from the step, so that the timeline shows the order
                 time_s = defaultdict(float)
             time_s["training"] += steps_s
-            self._append(Slice(time_s, interval.steps, steps_s))
+            self._append(Slice(time_s, interval.steps, steps_s, interval.loss))
         self._unbooked.clear()
 
     def _append(self, new: Slice) -> None:
@@ -169,9 +176,10 @@ def merged(slices: Sequence[Slice]) -> Slice:
     for each in slices:
         for cause, each_s in each.time_s.items():
             time_s[cause] = time_s.get(cause, 0.0) + each_s
-    return Slice(time_s, sum(each.steps for each in slices), sum(each.steps_s for each in slices))
+    loss = next((each.loss for each in reversed(slices) if each.loss is not None), None)
+    return Slice(time_s, sum(each.steps for each in slices), sum(each.steps_s for each in slices), loss)
 
 
 def _rounded(each: Slice) -> Slice:
     time_s = {cause: round(each_s, 4) for cause, each_s in each.time_s.items() if each_s >= 5e-5}
-    return Slice(time_s, each.steps, round(each.steps_s, 4))
+    return Slice(time_s, each.steps, round(each.steps_s, 4), each.loss)

@@ -1,18 +1,21 @@
 """From a history to the answer: where the time went, and what each incident cost."""
 
-import math
 import os
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hf_spawn._history import files
+from hf_spawn._history import cost, files
 from hf_spawn._history.events import (
     CAUSES,
     AttemptTotals,
     Checkpointed,
+    Diverged,
     Ended,
+    HostVerdict,
     Incident,
+    Judged,
     Progressed,
     Slice,
     Stalled,
@@ -25,6 +28,8 @@ from hf_spawn._history.ledger import merged
 
 REPORT_VERSION = 1
 _COUNTS = {"saves": "saving", "snapshots": "snapshotting", "restores": "restoring"}
+_FROM_OUTSIDE = ("signal", "stop", "lost")
+_LONGEST_ERROR = 160
 
 
 @dataclass
@@ -33,6 +38,8 @@ class _Attempt:
     account: AttemptTotals = field(default_factory=AttemptTotals)
     ended: Ended | None = None
     stalls: dict[float, Incident] = field(default_factory=dict)
+    divergences: dict[float, Incident] = field(default_factory=dict)
+    verdicts: list[HostVerdict] = field(default_factory=list)
     stragglers: list[Straggler] = field(default_factory=list)
     checkpoints: dict[tuple[str, int | None], float] = field(default_factory=dict)
     slices: list[Slice] = field(default_factory=list)  # with the gap before it, and redone steps marked
@@ -51,6 +58,21 @@ class _Attempt:
         return self.start + self._length_s
 
     @property
+    def open_stall(self) -> Incident | None:
+        """One after which it took no step by itself."""
+        since = self.end - (cost.lost_at_end_s(self.account) if self.account.steps else self._length_s)
+        return next((each for each in reversed(self.stalls.values()) if each.time >= since), None)
+
+    @property
+    def incident(self) -> Incident | None:
+        ending = self.ended.incident if self.ended else None
+        if ending and ending.kind in _FROM_OUTSIDE and (stall := self.open_stall):
+            return replace(
+                stall, kind="hang", message=f"{stall.message}\nit was then ended: {ending.message}"
+            )
+        return ending
+
+    @property
     def _length_s(self) -> float:
         return sum(merged(self.account.slices).time_s.values())
 
@@ -63,11 +85,12 @@ def read_report(log_dir: str | os.PathLike[str]) -> dict[str, Any]:
 def report(history: History) -> dict[str, Any]:
     everything = _attempts(history)
     attempts = _last_job(everything)
-    _lay_out(attempts)
+    lost_s = _lay_out(attempts)
+    incidents = _incidents(attempts, lost_s)
     total = merged([each for attempt in attempts for each in attempt.slices])
     time_s = {cause: round(total.time_s.get(cause, 0.0), 4) for cause in CAUSES}
     wall_s = sum(time_s.values())
-    stragglers = {(s.rank, s.host): s for a in attempts for s in (*a.stragglers, *a.account.stragglers)}
+    verdicts = {each.host: each for attempt in attempts for each in attempt.verdicts}
     return {
         "version": REPORT_VERSION,
         "program": attempts[-1].started.program if attempts else None,
@@ -79,9 +102,12 @@ def report(history: History) -> dict[str, Any]:
         "restarts": sum(attempt.outcome in ("failed", "killed") for attempt in attempts[:-1]),
         "suspends": sum(attempt.outcome == "suspended" for attempt in attempts),
         **{key: sum(a.account.checkpoints.get(phase, 0) for a in attempts) for key, phase in _COUNTS.items()},
-        "incidents": _incidents(attempts),
+        "incidents": incidents,
+        "summary": _summary(incidents),
+        "hosts": list(map(asdict, verdicts.values())),
+        "now": _now(attempts[-1], history) if attempts else None,
         "stalls": [asdict(stall) for attempt in attempts for stall in attempt.stalls.values()],
-        "stragglers": [asdict(each) for each in sorted(stragglers.values(), key=lambda s: -s.slowdown)],
+        "stragglers": list(map(asdict, _stragglers(attempts))),
         "attempts": [_describe(attempt) for attempt in attempts],
         "timeline": _timeline(attempts),
         "notes": _notes(attempts, len(everything) - len(attempts), history.damaged_lines),
@@ -102,6 +128,10 @@ def _attempts(history: History) -> list[_Attempt]:
                     attempt.account, attempt.ended = event.account, event
                 case Stalled():
                     attempt.stalls[event.time] = event.incident
+                case Diverged():
+                    attempt.divergences[event.time] = event.incident
+                case Judged():
+                    attempt.verdicts.append(event.verdict)
                 case Straggled():
                     attempt.stragglers.append(event.straggler)
                 case Checkpointed():
@@ -127,52 +157,72 @@ def _last_job(attempts: list[_Attempt]) -> list[_Attempt]:
     return attempts
 
 
-def _lay_out(attempts: list[_Attempt]) -> None:
-    reached = -math.inf
-    for earlier, attempt in zip([None, *attempts], attempts, strict=False):
-        if earlier and (gap_s := attempt.start - earlier.end) > 0:
-            attempt.slices.append(Slice({"waiting": gap_s}))
-        first = attempt.account.resumed_after
-        if attempt.account.steps and attempt.account.place is None:
-            reached = -math.inf
-        repeats = 0 if first is None else int(max(reached - first, 0))
-        for each in attempt.account.slices:
-            attempt.slices.append(_mark_redone(each, min(repeats, each.steps)))
-            repeats = max(repeats - each.steps, 0)
-        if attempt.account.steps and first is not None:
-            reached = max(reached, first + attempt.account.steps)
-
-
-def _mark_redone(each: Slice, repeats: int) -> Slice:
-    if not repeats:
-        return each
-    share = repeats / each.steps
-    training_s = each.time_s.get("training", 0.0)
-    time_s = {**each.time_s, "training": training_s * (1 - share), "redone": training_s * share}
-    return replace(each, time_s=time_s, steps=each.steps - repeats, steps_s=each.steps_s * (1 - share))
-
-
-def _incidents(attempts: list[_Attempt]) -> list[dict[str, Any]]:
-    """Each costs the time since its attempt's last step, and all that the next needs to get that far again."""
-    incidents = []
-    for attempt, later in zip(attempts, [*attempts[1:], None], strict=False):
-        if attempt.ended and attempt.ended.incident:
-            tail = attempt.slices[-1].time_s if attempt.slices and attempt.account.steps else {}
-            lost_s = sum(each_s for cause, each_s in tail.items() if cause != "training")
-            if attempt is attempts[0] and not attempt.account.steps:
-                lost_s = attempt.end - attempt.start
-            lost_s += _catching_up_s(later) if later else 0.0
-            incidents.append({**asdict(attempt.ended.incident), "lost_s": round(lost_s, 4)})
-    return incidents
-
-
-def _catching_up_s(attempt: _Attempt) -> float:
-    lost_s, has_stepped = 0.0, False
-    for each in attempt.slices:
-        causes = ("redone",) if has_stepped else ("redone", "waiting", "starting", "restoring")
-        lost_s += sum(each.time_s.get(cause, 0.0) for cause in causes)
-        has_stepped = has_stepped or bool(each.steps or "redone" in each.time_s)
+def _lay_out(attempts: list[_Attempt]) -> list[float]:
+    """Fills in each attempt's slices, and returns what its end has cost."""
+    runs = [
+        cost.Run(each.account, max(each.start - earlier.end, 0.0) if earlier else 0.0, each.incident)
+        for earlier, each in zip([None, *attempts], attempts, strict=False)
+    ]
+    slices, lost_s = cost.charge(runs)
+    for attempt, own in zip(attempts, slices, strict=True):
+        attempt.slices = own
     return lost_s
+
+
+def _incidents(attempts: list[_Attempt], lost_s: list[float]) -> list[dict[str, Any]]:
+    found = []
+    for attempt, each_s in zip(attempts, lost_s, strict=True):
+        found += [{**asdict(each), "lost_s": 0.0} for each in attempt.divergences.values()]
+        if incident := attempt.incident:
+            found.append({**asdict(incident), "lost_s": round(each_s, 4)})
+    return found
+
+
+def _summary(incidents: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """By host, rank and error, the costliest first. Errors that differ only in their numbers are one."""
+    rows: dict[object, dict[str, Any]] = {}
+    for number, each in enumerate(incidents, 1):
+        error = each["message"].partition("\n")[0][:_LONGEST_ERROR]
+        who = {key: each[key] for key in ("host", "rank", "kind")}
+        new = {**who, "error": error, "count": 0, "lost_s": 0.0, "first_incident": number}
+        row = rows.setdefault((*who.values(), re.sub(r"0x[0-9a-f]+|\d+", "0", error)), new)
+        row.update(count=row["count"] + 1, lost_s=round(row["lost_s"] + each["lost_s"], 4))
+    return sorted(rows.values(), key=lambda row: -row["lost_s"])
+
+
+def _stragglers(attempts: list[_Attempt]) -> list[Straggler]:
+    found: dict[tuple[int, str], Straggler] = {}
+    for attempt in attempts:
+        for key, each in {
+            (s.rank, s.host): s for s in (*attempt.stragglers, *attempt.account.stragglers)
+        }.items():
+            earlier = found.get(key, replace(each, lost_s=0.0))
+            found[key] = replace(
+                each,
+                is_current=each.is_current and attempt is attempts[-1],
+                first_step=earlier.first_step,
+                lost_s=round(earlier.lost_s + each.lost_s, 3),
+            )
+    return sorted(found.values(), key=lambda each: (-each.lost_s, -each.slowdown))
+
+
+def _now(attempt: _Attempt, history: History) -> dict[str, Any]:
+    """The last attempt, as of its latest word."""
+    account, live = attempt.account, None if attempt.ended else history.live
+    stall = attempt.open_stall if live else None
+    return {
+        "time": attempt.end,
+        "state": "hanging"
+        if stall and live and live.state in ("stalled", "starting")
+        else live.state
+        if live
+        else attempt.outcome,
+        "stalled_s": account.slices[-1].time_s.get("stalled", 0.0) if live and account.slices else 0.0,
+        "stall": stall and asdict(stall),
+        "step": account.step,
+        "step_time_s": account.step_time_s,
+        "loss": account.loss or None,
+    }
 
 
 def _describe(attempt: _Attempt) -> dict[str, Any]:
@@ -201,7 +251,15 @@ def _timeline(attempts: list[_Attempt]) -> list[dict[str, Any]]:
         for each in attempt.slices:
             end = at + sum(each.time_s.values())
             step_time_s = each.steps_s / each.steps if each.steps and each.steps_s else None
-            spans.append({"start": at, "end": end, "time_s": each.time_s, "step_time_s": step_time_s})
+            spans.append(
+                {
+                    "start": at,
+                    "end": end,
+                    "time_s": each.time_s,
+                    "step_time_s": step_time_s,
+                    "loss": each.loss,
+                }
+            )
             at = end
     return spans
 

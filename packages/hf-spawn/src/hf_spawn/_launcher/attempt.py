@@ -6,7 +6,7 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from string import Template
@@ -16,6 +16,7 @@ from hf_spawn._diagnosis.first_cause import TIMED_OUT
 from hf_spawn._diagnosis.peer_errors import WATCHDOG_TIMEOUT
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.server import StartRank
+from hf_spawn._history.render import formatting
 from hf_spawn._launcher.config import LaunchConfig
 from hf_spawn._launcher.job_monitor import JobMonitor
 from hf_spawn._launcher.recorder import HistoryRecorder
@@ -102,7 +103,9 @@ class Attempt:
         history: HistoryRecorder,
         pace: Pace,
         dummy_steps: int,
+        variables: Mapping[str, str],
     ) -> None:
+        self._variables = variables
         self.dummy_steps = dummy_steps
         config, dumps = node.config, logs.attempt_folder(joined.restarts)
         self.supervisor = Supervisor(node.loop, config.grace, node.say, node.nodes.announce, dumps)
@@ -173,7 +176,16 @@ class Attempt:
                     with contextlib.suppress(OSError):
                         unless_stalled(page.remove_build_lock)
             result = replace(supervisor.finish(), regrouping=self._regrouping, stopped_by=self._stopped_by())
-        return replace(result, exits=[*result.exits, fork_server_lost()]) if unfinished else result
+            exits = [*result.exits, *self._divergences(), *([fork_server_lost()] if unfinished else [])]
+        return replace(result, exits=exits)
+
+    def _divergences(self) -> Iterator[RankExit]:
+        for rank, each in zip(self.supervisor.ranks, self.monitor.pages, strict=False):
+            if (page := each.page).halts_at_divergence and page.diverged_step >= 0:
+                step, message = page.diverged_step, formatting.divergence(page.diverged_step, page.loss)
+                yield RankExit(
+                    "divergence", rank.who, message, time.time(), step=step, is_numbered=page.is_numbered
+                )
 
     def _start(self, server: ForkServer, local_rank: int, fresh_interpreter: bool) -> None:
         node, config = self._node, self._node.config
@@ -183,7 +195,7 @@ class Attempt:
         def reported_bytes() -> int:
             return stdout.relayed_bytes + stderr.relayed_bytes + os.fstat(channel.file_fd).st_size
 
-        variables = rank_environment(config, self._joined, local_rank, self._logs)
+        variables = rank_environment(config, self._joined, local_rank, self._logs) | dict(self._variables)
         command = _for_rank(config.command, local_rank)
         request = StartRank(command, variables, node.placements[local_rank], fresh_interpreter)
         record_fd = memfd_create("hf-spawn-imports")
@@ -232,6 +244,7 @@ class Attempt:
 
         def own(made: tuple[int, progress_page.Page]) -> RankPage:
             made[1].dummy_steps, made[1].records_imports = self.dummy_steps, self._wants_standbys
+            made[1].halts_at_divergence = self._node.config.restarts_at_divergence
             page = RankPage(reported_bytes, made)
             self._open.callback(page.close)
             return page

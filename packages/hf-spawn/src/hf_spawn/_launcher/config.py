@@ -21,6 +21,8 @@ class LaunchConfig:
     logs: LogOptions
     role: str
     restarts: RestartLimits
+    restarts_at_divergence: bool
+    on_incident: str | None
     limits: Limits
     history_folder: Path | None  # a manager's, beside the log folder
     grace: Grace

@@ -10,6 +10,7 @@ from hf_spawn._diagnosis.first_cause import Verdict
 from hf_spawn._diagnosis.stacks import format_groups, name_all
 from hf_spawn._history.events import AttemptTotals, Ended, Incident, event_to_json, from_json
 from hf_spawn._launcher import device_health
+from hf_spawn._launcher.blame import Ruling
 from hf_spawn._protocol.results import DeviceHealth, RankExit
 
 _MOST_LISTED = 256  # every node reads the decision, so it must not grow with the job
@@ -23,16 +24,24 @@ class Decision:
     status: int | None  # of the first cause; negative for a signal
     report: dict[str, Any] | None  # failure.json
     idle_restarts: int | None  # restarts in a row that reached no new step; None if this attempt did
+    ruling: Ruling
 
     def to_json(self) -> dict[str, Any]:
         report = self.report and {key: _cut(value) for key, value in self.report.items()}
         if report and report != self.report:
             report["is_cut"] = True
-        return {**vars(self), "ended": event_to_json(self.ended), "report": report}
+        return {
+            **vars(self),
+            "ended": event_to_json(self.ended),
+            "report": report,
+            "ruling": asdict(self.ruling),
+        }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Decision":
-        return cls(**{**data, "ended": from_json(Ended, data["ended"])})
+        return cls(
+            **{**data, "ended": from_json(Ended, data["ended"]), "ruling": from_json(Ruling, data["ruling"])}
+        )
 
 
 def _cut(value: object) -> object:
@@ -46,6 +55,7 @@ def decide(
     totals: AttemptTotals,
     idle_restarts: int | None,
     devices: Sequence[DeviceHealth],
+    ruling: Ruling,
 ) -> Decision:
     cause, report, text, incident = verdict.first_cause, None, "", None
     if cause:
@@ -68,7 +78,7 @@ def decide(
     elif verdict.state == "regrouping":
         incident = Incident(time.time(), "regroup", "the job restarted to let another node in")
     ended = Ended(time.time(), attempt, verdict.state, totals, incident)
-    return Decision(ended, text, cause.status if cause else None, report, idle_restarts)
+    return Decision(ended, text, cause.status if cause else None, report, idle_restarts, ruling)
 
 
 def _incident(verdict: Verdict, cause: RankExit) -> Incident:

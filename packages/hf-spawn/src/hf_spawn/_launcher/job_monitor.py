@@ -1,13 +1,15 @@
 """Watches one attempt's progress. Each node reads its ranks' pages; node 0 runs the detectors for all."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from hf_spawn._diagnosis.hang import odd_rank
-from hf_spawn._diagnosis.stacks import format_groups, groups_to_json
+from hf_spawn._diagnosis.stacks import format_groups, groups_to_json, name_all
 from hf_spawn._history.events import (
+    Diverged,
     Event,
     Incident,
     Stalled,
@@ -17,8 +19,10 @@ from hf_spawn._history.events import (
     event_to_json,
     from_json,
 )
+from hf_spawn._history.render import formatting
 from hf_spawn._launcher import heartbeat
 from hf_spawn._launcher.recorder import HistoryRecorder
+from hf_spawn._monitor.divergence import Divergence
 from hf_spawn._monitor.pages import RankPage
 from hf_spawn._monitor.stragglers import Stragglers
 from hf_spawn._monitor.supervisor import Supervisor
@@ -60,6 +64,7 @@ class JobMonitor:
         self._earlier_pace = pace
         self._on_hang = on_hang
         self._stragglers = Stragglers()
+        self._divergence = Divergence()
         self._period_s = max(_LOOK_S, joined.world_size * _LOOK_PER_RANK_S)
         self._timer: Timer | None = None
         # Until a first step, nothing is due.
@@ -86,7 +91,17 @@ class JobMonitor:
 
     def stop(self) -> None:
         self._loop.cancel(self._timer)
-        self._history.ranks = self._read(time.monotonic(), is_last=True)
+        history = self._history
+        history.ranks = ranks = self._read(time.monotonic(), is_last=True)
+        if self._joined.node_rank == 0:  # the last steps' losses
+            others = [
+                RankStatus(*rank) for each in self._nodes.summaries().values() for rank in each["ranks"]
+            ]
+            self._watch_loss([*ranks, *others], math.inf)
+            for event in self._events:
+                history.report(event)
+            if loss := _job_loss([*ranks, *others]):
+                history.saw_loss(*loss)
 
     def _look(self) -> None:
         now, history = time.monotonic(), self._history
@@ -113,7 +128,7 @@ class JobMonitor:
 
     def _read(self, now: float, is_last: bool = False) -> list[RankStatus]:
         if self.pages:
-            self._history.read_steps(self.pages, is_last)
+            self._history.read_steps(self.pages, is_last, self._supervisor.ending_at)
         ranks = zip(self.pages, self._supervisor.ranks, strict=False)
         return [page.status(rank.who, rank.exited, now) for page, rank in ranks]
 
@@ -137,17 +152,35 @@ class JobMonitor:
                 self._round = _StackRound(f"stall-{time.time()}", finding.reason)
         for straggler in self._stragglers.observe(ranks, history.ledger.step_time_s):
             self._events.append(Straggled(time.time(), history.attempt, straggler))
+        self._watch_loss(ranks, elapsed_s)
         self._gather_stacks(summaries)
         self._events = [event for event in self._events if time.time() - event.time < _EVENTS_KEPT_S]
         return {
             "excuse": self.watchdog.pause_reason if is_running else "",
             "is_saving": self.watchdog.pause_reason == "saving",
             "idle_s": self.watchdog.idle_s if is_running else 0.0,
+            "loss": _job_loss(ranks),
             "news": list(map(event_to_json, self._events)),
             "stragglers": list(map(asdict, self._stragglers.named.values())),
             "wanted": self._round and self._round.name,
             "answer": self._answer if time.monotonic() - self._answered_at < _EVENTS_KEPT_S else None,
         }
+
+    def _watch_loss(self, ranks: list[RankStatus], elapsed_s: float) -> None:
+        if not (found := self._divergence.observe(ranks, elapsed_s)):
+            return
+        if not self.pages[0].page.halts_at_divergence:
+            step, (first, *others) = found
+            message = formatting.divergence(step, first.loss if not math.isfinite(first.loss) else math.nan)
+            incident = Incident(time.time(), "divergence", message, first.rank, first.host)
+            if others:
+                incident = Incident(
+                    incident.time, incident.kind, f"{name_all(r.rank for r in found[1])} {message}"
+                )
+            self._events.append(Diverged(incident.time, self._history.attempt, incident))
+        elif self._supervisor.running:
+            self._nodes.announce("failed")
+            self._supervisor.stop()
 
     def _gather_stacks(self, summaries: list[dict[str, Any]]) -> None:
         answered = self._answer and self._answer["request"]
@@ -184,11 +217,19 @@ class JobMonitor:
             self._own_stacks = (wanted, [sample.to_json() for sample in self._supervisor.samples()])
         if view.get("answer"):
             history.writer.answer_stacks(view["answer"])
+        if view.get("loss"):
+            history.saw_loss(*view["loss"])
         history.stragglers = [from_json(Straggler, each) for each in view.get("stragglers", ())]
         for event in filter(None, map(event_from_json, view.get("news", ()))):
             history.report(event)
         heartbeat.beat(view.get("idle_s", 0.0))
         history.update(view.get("excuse", ""), view.get("idle_s", 0.0), self.pace.stall_s)
+
+
+def _job_loss(ranks: list[RankStatus]) -> tuple[int, float] | None:
+    """The step that all have reached, and the mean of their latest losses."""
+    known = [rank for rank in ranks if rank.loss_step >= 0]
+    return (min(r.loss_step for r in known), sum(r.loss for r in known) / len(known)) if known else None
 
 
 class _StackRound:

@@ -6,8 +6,9 @@ import resource
 import signal
 import socket
 import time
+import uuid
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -19,13 +20,17 @@ from hf_spawn._errors import UsageError
 from hf_spawn._forkserver.client import ForkServer, ForkServerLost
 from hf_spawn._forkserver.preload import Preload, plan_preload
 from hf_spawn._forkserver.server import Setup
-from hf_spawn._history.events import AttemptTotals, Started
+from hf_spawn._history.cost import lost_at_end_s
+from hf_spawn._history.events import AttemptTotals, HostVerdict, Incident, Started, from_json
+from hf_spawn._history.ledger import merged
+from hf_spawn._history.render import formatting
 from hf_spawn._history.writer import HistoryWriter
-from hf_spawn._launcher import keepers, policy
+from hf_spawn._launcher import blame, heartbeat, keepers, policy
 from hf_spawn._launcher.attempt import Attempt, NodeContext, fork_server_lost
 from hf_spawn._launcher.config import LaunchConfig, has_torch
 from hf_spawn._launcher.decision import Decision, decide
 from hf_spawn._launcher.device_health import Devices
+from hf_spawn._launcher.notifier import Notifier
 from hf_spawn._launcher.recorder import HistoryRecorder
 from hf_spawn._launcher.signals import Action, Event, Signal, Stage, State, next_state
 from hf_spawn._monitor.watchdog import Pace
@@ -41,7 +46,14 @@ from hf_spawn._protocol.contract import SUSPENDED
 from hf_spawn._protocol.results import NodeResult, RankExit
 from hf_spawn._protocol.script import Script
 from hf_spawn._rank import binding
-from hf_spawn._rendezvous.base import JobAlreadyOver, Nodes, NodeUnhealthy, RendezvousFailed, RendezvousResult
+from hf_spawn._rendezvous.base import (
+    JobAlreadyOver,
+    Nodes,
+    NodeUnhealthy,
+    RendezvousFailed,
+    RendezvousResult,
+    Standing,
+)
 from hf_spawn._rendezvous.multi_node import MultiNode
 from hf_spawn._rendezvous.single_node import SingleNode
 
@@ -69,7 +81,16 @@ class Launcher:
         self._furthest_step: int | None = None
         self._idle_restarts = 0
         self._dummy_steps = 0
+        self._paused: tuple[float, float] | None = None  # the latest back-off
         self._unreaped: set[int] = set()  # process ids
+        self._name = uuid.uuid4().hex
+        self._blame = blame.Blame()
+        self._verdicts: list[HostVerdict] = []
+        self._incident: Incident | None = None  # that ended the last attempt
+        self._notifier = Notifier(self._loop, config.on_incident, self._say)
+        rendezvous = config.rendezvous
+        self._is_alone = rendezvous.max_nodes == 1 and rendezvous.backend in ("static", "c10d")
+        self._speaks_for_job = self._is_alone
 
     @property
     def _interrupt(self) -> int | None:
@@ -78,11 +99,10 @@ class Launcher:
     def run(self) -> int:
         """Returns the exit status."""
         config, rendezvous = self._config, self._config.rendezvous
-        alone = rendezvous.max_nodes == 1 and rendezvous.backend in ("static", "c10d")
         nodes: Nodes
         nodes = (
             SingleNode(rendezvous, config.ranks, has_torch(), self._loop)
-            if alone
+            if self._is_alone
             else MultiNode(self._loop, rendezvous, config.ranks, self._say)
         )
         unbound = [None] * config.ranks
@@ -114,19 +134,29 @@ class Launcher:
             return status
         except NodeUnhealthy as error:
             self._say(str(error))
-            return 1
+            return self._fail(str(error)) if self._is_alone else 1
         except RendezvousFailed as error:
-            self._say(f"the nodes did not meet at {rendezvous.endpoint}: {error}")
-            return 1
+            self._say(text := f"the nodes did not meet at {rendezvous.endpoint}: {error}")
+            return self._fail(text)
         finally:
             ctrl_cs = self._state.ctrl_cs
             self._keepers.finish(status, self._say, lambda: self._state.ctrl_cs > min(ctrl_cs, 1))
+            self._notifier.close()
             self._end_fork_server()
             if self._devices:
                 self._devices.close()
             writer.close()
             logs.close()
             close_consoles(self._consoles, lambda: self._interrupt, lambda: self._loop.run_until(bool, 0))
+
+    def _fail(self, why: str, cause: Incident | None = None) -> int:
+        """For good."""
+        if self._speaks_for_job:
+            last = cause or Incident(0.0, "", "")
+            self._notifier.tell(
+                replace(last, time=time.time(), kind="failed", message=f"{why}\n{last.message}".strip())
+            )
+        return 1
 
     def _run_attempts(self, node: NodeContext, logs: LogFolder, writer: HistoryWriter) -> int:
         while True:
@@ -137,6 +167,8 @@ class Launcher:
                 return SUSPENDED if number == signal.SIGUSR2 else 128 + number
             if decision.text and not (self._interrupt and decision.status == -self._interrupt):
                 self._report(decision, logs)
+            for verdict in decision.ruling.verdicts:
+                self._say(formatting.verdict(verdict))
             if self._unreaped:
                 self._say(
                     f"host {socket.gethostname()} is bad: it cannot end the processes {sorted(self._unreaped)}, "
@@ -149,8 +181,8 @@ class Launcher:
                 return 0 if outcome == "succeeded" else SUSPENDED
             if self._interrupt:
                 return 128 + self._interrupt
-            if outcome != "regrouping" and not self._may_restart(decision):
-                return 1
+            if outcome != "regrouping" and (objection := self._objection(decision)):
+                return self._fail(f"the job has failed for good: {objection}", decision.ended.incident)
             if self._unreaped:
                 error = NodeUnhealthy("no restart on this host")
                 node.nodes.retire(error, lambda: self._interrupt)
@@ -159,18 +191,39 @@ class Launcher:
                 self._say("restarting to let another node in")
             else:
                 self._use_restart(decision)
+            self._advance("next attempt")  # so that a notice to suspend ends a wait
+            self._back_off(decision)
             if self._devices:
-                self._advance("next attempt")  # so that a notice to suspend ends the wait
                 self._devices.wait_for_memory()
 
-    def _may_restart(self, decision: Decision) -> bool:
+    def _objection(self, decision: Decision) -> str | None:
         limits = self._config.restarts
-        if self._restarts >= limits.most:
-            return False
-        if objection := policy.objection(limits, decision.status, decision.idle_restarts):
+        objection = decision.ruling.objection
+        if not objection and self._restarts >= limits.most:
+            return "no restart is left"
+        if objection := objection or policy.objection(limits, decision.status, decision.idle_restarts) or "":
             self._say(f"no restart: {objection}")
-            return False
-        return True
+        return objection
+
+    def _back_off(self, decision: Decision) -> None:
+        totals, began_at = decision.ended.account, time.monotonic()
+        ran_s = sum(merged(totals.slices).time_s.values()) - totals.launched_s
+        if decision.ended.outcome == "failed" and (left_s := policy.backoff_s(decision.idle_restarts, ran_s)):
+            self._say(f"waiting {left_s:.1f} s first, since the last restart reached no new step")
+            while (rest_s := began_at + left_s - time.monotonic()) > 0 and not self._interrupt:
+                heartbeat.beat(0.0)
+                self._loop.run_until(lambda: self._interrupt, min(rest_s, 1.0))
+            self._paused = (began_at, time.monotonic())
+
+    def _standing(self) -> Standing:
+        cause, last = self._incident, self._blame.last
+        variables = {
+            "HF_SPAWN_BLAMED": "1" if last and last.launcher == self._name else "0",
+            "HF_SPAWN_BLAMED_HOST": (cause and cause.host) or "",
+            "HF_SPAWN_BLAMED_RANK": str(cause.rank) if cause and cause.rank is not None else "",
+        }
+        shunned = [each.launcher for each in self._blame.bad]
+        return Standing(self._name, self._restarts, shunned, asdict(self._blame), variables)
 
     def _use_restart(self, decision: Decision) -> None:
         limits, ended = self._config.restarts, decision.ended
@@ -192,7 +245,9 @@ class Launcher:
             fresh_interpreter = self._must_exec(server)
             rendezvous_at = time.monotonic()
             joined = (
-                None if self._interrupt else node.nodes.join(server, self._restarts, lambda: self._interrupt)
+                None
+                if self._interrupt
+                else node.nodes.join(server, self._standing(), lambda: self._interrupt)
             )
         except ForkServerLost:
             return self._decide([NodeResult([fork_server_lost()])], None)
@@ -201,14 +256,28 @@ class Launcher:
 
         self._restarts = joined.restarts
         history = self._begin_history(node, joined, logs, writer)
+        if self._paused:
+            history.ledger.saw("paused", *self._paused)
         if joined.nodes > 1:
             history.ledger.saw("rendezvous", rendezvous_at, time.monotonic())
-        self._attempt = Attempt(node, joined, logs, history, self._pace, self._dummy_steps)
-        self._advance("ranks started")
-        result = self._attempt.run(server, fresh_interpreter, lambda: self._sweep(server, node))
-        self._pace, self._dummy_steps = self._attempt.monitor.pace, self._attempt.dummy_steps
-        self._unreaped |= {each.who.pid for each in result.exits if each.who and each.is_unreaped}
-        self._attempt = None
+        if joined.memory:
+            self._blame = from_json(blame.Blame, joined.memory)
+        for verdict in blame.on_seating(self._blame, joined.kept, self._verdicts):
+            self._verdicts.append(verdict)
+            history.judged(verdict)
+        retry = self._blame.retry
+        if retry and retry.needs_spare and retry.suspect and retry.suspect.launcher in joined.kept:
+            self._advance("ranks started")
+            result = NodeResult([blame.untried(retry)] if joined.node_rank == 0 else [])
+        else:
+            result = self._run_ranks(node, joined, logs, history, fresh_interpreter)
+        result = replace(
+            result,
+            launcher=self._name,
+            host=socket.gethostname(),
+            first_rank=joined.first_rank,
+            ranks=self._config.ranks,
+        )
         statuses = {rank_exit.status for rank_exit in result.exits}
         self._advance("ranks done" if statuses == {0} or SUSPENDED in statuses else "ranks failed")
         if self._devices and statuses - {0} and SUSPENDED not in statuses and not self._interrupt:
@@ -219,17 +288,45 @@ class Launcher:
             rank_exit = RankExit("signal", None, message, time.time(), -self._interrupt, host=host)
             result = replace(result, exits=[*result.exits, rank_exit])
         own: list[Decision] = []
+        self._speaks_for_job = False
 
         def decide_for_all(results: list[NodeResult]) -> dict[str, Any]:
             own.append(self._decide(results, history))
+            # Nodes that are stopped or cut off each decide alone. One speaks: node 1 if the store is lost, else node 0.
+            self._speaks_for_job = len(results) == joined.nodes or joined.node_rank == len(results) - 1
             return own[-1].to_json()
 
         shared = node.nodes.decide(result, decide_for_all, lambda: self._state.stage is Stage.LEAVING)
         decision = Decision.from_json(shared)
         if has_decided := bool(own) and own[-1].ended == decision.ended:
             decision = own[-1]  # whose report is not cut
-        history.end(decision.ended, has_decided)
+        self._speaks_for_job &= has_decided
+        self._blame, self._incident = decision.ruling.blame, decision.ended.incident
+        history.end(decision.ended, decision.ruling.verdicts, has_decided)
+        if self._incident and self._speaks_for_job:
+            self._notifier.tell(self._incident, lost_at_end_s(decision.ended.account))
         return decision
+
+    def _run_ranks(
+        self,
+        node: NodeContext,
+        joined: RendezvousResult,
+        logs: LogFolder,
+        history: HistoryRecorder,
+        fresh_interpreter: bool,
+    ) -> NodeResult:
+        server, retry = self._server, self._blame.retry
+        assert server
+        variables = {contract.DIVERGED_STEP: str(retry.step)} if retry and retry.is_numbered else {}
+        if retry and (verdict := blame.on_passing(retry)):
+            history.on_trial = (retry.step, verdict)
+        self._attempt = Attempt(node, joined, logs, history, self._pace, self._dummy_steps, variables)
+        self._advance("ranks started")
+        result = self._attempt.run(server, fresh_interpreter, lambda: self._sweep(server, node))
+        self._pace, self._dummy_steps = self._attempt.monitor.pace, self._attempt.dummy_steps
+        self._unreaped |= {each.who.pid for each in result.exits if each.who and each.is_unreaped}
+        self._attempt = None
+        return result
 
     def _begin_history(
         self, node: NodeContext, joined: RendezvousResult, logs: LogFolder, writer: HistoryWriter
@@ -246,7 +343,9 @@ class Launcher:
             device,
         )
         log_dir = str(logs.named) if logs.named else None
-        return HistoryRecorder(writer, started, self._began_at, joined.node_rank, log_dir, self._say)
+        return HistoryRecorder(
+            writer, started, self._began_at, joined.node_rank, log_dir, self._say, self._notifier.tell
+        )
 
     def _decide(self, results: list[NodeResult], history: HistoryRecorder | None) -> Decision:
         verdict = judge(results)
@@ -255,9 +354,13 @@ class Launcher:
         if not policy.got_further(totals, self._furthest_step):
             idle_restarts = self._idle_restarts + 1 if self._restarts else 0
         devices = [each for result in results for each in result.devices]
-        return decide(
-            verdict, history.attempt if history else "", self._restarts, totals, idle_restarts, devices
-        )
+        cause = verdict.first_cause
+        has_diverged = cause and cause.kind == "divergence"
+        ruling = blame.Ruling(blame.having_reached(self._blame, None if has_diverged else totals.step))
+        if cause and not self._interrupt:
+            ruling = blame.rule(ruling.blame, cause, results, self._is_alone)
+        attempt = history.attempt if history else ""
+        return decide(verdict, attempt, self._restarts, totals, idle_restarts, devices, ruling)
 
     def _start_fork_server(self, node: NodeContext, logs: LogFolder) -> ForkServer:
         config = self._config
@@ -266,7 +369,11 @@ class Launcher:
         environment = {**nccl, **_flight_recorder_on(node), **os.environ}
         if isinstance(node.nodes, SingleNode) and node.nodes.is_private:
             environment = {**LOOPBACK_VARIABLES, **environment}
-        for name in (contract.HISTORY_DIR, contract.HEARTBEAT_FILE):  # not for a launcher inside a rank
+        for name in (
+            contract.HISTORY_DIR,
+            contract.HEARTBEAT_FILE,
+            contract.DIVERGED_STEP,
+        ):  # not for a launcher inside a rank
             environment.pop(name, None)
         environment[contract.KEEPER_SOCKET] = self._keepers.name
         environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = config.signals_flag
@@ -326,9 +433,8 @@ class Launcher:
         self._unreaped |= {process.pid for process in survivors if not self._interrupt}
 
     def _own_processes(self) -> list[psutil.Process]:
-        foreign = self._foreign_processes | {
-            p for root in self._foreign_processes for p in descendants(root.pid)
-        }
+        roots = self._foreign_processes | self._notifier.processes
+        foreign = roots | {p for root in roots for p in descendants(root.pid)}
         return [process for process in descendants(os.getpid()) if process not in foreign]
 
     def _end_fork_server(self, kept: Collection[int] = ()) -> None:

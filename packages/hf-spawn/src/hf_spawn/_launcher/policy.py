@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from hf_spawn._history.events import AttemptTotals
 
+_LONGEST_BACKOFF_S = 60.0
+
 
 @dataclass(frozen=True)
 class RestartLimits:
@@ -24,6 +26,13 @@ def furthest(totals: AttemptTotals, earlier: int | None) -> int | None:
 def got_further(totals: AttemptTotals, earlier: int | None) -> bool:
     """Where steps have no known numbers, any step counts."""
     return bool(totals.steps) and (totals.place is None or furthest(totals, earlier) != earlier)
+
+
+def backoff_s(idle_restarts: int | None, attempt_s: float) -> float:
+    """Attempts that reach no new step begin at least 1, 2, 4 ... seconds apart, after a first restart at once."""
+    if not idle_restarts:
+        return 0.0
+    return max(min(2.0 ** min(idle_restarts - 1, 16), _LONGEST_BACKOFF_S) - attempt_s, 0.0)
 
 
 def objection(limits: RestartLimits, status: int | None, idle_restarts: int | None) -> str | None:

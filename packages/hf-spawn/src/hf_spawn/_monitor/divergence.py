@@ -15,7 +15,7 @@ class Divergence:
 
     def observe(self, ranks: Sequence[RankStatus], elapsed_s: float) -> tuple[int, list[RankStatus]] | None:
         """The step and its ranks, once for each run of such steps. `elapsed_s` is infinite at the last look."""
-        ranks = [rank for rank in ranks if rank.loss_step >= 0]
+        ranks = [rank for rank in ranks if rank.loss_step >= 0 or rank.calls <= 1]  # a stage may have no loss
         new = [rank for rank in ranks if rank.diverged_step > self._told_up_to]
         goes_on = any(not math.isfinite(rank.loss) for rank in ranks if rank not in new)
         if not new or goes_on:  # in which case it has only spread

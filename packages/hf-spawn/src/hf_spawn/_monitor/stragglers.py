@@ -10,7 +10,7 @@ import math
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from hf_spawn._history.events import Straggler
 from hf_spawn._protocol.status import RankStatus
@@ -18,11 +18,32 @@ from hf_spawn._protocol.status import RankStatus
 _WINDOWS = (20, 26, 60, 120)  # steps; noisier jobs need the longer ones
 _LEAST_SLOWDOWN = math.log(1.15)
 _RECOVERED = math.log(1.07)
+_LONGEST_RATIO = math.log(1.5)  # so that one long step begins no spell
 _STANDARD_ERRORS = 5.5  # once in 50 million tries by chance
 _LEAST_EXCESS_S = 0.002
 _LEAST_SHARE = 0.05
 _MOST_PENDING = 256
 _MOST_NAMED = 32
+
+
+@dataclass
+class _Spell:
+    """A rank's slow steps, by a cumulative sum: from where that left 0, up to its peak."""
+
+    first_call: int
+    last_call: int = 0
+    lost_s: float = 0.0
+    _sum: float = 0.0
+    _peak: float = 0.0
+    _excess_s: float = 0.0
+
+    def add(self, call: int, ratio: float, excess_s: float) -> bool:
+        """Whether the spell goes on."""
+        self._sum += min(ratio, _LONGEST_RATIO) - _RECOVERED
+        self._excess_s += excess_s
+        if self._sum > self._peak:
+            self._peak, self.last_call, self.lost_s = self._sum, call, self._excess_s
+        return self._sum > 0
 
 
 class Stragglers:
@@ -31,6 +52,8 @@ class Stragglers:
         self._pending: dict[int, dict[int, float]] = defaultdict(dict)
         self._done = 1  # the first step includes the start
         self._ratios: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_WINDOWS[-1]))
+        self._spells: dict[int, _Spell] = {}
+        self._earlier: dict[int, Straggler] = {}  # as of each rank's last recovery
         self._trend: dict[int, float] = defaultdict(float)
         self._typical_s: deque[float] = deque(maxlen=_WINDOWS[0])
         self._changes: deque[float] = deque(maxlen=_WINDOWS[-1])
@@ -44,17 +67,17 @@ class Stragglers:
                     self._pending[call][rank.rank] = max(own_s, 1e-6)
         calls = [rank.timed for rank in stepping] or [0]
         self._done = max(self._done, min(calls), max(calls) - _MOST_PENDING)
-        complete = [self._pending.pop(call) for call in sorted(self._pending) if call <= self._done]
-        complete = [step for step in complete if len(step) > 1]
-        for step in complete:
-            self._add(step)
+        complete = [(call, self._pending.pop(call)) for call in sorted(self._pending) if call <= self._done]
+        complete = [(call, step) for call, step in complete if len(step) > 1]
+        for call, step in complete:
+            self._add(call, step)
         if not complete or not step_time_s:
             return []
         # A running mean picks the few ranks that are worth the full test.
         suspects = [r for r in stepping if self._trend[r.rank] > _RECOVERED or r.rank in self.named]
         return [new for rank in suspects if (new := self._judge(rank, step_time_s))]
 
-    def _add(self, own_s: dict[int, float]) -> None:
+    def _add(self, call: int, own_s: dict[int, float]) -> None:
         ordered = sorted(own_s.values())
         middle = (len(ordered) - 1) // 2
         self._typical_s.append(ordered[middle])
@@ -63,6 +86,10 @@ class Stragglers:
             # The median of the other ranks: leaving this one out moves those above it down a place.
             others = [ordered[at + (each_s <= ordered[at])] for at in (len(ordered) // 2 - 1, middle)]
             ratio = math.log(each_s / statistics.fmean(others))
+            spell = self._spells.setdefault(rank, _Spell(call))
+            is_named = rank in self.named and self.named[rank].is_current
+            if not spell.add(call, ratio, each_s - statistics.fmean(others)) and not is_named:
+                del self._spells[rank]
             if ratios := self._ratios[rank]:
                 changes.append(abs(ratio - ratios[-1]))
             ratios.append(ratio)
@@ -75,7 +102,9 @@ class Stragglers:
         known = self.named.get(rank.rank)
         if known and known.is_current:
             if _trimmed_mean(ratios[-_WINDOWS[0] :]) < _RECOVERED:
-                self.named[rank.rank] = replace(known, is_current=False)
+                over = replace(self._with_cost(known, rank), is_current=False)
+                self.named[rank.rank] = self._earlier[rank.rank] = over
+                self._spells.pop(rank.rank, None)
                 self._ratios[rank.rank].clear()
             else:
                 since = _WINDOWS[0] + max((rank.step or 0) - known.step, 0)
@@ -98,7 +127,20 @@ class Stragglers:
     def _describe(self, rank: RankStatus, ratio: float, step_time_s: float) -> Straggler:
         excess_s = math.expm1(ratio) * statistics.median(self._typical_s)
         share = min(excess_s / step_time_s, -math.expm1(-ratio))
-        return Straggler(rank.rank, rank.host, round(math.exp(ratio), 2), round(share, 3), rank.step or 0)
+        found = Straggler(rank.rank, rank.host, round(math.exp(ratio), 2), round(share, 3), rank.step or 0)
+        return self._with_cost(found, rank)
+
+    def _with_cost(self, found: Straggler, rank: RankStatus) -> Straggler:
+        spell, earlier = self._spells.get(rank.rank), self._earlier.get(rank.rank)
+        if not spell:
+            return found
+        offset = (rank.step or 0) - rank.calls
+        return replace(
+            found,
+            first_step=earlier.first_step if earlier else spell.first_call + offset,
+            last_step=spell.last_call + offset,
+            lost_s=round(spell.lost_s + (earlier.lost_s if earlier else 0.0), 3),
+        )
 
 
 def _trimmed_mean(values: Sequence[float]) -> float:

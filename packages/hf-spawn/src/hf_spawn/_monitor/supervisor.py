@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import math
 import os
 import signal
 import time
@@ -79,6 +80,7 @@ class Supervisor:
     ) -> None:
         self.grace = grace
         self.ranks: list[Rank] = []
+        self.ending_at = math.inf  # when something began to end the attempt
         self.job_is_saving = False  # perhaps on another node, for which these ranks wait
         self._loop = loop
         self._warn = warn
@@ -247,7 +249,7 @@ class Supervisor:
         """Take every rank's stack, then end the attempt."""
         if self._state != "running" or self._hang:
             return
-        self._hang = reason
+        self._hang, self.ending_at = reason, time.monotonic()
         if reason not in (TIMED_OUT, LOST_CONTACT) or time.monotonic() > self._abort_due_at:
             self._before_abort = {}
         self._samples = self._take_samples(wake=True, for_dump=True)
@@ -325,7 +327,7 @@ class Supervisor:
             self._warn(f"the flight recorder's dumps could not be saved: {error}")
 
     def _enter(self, state: Literal["interrupted", "suspending", "stopping"]) -> None:
-        self._state = state
+        self._state, self.ending_at = state, min(self.ending_at, time.monotonic())
         while self._timers:
             self._loop.cancel(self._timers.pop())
 

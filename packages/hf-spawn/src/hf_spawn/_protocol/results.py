@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-Kind = Literal["exception", "exit", "signal", "oom", "hang", "lost"]
+Kind = Literal["exception", "exit", "signal", "oom", "hang", "lost", "divergence"]
 ANY_PEER = -1
 # Of a device's unfinished collectives and transfers: it has begun one, none is known to have begun, or it has none.
 DeviceState = Literal["started", "scheduled", ""]
@@ -32,6 +32,8 @@ class RankExit:
     after_stop: bool = False  # we had already told the rank to stop
     host: str | None = None  # where there is no `who`
     is_unreaped: bool = False  # it never went, as when it is stuck in a driver
+    step: int | None = None  # whose loss was not finite
+    is_numbered: bool = False  # whether that counts from the job's start
 
 
 Frames = tuple[str, ...]  # outermost first
@@ -120,6 +122,10 @@ class NodeResult:
     regrouping: bool = False  # the ranks were stopped to let another node in
     stopped_by: str = ""  # the signal or request that a rank had before it finished
     devices: list[DeviceHealth] = field(default_factory=list)  # asked only after a failure
+    launcher: str = ""  # its name; empty for a node that is lost
+    host: str = ""
+    first_rank: int = 0
+    ranks: int = 0
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -129,4 +135,4 @@ class NodeResult:
         exits = [RankExit(**{**e, "who": e["who"] and Identity(**e["who"])}) for e in data["exits"]]
         samples = [StackSample.from_json(sample) for sample in data["snapshots"]]
         devices = [DeviceHealth(**each) for each in data["devices"]]
-        return cls(exits, samples, data["hang"], data["regrouping"], data["stopped_by"], devices)
+        return cls(**{**data, "exits": exits, "snapshots": samples, "devices": devices})

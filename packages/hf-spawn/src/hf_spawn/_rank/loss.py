@@ -1,4 +1,4 @@
-"""Writes a rank's loss to its progress page. One on a device is copied beside the work, and read when it is there."""
+"""Writes a rank's loss to its progress page. One on a device is read at a later step, once it has been computed."""
 
 import atexit
 import math
@@ -36,22 +36,37 @@ class Losses:
     def __init__(self, page: Page) -> None:
         self._page, self._pid = page, os.getpid()
         self._unread: deque[_Unread] = deque()
+        self._stream: Any = None
         atexit.register(self.read)
 
     def add(self, loss: Any) -> None:
         copied = None
         if not isinstance(loss, float) and (device := loss.device).type != "cpu":
             torch = sys.modules["torch"]
-            loss, copied = loss.to("cpu", non_blocking=True), torch.Event(device)
+            loss, copied = loss.clone(), torch.Event(device)  # the script may reuse the tensor
             copied.record(torch.accelerator.current_stream(device))
         self._unread.append(_Unread(self._page.calls, self._page.step, loss, copied))
         self.read()
 
+    def _fetch(self, value: Any) -> float:
+        """On a stream of our own, since the script's has later work queued."""
+        torch = sys.modules["torch"]
+        self._stream = self._stream or torch.Stream(value.device)
+        theirs = torch.accelerator.current_stream(value.device)
+        torch.accelerator.set_stream(self._stream)
+        try:
+            return float(value)
+        finally:
+            torch.accelerator.set_stream(theirs)
+
     def read(self) -> None:
         page, unread = self._page, self._unread
         while unread and os.getpid() == self._pid and (unread[0].copied is None or unread[0].copied.query()):
-            call, step, value, _ = unread.popleft()
-            loss, was_finite = float(value), math.isfinite(page.loss)
+            call, step, value, copied = unread.popleft()
+            loss, was_finite = (
+                float(value) if copied is None else self._fetch(value),
+                math.isfinite(page.loss),
+            )
             if page.calls - call < RING:
                 page.ring[(call - 1) % RING].loss = loss
             if was_finite and not math.isfinite(loss):

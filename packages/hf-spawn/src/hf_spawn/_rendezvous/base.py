@@ -1,7 +1,7 @@
 """What the launcher needs of the other nodes, whether there are any or not."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from hf_spawn._forkserver.client import ForkServer
@@ -75,6 +75,17 @@ class RendezvousConfig:
 
 
 @dataclass(frozen=True)
+class Standing:
+    """What a launcher brings to a rendezvous."""
+
+    name: str = ""
+    restarts: int = 0
+    shunned: Sequence[str] = ()  # the launchers that get a place only if nobody else can take it
+    memory: Json | None = None  # of the job's earlier attempts, for a node that is new
+    check_variables: Mapping[str, str] = field(default_factory=dict)  # for --health-check
+
+
+@dataclass(frozen=True)
 class RendezvousResult:
     """This node's place in one attempt."""
 
@@ -87,6 +98,8 @@ class RendezvousResult:
     master_port: int
     round_id: str  # the same on all nodes, and never used again
     hosts_store: bool = True  # whether a launcher runs the ranks' store, as torchrun does
+    memory: Json | None = None
+    kept: Sequence[str] = ()  # of the shunned launchers, those that have a place
 
 
 class Nodes(Protocol):
@@ -95,7 +108,7 @@ class Nodes(Protocol):
         """A process of the fork server that must outlive an attempt."""
 
     def join(
-        self, server: ForkServer, restarts: int, cancelled: Callable[[], object]
+        self, server: ForkServer, standing: Standing, cancelled: Callable[[], object]
     ) -> RendezvousResult | None:
         """Check this node's health and wait for the others; None if `cancelled()` turned true first."""
 

@@ -14,12 +14,16 @@ from hf_spawn._os.loop import Loop
 from hf_spawn._os.process_tree import descendants, kill_all
 from hf_spawn._os.signals import signal_name
 from hf_spawn._output.relay import Relay
-from hf_spawn._rendezvous.base import NodeUnhealthy, RendezvousConfig
+from hf_spawn._rendezvous.base import NodeUnhealthy, RendezvousConfig, Standing
 from hf_spawn._rendezvous.clock import TICK_S, AwakeClock
 
 
 def check_health(
-    loop: Loop, server: ForkServer, config: RendezvousConfig, cancelled: Callable[[], object]
+    loop: Loop,
+    server: ForkServer,
+    config: RendezvousConfig,
+    standing: Standing,
+    cancelled: Callable[[], object],
 ) -> None:
     """Raises NodeUnhealthy. The fork server starts the command, so that it ends with the job as a rank does."""
     if config.health_check is None or cancelled():
@@ -32,7 +36,7 @@ def check_health(
         return [process for process in descendants(server.pid) if process not in earlier]
 
     try:
-        request = StartHelper(partial(_run, config.health_check, dict(os.environ)))
+        request = StartHelper(partial(_run, config.health_check, {**os.environ, **standing.check_variables}))
         server.start(request, [relay.rank_fd], statuses.append)
         clock = AwakeClock()
         while not (statuses or server.lost or cancelled()) and clock() < config.health_check_timeout_s:

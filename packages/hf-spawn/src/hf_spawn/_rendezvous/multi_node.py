@@ -20,6 +20,7 @@ from hf_spawn._rendezvous.base import (
     RendezvousConfig,
     RendezvousFailed,
     RendezvousResult,
+    Standing,
 )
 from hf_spawn._rendezvous.health import check_health
 from hf_spawn._rendezvous.outbox import Outbox
@@ -51,7 +52,7 @@ class MultiNode:
         self._early_events: list[NodeEvent] = []
 
     def join(
-        self, server: ForkServer, restarts: int, cancelled: Callable[[], object]
+        self, server: ForkServer, standing: Standing, cancelled: Callable[[], object]
     ) -> RendezvousResult | None:
         if self._connection is None:
             self._connection, theirs = Pipe()
@@ -63,9 +64,9 @@ class MultiNode:
         self._reply = None
         request_kind: Request = "join"
         while not cancelled() and (request_kind == "join" or self._stage is Stage.CHECKING):
-            self._check_health(server, cancelled)
+            self._check_health(server, standing, cancelled)
             if not cancelled():
-                self._send(request_kind, restarts)
+                self._send(request_kind, standing)
             self._wait_while(lambda: self._stage is Stage.JOINING, cancelled)
             request_kind = "healthy"
         if cancelled():
@@ -74,9 +75,9 @@ class MultiNode:
             return self._reply
         raise self._reply or RendezvousFailed("the connection was lost")
 
-    def _check_health(self, server: ForkServer, cancelled: Callable[[], object]) -> None:
+    def _check_health(self, server: ForkServer, standing: Standing, cancelled: Callable[[], object]) -> None:
         try:
-            check_health(self._loop, server, self._rendezvous, cancelled)
+            check_health(self._loop, server, self._rendezvous, standing, cancelled)
         except NodeUnhealthy as error:
             self.retire(error, cancelled)
             raise

@@ -15,7 +15,7 @@ from hf_spawn._os.loop import Loop
 from hf_spawn._os.loopback import listen, loopback_address, store_on
 from hf_spawn._protocol.events import NodeEvent
 from hf_spawn._protocol.results import NodeResult
-from hf_spawn._rendezvous.base import Json, Judge, NodeUnhealthy, RendezvousConfig, RendezvousResult
+from hf_spawn._rendezvous.base import Json, Judge, NodeUnhealthy, RendezvousConfig, RendezvousResult, Standing
 from hf_spawn._rendezvous.health import check_health
 
 
@@ -39,9 +39,9 @@ class SingleNode:
         _listen(self._interface, self._port).close()
 
     def join(
-        self, server: ForkServer, restarts: int, cancelled: Callable[[], object]
+        self, server: ForkServer, standing: Standing, cancelled: Callable[[], object]
     ) -> RendezvousResult | None:
-        check_health(self._loop, server, self._rendezvous, cancelled)
+        check_health(self._loop, server, self._rendezvous, standing, cancelled)
         if cancelled():
             return None
         # With the socket listening already, no rank meets a closed port and sleeps before it tries again.
@@ -50,7 +50,16 @@ class SingleNode:
                 server.start(StartHelper(_serve_store, serves=True), [listener.fileno()], lambda status: None)
             port = listener.getsockname()[1]
         return RendezvousResult(
-            0, 1, 0, self._ranks, restarts, self._host, port, uuid.uuid4().hex, self._has_torch
+            0,
+            1,
+            0,
+            self._ranks,
+            standing.restarts,
+            self._host,
+            port,
+            uuid.uuid4().hex,
+            self._has_torch,
+            kept=standing.shunned,
         )
 
     def retire(self, error: NodeUnhealthy, cancelled: Callable[[], object]) -> None:

@@ -1,7 +1,8 @@
 """Who runs and who waits. Pure: the wait list brings the facts."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,15 +16,31 @@ class Candidate:
     hosts_store: bool = False
     node_rank: int | None = None  # in a static job, the only place that it can take
     last_node_rank: int | None = None  # its place in the round before
+    name: str = ""
+    shunned: list[str] = field(default_factory=list, hash=False)  # as in `Standing`
+    memory: dict[str, Any] | None = field(default=None, hash=False)
+
+
+def best_informed(waiting: Sequence[Candidate]) -> Candidate:
+    return max(waiting, key=lambda c: (c.restarts, c.last_node_rank is not None))
 
 
 def choose(waiting: Sequence[Candidate], ready: Collection[int], least: int, most: int) -> list[Candidate]:
     """The next round's nodes in order, or none if there are too few. `ready` holds tickets.
 
     A node that ran keeps its place, and its number where it can, for the sake of what it has in memory.
+    One that is shunned comes after every spare.
     """
+    shunned = best_informed(waiting).shunned if waiting else []
     queue = sorted(
-        waiting, key=lambda c: (c.last_node_rank is None, not c.hosts_store, c.ticket not in ready, c.ticket)
+        waiting,
+        key=lambda c: (
+            c.name in shunned,
+            c.last_node_rank is None,
+            not c.hosts_store,
+            c.ticket not in ready,
+            c.ticket,
+        ),
     )
     fixed = {c.node_rank: c for c in reversed(queue) if c.node_rank is not None}
     if fixed:

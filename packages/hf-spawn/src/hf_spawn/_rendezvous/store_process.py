@@ -10,7 +10,13 @@ from typing import Any
 from hf_spawn._rendezvous.backends.base import RendezvousBackend, Unfit
 from hf_spawn._rendezvous.backends.c10d import C10dBackend
 from hf_spawn._rendezvous.backends.torch_handler import TorchHandlerBackend
-from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousFailed, RendezvousResult
+from hf_spawn._rendezvous.base import (
+    JobAlreadyOver,
+    RendezvousConfig,
+    RendezvousFailed,
+    RendezvousResult,
+    Standing,
+)
 from hf_spawn._rendezvous.clock import FIRST_LOOK_S, LAST_READER_WAIT_S, TICK_S, StallGuard, looks
 from hf_spawn._rendezvous.outbox import Outbox
 from hf_spawn._rendezvous.round_store import RoundStore
@@ -136,10 +142,10 @@ class _StoreProcess:
             return _as_failure(error)
         return None
 
-    def _try_to_join(self, restarts: int) -> RendezvousResult | Exception:
+    def _try_to_join(self, standing: Standing) -> RendezvousResult | Exception:
         self._round = None
         try:
-            place, self._round = self._backend.join(restarts)
+            place, self._round = self._backend.join(standing)
         except (JobAlreadyOver, RendezvousFailed, Unfit) as error:
             return error
         except Exception as error:  # noqa: BLE001

@@ -2,7 +2,7 @@
 
 import re
 
-from hf_spawn._history.events import Incident, Straggler
+from hf_spawn._history.events import HostVerdict, Incident, Straggler
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -32,7 +32,18 @@ def stall(found: Incident) -> str:
 
 
 def straggler(found: Straggler) -> str:
-    return (
-        f"{culprit(found.rank, found.host)} {'is' if found.is_current else 'was'} a straggler: "
-        f"{found.slowdown:.2f} times slower than the others, which costs {found.lost_share:.0%} of each step"
-    )
+    who, slower = culprit(found.rank, found.host), f"{found.slowdown:.2f} times slower than the others"
+    line = f"{who} was {slower}"
+    if found.is_current:
+        line = f"{who} is a straggler: {slower}, which costs {found.lost_share:.0%} of each step"
+    if found.first_step is None:
+        return line
+    return f"{line}; steps {found.first_step:,} to {found.last_step:,} lost {duration(found.lost_s)}"
+
+
+def verdict(found: HostVerdict) -> str:
+    return f"host {found.host} {found.message}"
+
+
+def divergence(step: int, loss: float) -> str:
+    return f"had a loss that is not finite ({loss}) at step {step}"

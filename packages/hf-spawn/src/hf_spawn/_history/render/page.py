@@ -1,12 +1,14 @@
-"""A report as one HTML file. It has no script and loads nothing, and all text from the job is escaped."""
+"""A report as one HTML file. It loads nothing, has a script only when it is served, and all text from the job is escaped."""
 
+import base64
+import hashlib
 import html
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hf_spawn._history.events import CAUSES, Straggler
+from hf_spawn._history.events import CAUSES, HostVerdict, Straggler
 from hf_spawn._history.render import formatting, text
 from hf_spawn._history.render.formatting import duration
 
@@ -20,30 +22,71 @@ _MEANINGS = {
     "waiting": "In the queue, paused, or ending",
 }
 _WIDTH = 1000  # of the charts' own coordinates; they stretch to the page
+_MARK_COLUMNS, _MARK_ROWS = 10, 3  # which fit a phone without covering each other
+_SUMMARY_ROWS = 5
+_SHOWN_CHARACTERS, _SHOWN_LINES = 300, 4
 
 
-def page(document: dict[str, Any]) -> str:
+def page(document: dict[str, Any], is_live: bool = False) -> str:
     title = _escape(f"{document['program']}: where the time went")
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+    policy, script = "default-src 'none'; style-src 'unsafe-inline'", ""
+    if is_live:
+        code = Path(__file__).with_name("live.js").read_text(encoding="utf-8")
+        digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
+        policy += f"; connect-src 'self'; script-src 'sha256-{digest}'"
+        script = f"<script>{code}</script>"
     stragglers = [formatting.straggler(Straggler(**each)) for each in document["stragglers"]]
     sections = {
+        "Summary": _summary(document),
         "Time by cause": _causes(document),
         "Timeline": _timeline(document),
         "Step time": _step_times(document),
+        "Loss": _losses(document),
+        "Slow ranks": _paragraphs(stragglers) or "<p>None was found.</p>",
         "Incidents": "".join(_incidents(document, "incidents")) or "<p>Nothing ended an attempt early.</p>",
         "Stalls": "".join(_incidents(document, "stalls")),
-        "Stragglers": "".join(f"<p>{_escape(each)}</p>" for each in stragglers) or "<p>None was found.</p>",
     }
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>{title}</title><style>{style}</style></head><body><main><h1>{title}</h1>"
-        f'<p class="lead">{_escape(text.summary(document))}. Last attempt: {_escape(document["outcome"])}.</p>'
-        + "".join(f'<p class="note">{_escape(note)}</p>' for note in document["notes"])
-        + "".join(f"<section><h2>{name}</h2>{body}</section>" for name, body in sections.items() if body)
-        + "</main></body></html>\n"
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        f"<title>{title}</title><style>{style}</style></head><body><main><div><h1>{title}</h1>"
+        + '<p id="offline" class="alarm" hidden>hf-watch does not answer, so this page is out of date.</p>'
+        * is_live
+        + _paragraphs(text.alarms(document), "alarm")
+        + f'<p class="lead">{_escape(text.summary(document))}. Last attempt: {_escape(document["outcome"])}.</p>'
+        f'<p class="when" id="made">Made {_when(time.time())}. The job\'s last word was at {_when(document["now"]["time"])}.</p></div>'
+        + "".join(
+            f"<section>{body and f'<h2>{name}</h2>'}{body}</section>" for name, body in sections.items()
+        )
+        + f"<div>{_paragraphs(document['notes'], 'note')}</div></main>{script}</body></html>\n"
     )
+
+
+def _paragraphs(lines: list[str], kind: str = "") -> str:
+    return "".join(f'<p class="{kind}">{_escape(line)}</p>' for line in lines)
+
+
+def _summary(document: dict[str, Any]) -> str:
+    rows = [
+        f'<tr><td>{_escape(row["host"] or "-")}</td><td class="number">{"-" if row["rank"] is None else row["rank"]}</td>'
+        f'<td class="error"><a href="#incidents-{row["first_incident"]}">{_escape(row["kind"])}</a>: {_escape(row["error"])}</td>'
+        f'<td class="number">{row["count"]:,}</td><td class="number">{duration(row["lost_s"])}</td></tr>'
+        for row in document["summary"]
+    ]
+    head = '<tr><th>Host</th><th class="number">Rank</th><th>Error</th><th class="number">Count</th><th class="number">Lost</th></tr>'
+    body = _paragraphs([formatting.verdict(HostVerdict(**each)) for each in document["hosts"]], "note")
+    if rows:
+        body += f'<table id="summary" class="summary">{head}{"".join(rows[:_SUMMARY_ROWS])}</table>'
+    if rest := rows[_SUMMARY_ROWS:]:
+        body += f'<details id="more"><summary>{len(rest)} more</summary><table class="summary">{head}{"".join(rest)}</table></details>'
+    if number := text.costliest(document):
+        lost = duration(document["incidents"][number - 1]["lost_s"])
+        body += (
+            f'<p>The costliest was <a href="#incidents-{number}">number {number}</a>, which lost {lost}.</p>'
+        )
+    return body
 
 
 def _escape(value: object) -> str:
@@ -94,13 +137,51 @@ def _timeline(document: dict[str, Any]) -> str:
                 f'<rect class="{cause}" x="{left:.2f}" y="{top:.2f}" width="{width:.2f}" height="{height:.2f}">'
                 f"<title>{_when(span['start'])}: {duration(span['time_s'][cause])} {cause}</title></rect>"
             )
-    marks = "".join(
-        f'<a href="#incidents-{number}" style="left:{x(each["time"]) / _WIDTH:.2%}" '
-        f'title="{_escape(each["kind"])}" aria-label="Incident {number}">{number}</a>'
-        for number, each in enumerate(document["incidents"], 1)
+    shapes += [
+        f'<path class="tick" d="M{x(each["time"]):.2f} 0v12"/>'
+        for each in (*document["incidents"], *document["stalls"])
+    ]
+    return _marks(document, x) + _chart("timeline", "The share of each cause over time", shapes) + axis
+
+
+def _marks(document: dict[str, Any], x: Callable[[float], float]) -> str:
+    """A column for each stretch of the timeline. Where one is full, the costliest stay, and a last link counts the rest."""
+    columns: list[list[tuple[float, str, str, str]]] = [[] for _ in range(_MARK_COLUMNS)]
+    for key, name, prefix in (("incidents", "Incident", ""), ("stalls", "Stall", "S")):
+        for number, each in enumerate(document[key], 1):
+            column = columns[min(int(x(each["time"]) / _WIDTH * _MARK_COLUMNS), _MARK_COLUMNS - 1)]
+            column.append(
+                (each.get("lost_s", 0.0), f"{key}-{number}", f"{name} {number}", f"{prefix}{number}")
+            )
+    cells, costliest = [], f"incidents-{text.costliest(document)}"
+    for column in columns:
+        shown = column
+        if len(column) > _MARK_ROWS:
+            kept = sorted(column, key=lambda mark: -mark[0])[: _MARK_ROWS - 1]
+            rest = [mark for mark in column if mark not in kept]
+            more = (0.0, rest[0][1], f"{len(rest)} more from here on", f"+{len(rest)}")
+            shown = [*(mark for mark in column if mark in kept), more]
+        links = (
+            f'<a href="#{target}" class="{"costliest" * (target == costliest)}" aria-label="{label}">{sign}</a>'
+            for _, target, label, sign in shown
+        )
+        cells.append(f"<div>{''.join(links)}</div>")
+    return f'<div class="marks">{"".join(cells)}</div>' if any(columns) else ""
+
+
+def _losses(document: dict[str, Any]) -> str:
+    x, axis = _scale(document)
+    points = [(span["end"], span["loss"]) for span in document["timeline"] if span["loss"] is not None]
+    latest = f"The latest loss is {float(loss):.6g}. " if (loss := document["now"]["loss"]) else ""
+    if not points:
+        return latest and f"<p>{latest}</p>"
+    least, most = (pick(loss for _, loss in points) for pick in (min, max))
+    line = "L".join(
+        f"{x(at):.2f} {95 - 90 * (loss - least) / (most - least or 1.0):.2f}" for at, loss in points
     )
-    chart = _chart("timeline", "The share of each cause over time", shapes)
-    return f'<div class="marks">{marks}</div>{chart}{axis}' if marks else chart + axis
+    label = f"The chart goes from {least:.4g} to {most:.4g}"
+    chart = _chart("loss", label, [f'<path class="line" d="M{line}h0"/>'])
+    return f"<p>{latest}{label}.</p>{chart}{axis}"
 
 
 def _step_times(document: dict[str, Any]) -> str:
@@ -121,12 +202,29 @@ def _step_times(document: dict[str, Any]) -> str:
 
 
 def _incidents(document: dict[str, Any], key: str) -> Iterator[str]:
+    costliest = text.costliest(document) if key == "incidents" else None
     for number, each in enumerate(document[key], 1):
-        who = formatting.culprit(each["rank"], each["host"])
-        cost = f" · lost {duration(each['lost_s'])}" if "lost_s" in each else ""
-        stack = f"<details{' open' * (number == 1)}><summary>Stack</summary><pre>{_escape(each['stack'])}</pre></details>"
-        yield (
-            f'<article id="{key}-{number}"><h3>{number}. {_escape(each["kind"])}: {_escape(who)}</h3>'
-            f'<p class="when">{_when(each["time"])}{cost}</p><p class="message">{_escape(each["message"])}</p>'
-            f"{stack if each['stack'] else ''}</article>"
+        name, who, message = (
+            f"{key}-{number}",
+            formatting.culprit(each["rank"], each["host"]),
+            each["message"],
         )
+        cost = f" · lost {duration(each['lost_s'])}" if "lost_s" in each else ""
+        badge = ' <b class="costliest">costliest</b>' * (number == costliest)
+        brief = "\n".join(message[:_SHOWN_CHARACTERS].split("\n")[:_SHOWN_LINES])
+        whole = _fold(f"{name}-message", "Whole message", message, "") if brief != message else ""
+        is_open = " open" * (number == costliest)
+        stack = (
+            _fold(f"{name}-stack", "Stack", each["stack"], f' class="stack"{is_open}')
+            if each["stack"]
+            else ""
+        )
+        yield (
+            f'<article id="{name}"><h3><a href="#{name}">{number}.</a> {_escape(each["kind"])}: {_escape(who)}{badge}</h3>'
+            f'<p class="when">{_when(each["time"])}{cost}</p>'
+            f'<p class="message">{_escape(brief)}{" …" * bool(whole)}</p>{whole}{stack}</article>'
+        )
+
+
+def _fold(name: str, title: str, body: str, attributes: str) -> str:
+    return f'<details id="{name}"{attributes}><summary>{title}</summary><pre tabindex="0">{_escape(body)}</pre></details>'

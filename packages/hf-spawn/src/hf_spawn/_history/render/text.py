@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from hf_spawn._history.events import Straggler
+from hf_spawn._history.events import HostVerdict, Straggler
 from hf_spawn._history.render import formatting
 from hf_spawn._history.render.formatting import duration
 
 _BAR_CELLS = 30
 _OLD_S = 5.0
+_SUMMARY_ROWS = 10
 
 
 def status(document: dict[str, Any], most_rows: int | None = None) -> str:
@@ -43,7 +44,21 @@ def _job(job: dict[str, Any], most_rows: int | None) -> str:
 
 def report(document: dict[str, Any]) -> str:
     wall_s = document["wall_s"] or 1.0
-    lines = [f"{document['program']} ({document['outcome']}): {summary(document)}", ""]
+    lines = [f"{document['program']} ({document['outcome']}): {summary(document)}", *alarms(document), ""]
+    if document["hosts"]:
+        lines += [*(formatting.verdict(HostVerdict(**each)) for each in document["hosts"]), ""]
+    if rows := [
+        [
+            row["host"] or "-",
+            "-" if row["rank"] is None else row["rank"],
+            row["count"],
+            duration(row["lost_s"]),
+            f"{row['kind']}: {row['error']}",
+        ]
+        for row in document["summary"]
+    ]:
+        more = [f"and {len(rows) - _SUMMARY_ROWS} more"] * (len(rows) > _SUMMARY_ROWS)
+        lines += [*_table([("host", "rank", "count", "lost", "error"), *rows[:_SUMMARY_ROWS]]), *more, ""]
     lines += _table(
         [
             (cause, duration(each_s), f"{each_s / wall_s:.1%}", "#" * round(_BAR_CELLS * each_s / wall_s))
@@ -52,7 +67,10 @@ def report(document: dict[str, Any]) -> str:
     )
     for title, key in (("Incidents", "incidents"), ("Stalls", "stalls")):
         if document[key]:
-            lines += ["", f"{title}:", *_table(list(map(_incident, document[key])))]
+            table = _table(list(map(_incident, document[key])))
+            if key == "incidents" and (number := costliest(document)):
+                table[number - 1] += "  <- costliest"
+            lines += ["", f"{title}:", *table]
     if document["stragglers"]:
         lines += ["", *(formatting.straggler(Straggler(**each)) for each in document["stragglers"])]
     return "\n".join([*lines, *(f"\nNote: {note}" for note in document["notes"])])
@@ -64,9 +82,27 @@ def summary(document: dict[str, Any]) -> str:
         for name in ("steps", "restarts", "suspends", "saves", "snapshots", "restores")
         if (count := document[name])
     ]
+    counts += [f"loss {float(loss):.6g}"] if (loss := document["now"]["loss"]) else []
     return "; ".join(
         [f"{document['goodput']:.1%} of {duration(document['wall_s'])} was training", ", ".join(counts)]
     ).rstrip("; ")
+
+
+def alarms(document: dict[str, Any]) -> list[str]:
+    now = document["now"]
+    since = f": no step for {duration(now['stalled_s'])}" if now["stalled_s"] else ""
+    if now["state"] == "hanging":
+        rank, host = now["stall"]["rank"], now["stall"]["host"]
+        return [
+            f"The job is hanging{'' if rank is None else ' at ' + formatting.culprit(rank, host)}{since}."
+        ]
+    return [f"The job has stalled, and may be hanging{since}."] if since else []
+
+
+def costliest(document: dict[str, Any]) -> int | None:
+    """The number of that incident, from 1."""
+    costs = [each["lost_s"] for each in document["incidents"]]
+    return costs.index(max(costs)) + 1 if any(costs) else None
 
 
 def _incident(found: dict[str, Any]) -> list[str]:

@@ -51,7 +51,7 @@ class State:
             kind = type(value)  # isinstance would ask the value, and wake a lazy one
             if issubclass(kind, type):
                 if (members := vars(value)).get("__module__") == name:
-                    self._tables.append((f"{name}.{key}", members, members.copy()))  # type: ignore[attr-defined]
+                    self._tables.append((f"{name}.{key}", members, members.copy()))
             elif is_own and not key.startswith("__"):  # settings and registries of the user's own
                 if kind in (list, set):
                     self._sizes.append((f"{name}.{key}", value, len(value)))

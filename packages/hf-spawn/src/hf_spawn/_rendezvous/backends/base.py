@@ -2,10 +2,10 @@
 
 from typing import Any, Protocol
 
-from hf_spawn._rendezvous.base import RendezvousResult
+from hf_spawn._rendezvous.base import RendezvousResult, Standing
 from hf_spawn._rendezvous.round_store import RoundStore
 
-PROTOCOL = "hf-spawn/3"  # in every key, so that launchers that would misread each other never meet
+PROTOCOL = "hf-spawn/4"  # in every key, so that launchers that would misread each other never meet
 
 
 class Unfit(Exception):
@@ -20,7 +20,7 @@ class RendezvousBackend(Protocol):
     def open(self) -> None:
         """Start the store, if it is this node's to host."""
 
-    def join(self, restarts: int) -> tuple[RendezvousResult, RoundStore]: ...
+    def join(self, standing: Standing) -> tuple[RendezvousResult, RoundStore]: ...
 
     def tick(self, round_store: RoundStore) -> None: ...
 

@@ -13,7 +13,13 @@ from typing import Any
 
 from hf_spawn._rendezvous.backends.base import PROTOCOL, Unfit, open_ranks_store
 from hf_spawn._rendezvous.backends.wait_list import Outcome, WaitList, close, first_open, outcome_of, within
-from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousFailed, RendezvousResult
+from hf_spawn._rendezvous.base import (
+    JobAlreadyOver,
+    RendezvousConfig,
+    RendezvousFailed,
+    RendezvousResult,
+    Standing,
+)
 from hf_spawn._rendezvous.clock import LAST_READER_WAIT_S, TICK_S, AwakeClock, StallGuard, looks
 from hf_spawn._rendezvous.round_store import RoundStore
 from hf_spawn._rendezvous.spares import Candidate
@@ -72,7 +78,7 @@ class C10dBackend:
                 if is_host:  # else we only guessed, and another launcher on this machine came first
                     raise
 
-    def join(self, restarts: int) -> tuple[RendezvousResult, RoundStore]:
+    def join(self, standing: Standing) -> tuple[RendezvousResult, RoundStore]:
         from torch.distributed import DistError
 
         self._waited_s, self._reminded = 0.0, False
@@ -80,7 +86,7 @@ class C10dBackend:
             if self._store is None:
                 self._connect()
             try:
-                return self._wait_for_place(restarts)
+                return self._wait_for_place(standing)
             except DistError:
                 if not self._static or self._hosts_store:
                     raise
@@ -142,7 +148,7 @@ class C10dBackend:
             config = self._config
             self._say(f"still waiting for {config.min_nodes} nodes to meet at {config.endpoint}: {problem}")
 
-    def _wait_for_place(self, restarts: int) -> tuple[RendezvousResult, RoundStore]:
+    def _wait_for_place(self, standing: Standing) -> tuple[RendezvousResult, RoundStore]:
         config = self._config
         with self._guard.limit(config.lost_after_s):
             number = self._last_place[0] + 1 if self._last_place else first_open(self._store)
@@ -150,12 +156,25 @@ class C10dBackend:
         while True:
             last = self._last_place[1] if self._last_place and self._last_place[0] == number - 1 else None
             fixed = config.node_rank if self._static else None
-            me = Candidate(0, socket.gethostname(), self._ranks, restarts, self._hosts_store, fixed, last)
+            me = Candidate(
+                0,
+                socket.gethostname(),
+                self._ranks,
+                standing.restarts,
+                self._hosts_store,
+                fixed,
+                last,
+                standing.name,
+                list(standing.shunned),
+                standing.memory,
+            )
             with self._guard.limit(config.lost_after_s):
                 wait_list = WaitList(self._store, number, me, config, self._clock)
                 is_spare = self._knock(wait_list) or passed_over
             outcome = self._wait_in(wait_list, number, is_spare)
             if not outcome.nodes:
+                if self._hosts_store:  # the others have yet to read the last verdict
+                    time.sleep(LAST_READER_WAIT_S)
                 raise (
                     RendezvousFailed("another node has ended the job") if last is not None else JobAlreadyOver
                 )
@@ -225,5 +244,14 @@ class C10dBackend:
             return None
         address, port = json.loads(keys.get("master"))
         sizes = (outcome.nodes, first_rank, outcome.world_size)
-        place = RendezvousResult(node, *sizes, outcome.restarts, address, port, outcome.round_id)
+        place = RendezvousResult(
+            node,
+            *sizes,
+            outcome.restarts,
+            address,
+            port,
+            outcome.round_id,
+            memory=outcome.memory,
+            kept=outcome.kept,
+        )
         return place, RoundStore(keys, node, outcome.nodes, config.lost_after_s)

@@ -3,13 +3,14 @@
 import os
 import socket
 import uuid
+from dataclasses import replace
 from datetime import timedelta
 from itertools import accumulate
 from typing import Any
 
 from hf_spawn._rendezvous.backends.base import PROTOCOL, open_ranks_store
 from hf_spawn._rendezvous.backends.wait_list import within
-from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousResult
+from hf_spawn._rendezvous.base import JobAlreadyOver, RendezvousConfig, RendezvousResult, Standing
 from hf_spawn._rendezvous.round_store import RoundStore, pack, unpack
 
 
@@ -34,7 +35,7 @@ class TorchHandlerBackend:
             RendezvousParameters(*where, config.min_nodes, config.max_nodes, config.local_addr, **settings)
         )
 
-    def join(self, restarts: int) -> tuple[RendezvousResult, RoundStore]:
+    def join(self, standing: Standing) -> tuple[RendezvousResult, RoundStore]:
         from torch.distributed.elastic.rendezvous import RendezvousGracefulExitError
 
         try:
@@ -43,7 +44,7 @@ class TorchHandlerBackend:
             raise JobAlreadyOver from None
         node, nodes, address = found.rank, found.world_size, found.bootstrap_store_info.master_addr
         store, timeout = within(found.store, PROTOCOL), timedelta(seconds=self._config.timeout_s)
-        member = {"host": socket.gethostname(), "ranks": self._ranks, "restarts": restarts}
+        member = {"host": socket.gethostname(), "ranks": self._ranks, "restarts": standing.restarts}
         store.set(f"member/{node}", pack(member))
         if node == 0:
             self._ranks_store = open_ranks_store()
@@ -57,6 +58,7 @@ class TorchHandlerBackend:
                 store.set(f"place/{each}", pack([each, nodes, first_rank, *common]))
         store.wait([f"place/{node}"], timeout)
         place = RendezvousResult(*unpack(store.get(f"place/{node}")))
+        place = replace(place, kept=standing.shunned)  # torch's handler decides who runs
         return place, RoundStore(store, node, nodes, self._config.lost_after_s)
 
     def tick(self, round_store: RoundStore) -> None:

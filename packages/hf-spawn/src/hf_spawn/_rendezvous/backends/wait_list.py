@@ -7,7 +7,7 @@ fallen ill while waiting gets no place. Then it closes the wait list, and whoeve
 
 import json
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -28,6 +28,8 @@ class Outcome:
     nodes: int = 0
     world_size: int = 0
     restarts: int = 0
+    memory: dict[str, Any] | None = None
+    kept: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,7 @@ class _Leader:
         if not more_may_come or self._clock() - self._enough_at >= config.last_call_s:
             self._roll_call = self._roll_call or uuid.uuid4().hex
         if all(candidate.ticket in ready for candidate in chosen):
-            self._seat(chosen)
+            self._seat(chosen, spares.best_informed(waiting))
         return Lease(roll_call=self._roll_call)
 
     def _living(self) -> dict[int, str]:
@@ -193,12 +195,13 @@ class _Leader:
                 if self._pulses.changed_at(first.ticket, beats[first.ticket]) > met_at + _DUPLICATE_AFTER_S:
                     self._keys.set(f"twin/{ticket}", first.host)
 
-    def _seat(self, chosen: list[Candidate]) -> None:
+    def _seat(self, chosen: list[Candidate], informed: Candidate) -> None:
         round_id, first_rank = uuid.uuid4().hex, 0
         keys = within(self._store, round_id)
         for node, candidate in enumerate(chosen):
             keys.set(f"member/{node}", pack({"host": candidate.host}))
             keys.set(f"place/{candidate.ticket}", json.dumps([node, first_rank]))
             first_rank += candidate.ranks
-        restarts = max(candidate.restarts for candidate in chosen)
-        close(self._store, self._number, Outcome(round_id, len(chosen), first_rank, restarts))
+        kept = [candidate.name for candidate in chosen if candidate.name in informed.shunned]
+        outcome = Outcome(round_id, len(chosen), first_rank, informed.restarts, informed.memory, kept)
+        close(self._store, self._number, outcome)
