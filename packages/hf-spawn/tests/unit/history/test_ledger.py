@@ -56,3 +56,10 @@ def test_the_time_after_the_last_step_depends_on_the_end(outcome, cause):
     ledger.stepped([StepTime(10.0, 1), StepTime(11.0, 2), StepTime(12.0, 3)])
     total = merged(ledger.slices(StepTime(20.0, 3, (3.0, 0, 0, 0)), outcome))
     assert total.time_s == {"starting": 9.0, "training": 3.0, "saving": 3.0, cause: 5.0}
+
+
+def test_a_hang_still_counts_if_stopping_the_ranks_lets_one_more_step_end():
+    ledger = Ledger(0.0)
+    ledger.stepped([StepTime(float(step), step) for step in range(1, 11)])
+    ledger.stepped([StepTime(21.0, 11), StepTime(22.0, 12)], ending_at=20.0)
+    assert ledger.late_s == 10.0

@@ -1,9 +1,10 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from hf_spawn import read_report
-from hf_spawn._history.events import AttemptTotals, Ended, Incident, Slice, Started, event_to_json
+from hf_spawn._history.events import AttemptTotals, Ended, Incident, Slice, Stalled, Started, event_to_json
 
 
 def attempt(name, at, resumed_after, steps, outcome):
@@ -85,3 +86,35 @@ def test_a_fresh_run_after_a_success_is_another_job(tmp_path):
     found = report(tmp_path, "\n".join(RESTARTED + lines(attempt("c", 9000.0, 0, 3, "succeeded"))))
     assert (found["wall_s"], found["steps"]) == (5, 3)
     assert "earlier jobs" in found["notes"][0]
+
+
+def costs(folder, *attempts):
+    return [each["lost_s"] for each in report(folder, "\n".join(lines(*attempts)))["incidents"]]
+
+
+def test_steps_are_charged_to_the_incident_that_threw_them_away(tmp_path):
+    thrown, killed = attempt("a", 0.0, 0, 100, "failed"), attempt("b", 107.0, 6, 3, "failed")
+    assert costs(tmp_path, thrown, killed, attempt("c", 117.0, 6, 200, "succeeded")) == [
+        5 + 2 + 94,
+        5 + 2 + 3,
+    ]
+
+
+def test_a_hang_before_the_first_step_is_stalled_time_and_its_own_cost(tmp_path):
+    hang = Incident(44.0, "hang", "no first step")
+    hung = [
+        Started(17.0, "b", 1, 1, 2, "train.py", "cpu"),
+        Ended(44.0, "b", "failed", AttemptTotals([Slice({"starting": 27.0})]), hang),
+    ]
+    first, last = attempt("a", 0.0, 0, 10, "failed"), attempt("c", 44.0, 10, 5, "succeeded")
+    assert costs(tmp_path, first, hung, last) == [5 + 2, 25 + 2]
+    assert [read_report(tmp_path)["time_s"][cause] for cause in ("starting", "stalled")] == [6, 30]
+
+
+@pytest.mark.parametrize(("stalled_at", "blamed"), [(15.0, ("hang", 0)), (8.0, ("signal", 1))])
+def test_a_signal_that_ends_a_hung_job_is_not_the_cause(tmp_path, stalled_at, blamed):
+    started, ended = attempt("a", 0.0, 0, 10, "failed")
+    stall = Stalled(stalled_at, "a", Incident(stalled_at, "stall", "no step", 0, "n0", "in read"))
+    ended = replace(ended, incident=Incident(17.0, "signal", "was killed by SIGTERM", 1, "n0"))
+    (incident,) = report(tmp_path, "\n".join(lines([started, stall, ended])))["incidents"]
+    assert (incident["kind"], incident["rank"]) == blamed
