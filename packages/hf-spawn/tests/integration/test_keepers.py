@@ -37,3 +37,32 @@ def test_a_job_that_was_stopped_does_not_tell_its_keeper_of_a_success(jobs, endi
 def test_a_failed_job_is_told_that_its_keeper_had_gone_unless_another_came(jobs, status, restarts, is_said):
     source = f"{KEEPER}\nstart_keeper(dies=not attempt)\nsys.exit({status})"
     assert (GONE in jobs.run(source, "--max-restarts", restarts, ranks=1).wait(status).output) == is_said
+
+
+DETACHING = """
+import psutil
+from hf_spawn._launcher import keepers
+from hf_spawn._os import prctl
+
+prctl.adopt_orphans()
+reader, writer = os.pipe()
+if not (middle := os.fork()):
+    if not os.fork():
+        os.write(writer, str(os.getpid()).encode())
+    time.sleep(999)
+keeper, ppid = int(os.read(reader, 20)), psutil.Process.ppid
+
+def ppid_and_it_exits(process):
+    if (parent := ppid(process)) == middle:
+        os.kill(middle, signal.SIGKILL)
+        os.waitpid(middle, 0)
+    return parent
+
+psutil.Process.ppid = ppid_and_it_exits
+print("let in:", keepers._is_descendant(keeper), keepers._is_descendant(os.getppid()))
+os.kill(keeper, signal.SIGKILL)
+"""
+
+
+def test_a_keeper_is_let_in_although_its_parent_exits_while_it_is_looked_up(jobs):
+    assert "let in: True False" in jobs.run(DETACHING, ranks=1).wait(0).output

@@ -89,6 +89,13 @@ class Keepers:
 
 
 def _is_descendant(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return any(parent.pid == os.getpid() for parent in psutil.Process(pid).parents())
-    return False
+    """A parent that exits breaks the line, as when a keeper detaches. By then its child has a new one."""
+    ancestor = pid
+    while ancestor not in (0, os.getpid()):
+        try:
+            ancestor = psutil.Process(ancestor).ppid()
+        except psutil.NoSuchProcess:
+            ancestor = 0 if ancestor == pid else pid
+        except psutil.AccessDenied:
+            return False
+    return ancestor != 0
