@@ -6,6 +6,7 @@ from hf_runtime import Checkpointer, CheckpointError
 from hf_runtime._checkpoint.memory import cgroup
 
 torch = pytest.importorskip("torch")
+NoRoomError = pytest.importorskip("hf_runtime._checkpoint.memory.arena").NoRoomError
 MIB = 1 << 20
 VERSIONS = {
     "0::/job/step": ("", "memory.max", "memory.current", "inactive_file", "max"),
@@ -41,8 +42,10 @@ def use(request, tmp_path, monkeypatch):
 def test_a_snapshot_that_would_pass_the_limit_is_refused_with_the_fix(use, tmp_path):
     checkpointer, state = Checkpointer(tmp_path / "steps"), {"weight": torch.ones(MIB)}
     use(999)
-    with pytest.raises(CheckpointError, match=r"limit of 1000 MiB is too small.* copies of \d MiB.* --mem"):
-        checkpointer.snapshot(1, state)
+    message = r"limit of 1000 MiB is too small.* copies of \d MiB.* --mem"
+    with pytest.raises(CheckpointError, match=message) as refusal:
+        checkpointer.snapshot(1, state, background=True)
+    assert isinstance(refusal.value.__cause__, NoRoomError)
     use(999, cached_mib=500)
     for step in (1, 2):
         checkpointer.snapshot(step, state)

@@ -122,7 +122,9 @@ class SnapshotWriter:
         if finishing.error is None:
             progress.snapshotted(finishing.step)
         elif not isinstance(finishing.error, ChangedEarlyError | KeeperGoneError):  # those are told
-            raise CheckpointError(f"Step {finishing.step} has no snapshot: {finishing.error}.")
+            raise CheckpointError(
+                f"Step {finishing.step} has no snapshot: {finishing.error}."
+            ) from finishing.error
 
     def _leave(self) -> None:
         if self._finishing:
