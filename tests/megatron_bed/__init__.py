@@ -1,6 +1,6 @@
 """Megatron-LM's own model and training loop, from the unchanged wheel, on a CPU and gloo.
 
-The layers are its `local` ones, not Transformer Engine's. They have no context parallelism, and dropout must be off.
+The layers are its `local` ones, not Transformer Engine's. They have no context parallelism.
 """
 
 import os

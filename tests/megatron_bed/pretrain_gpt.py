@@ -18,7 +18,7 @@ class Tokens(torch.utils.data.Dataset):
 
 
 def datasets(sizes, vp_stage=None):
-    return Tokens(), None, None
+    return Tokens(), Tokens() if get_args().eval_iters else None, None
 
 
 def forward_step(batches, model):
@@ -34,8 +34,12 @@ def forward_step(batches, model):
     return losses, loss_of
 
 
-if __name__ == "__main__":
+def main(forward_step):
     datasets.is_distributed = True
     args = parse_and_validate_args()
     config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
     pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)
+
+
+if __name__ == "__main__":
+    main(forward_step)

@@ -76,6 +76,11 @@ def during(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
         return function(*args, **kwargs)
 
 
+def evaluating(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with launcher.phase("evaluation") if (launcher := _launcher.parent()) else contextlib.nullcontext():
+        return function(*args, **kwargs)
+
+
 def saved(step: int) -> None:
     _tell("saving", step)
 

@@ -14,7 +14,7 @@ from typing import Any
 from hf_runtime._peers import links
 from hf_runtime._peers.links import PeerError
 from hf_runtime._peers.secrets import Secrets
-from hf_runtime._peers.tree import Tree, distributed, private_store
+from hf_runtime._peers.tree import Tree, World, distributed, private_store
 
 _log = logging.getLogger("hf_runtime")
 
@@ -24,15 +24,15 @@ class _Relay:
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._votes: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
-        self._verdicts: queue.SimpleQueue[bool | PeerError] = queue.SimpleQueue()
+        self._votes: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._verdicts: queue.SimpleQueue[int | PeerError] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="hf-runtime-votes", daemon=True)
         self._thread.start()
 
-    def offer(self, value: bool) -> None:
+    def offer(self, value: int) -> None:
         self._votes.put(value)
 
-    def verdict(self, timeout_s: float | None = None) -> bool:
+    def verdict(self, timeout_s: float | None = None) -> int:
         timeout_s = timeout_s or links.TIMEOUT_S
         try:
             for slice_s in links.slices(self._tree.awaited, timeout_s):
@@ -63,17 +63,30 @@ class _Relay:
             self._verdicts.put(error)
 
 
+def _ballot(tree: Tree, owner: object) -> _Relay | Tree:
+    ballot = _Relay(tree) if tree.children else tree
+    weakref.finalize(owner, ballot.close)
+    return ballot
+
+
+def world_ballot(purpose: str, owner: object) -> _Relay | Tree | None:
+    """For votes on something else, for as long as `owner` lives. None where there is no other rank."""
+    if (world := World()).size == 1:
+        return None
+    store = private_store(distributed().group.WORLD, purpose)
+    return _ballot(Tree.join(store, Secrets(None), world.rank, world.size), owner)
+
+
 class Agreement:
     def __init__(self, tree: Tree) -> None:
-        self._ballot = _Relay(tree) if tree.children else tree
+        self._ballot = _ballot(tree, self)
         self._is_pending = False
         self.leads = tree.rank == 0
         self.reached = False
-        weakref.finalize(self, self._ballot.close)
 
     def vote(self, noticed: bool) -> bool:
         if self._is_pending:
-            self.reached = self._ballot.verdict()
+            self.reached = bool(self._ballot.verdict())
             self._is_pending = False
         if not self.reached:
             self._ballot.offer(noticed)

@@ -80,18 +80,20 @@ class Tree:
             tree._store = store  # rank 0 may be its server, which must outlast the messages in it
         return tree
 
-    def offer(self, value: bool, timeout_s: float | None = None) -> None:
-        """The first half of an `any` over all ranks. Only a rank with children waits in it."""
+    def offer(self, value: int, timeout_s: float | None = None) -> None:
+        """The first half of a bitwise or of all ranks' bytes. Only a rank with children waits in it."""
         with self._failing_together():
-            self._any = b"\1" in [self._receive(child, timeout_s) for child in self.children] or value
+            self._any = value
+            for child in self.children:
+                self._any |= self._receive(child, timeout_s)[0]
             if self._parent is not None:
                 self._parent.send(bytes([self._any]))
 
-    def verdict(self, timeout_s: float | None = None) -> bool:
+    def verdict(self, timeout_s: float | None = None) -> int:
         """The second half."""
         with self._failing_together():
             if self._parent is not None:
-                self._any = self._receive(self._parent, timeout_s) == b"\1"
+                self._any = self._receive(self._parent, timeout_s)[0]
             for child in reversed(self.children):
                 child.send(bytes([self._any]))
         return self._any

@@ -16,21 +16,22 @@ def find(trainer: Any) -> tuple[str, str]:
         private = importlib.import_module(f"{(ours := f'{__package__}.{file.parent.name}')}.private")
         for package in private.PACKAGES:
             if (package.partition(".")[0], private.TRAINER) in kinds:
-                _check(private, package)
+                check(private, package)
                 return ours, package
     name = type(trainer).__name__
     raise TypeError(f"Pass a Trainer of transformers or Lightning, or an Accelerator, not a {name}.")
 
 
-def _check(private: Any, package: str) -> None:
-    version = importlib.import_module(library := package.partition(".")[0]).__version__
+def check(private: Any, package: str) -> None:
+    library = getattr(private, "VERSIONED", package.partition(".")[0])
+    version = importlib.import_module(library).__version__
     fix = f"Install a release from {private.OLDEST} to {private.NEWEST}."
-    if _numbers(version) < _numbers(private.OLDEST):
-        raise ValueError(f"{library} {version} is too old for `attach` to resume exactly. {fix}")
+    if [0, 0, 0] < _numbers(version) < _numbers(private.OLDEST):  # a checkout may not know its own
+        raise ValueError(f"{library} {version} is too old for hf-runtime to resume exactly. {fix}")
     for owner, names in private.NAMES.items():
         if missing := [name for name in names.split() if not _has(owner.format(package), name)]:
             where = owner.format(package).replace(":", ".")
-            raise ValueError(f"{library} {version} lacks {where}.{missing[0]}, which `attach` needs. {fix}")
+            raise ValueError(f"{library} {version} lacks {where}.{missing[0]}, which hf-runtime needs. {fix}")
 
 
 def _numbers(version: str) -> list[int]:

@@ -14,7 +14,7 @@ from hf_runtime._trainers import files
 from hf_runtime._trainers.snapshots import FOLDER
 
 _log = logging.getLogger("hf_runtime")
-_ROLLBACKS, _VERSION = "_rolled_back.json", 1
+_ROLLBACKS, _NAMED, _VERSION = "_rolled_back.json", "_named.json", 1
 TORN = "it is torn"
 
 
@@ -40,6 +40,15 @@ class Search(NamedTuple):
     """Whether more than a first save was finished."""
 
 
+class Named(NamedTuple):
+    """A checkpoint that the user has asked for. Every restart asks for it again."""
+
+    path: str
+    words: str
+    """How it was asked for, which tells one request from another."""
+    means_newest: bool = False
+
+
 def is_same(first: Any, second: Any) -> bool:
     """For two paths, of which either may be missing."""
     return os.path.realpath(first) == os.path.realpath(second) if first and second else not (first or second)
@@ -48,16 +57,47 @@ def is_same(first: Any, second: Any) -> bool:
 class Resume:
     """What one call of `attach` offers, and what the trainer then makes of it."""
 
-    def __init__(self, search: Search, *, exact: bool) -> None:
-        self.exact, self.is_first_rank = exact, search.is_first_rank
+    def __init__(self, search: Search, *, exact: bool, is_auto: bool = False) -> None:
+        self.exact, self.is_auto, self.is_first_rank = exact, is_auto, search.is_first_rank
+        self._winner: Named | None = None
         self.offered: str | None = None
         self.offered_step = 0
-        self._root = search.root.absolute()
+        self.last = search.found[0].path if search.found else None
+        """Sound or not."""
+        self.root = search.root.absolute()
         self._dead_end: str | None = None
         self._earlier_run: Callable[[], Search] | None = None
         self._choose(search)
-        self._stored_snapshots = files.numbered(self._root / FOLDER, r"step-([0-9]+)(?:\.[0-9]+)?")
+        self._stored_snapshots = files.numbered(self.root / FOLDER, r"step-([0-9]+)(?:\.[0-9]+)?")
         self._is_new_job = not (self.offered or self._stored_snapshots)
+
+    def consider(self, named: Named | None) -> None:
+        """It wins once. From then on the job has its own progress, and goes back to it only for lack of that."""
+        record, file = self._read(_NAMED), self.root / _NAMED
+        if named and record.get("words") == named.words:
+            if record["step"] > self.offered_step:
+                self.offered, self.offered_step, self._dead_end = named.path, record["step"], None
+            elif not (named.means_newest or is_same(named.path, self.offered)):
+                self.warn(
+                    "The job has gone on from %s already. To go back again, delete %s.", named.words, file
+                )
+        elif named and not named.means_newest:
+            if not os.path.exists(named.path):
+                raise CheckpointError(f"There is no {named.path} to resume from. Name a step that was saved.")
+            self._winner, self._dead_end, self._is_new_job = named, None, False
+        elif named and self.is_first_rank:
+            write_document(file, {"words": named.words, "step": 0}, _VERSION)
+        elif record and self.is_first_rank:
+            file.unlink()
+
+    @property
+    def start(self) -> str | None:
+        """The checkpoint to give to the trainer."""
+        return self._winner.path if self._winner else self.offered
+
+    def is_own_course(self, path: Any) -> bool:
+        """Whether a newer snapshot may stand in for `path`."""
+        return not self._winner and is_same(path, self.offered)
 
     def warn(self, message: str, *args: Any) -> None:
         if self.is_first_rank:
@@ -66,7 +106,8 @@ class Resume:
     def refuse(self, problem: str, fix: str) -> None:
         """Only a job that has nothing to resume is stopped: any other would lose more by that."""
         if self.exact and self._is_new_job:
-            raise ValueError(f"{problem}. {fix}. To accept the loss, pass `exact=False` to `attach`.")
+            way_out = "" if self.is_auto else " To accept the loss, pass `exact=False` to `attach`."
+            raise ValueError(f"{problem}. {fix}.{way_out}")
         self.warn("%s. %s.", problem, fix)
 
     def without_snapshot(self, *, takes_snapshots: bool) -> None:
@@ -88,9 +129,9 @@ class Resume:
         )
 
     def drops_snapshot(self, step: int) -> None:
-        self.warn(
-            "Passing over the snapshot of step %d: the trainer was not given what `attach` returned.", step
-        )
+        why = "the trainer was not given what `attach` returned"
+        why = f"{self._winner.words} was asked for" if self._winner else why
+        self.warn("Passing over the snapshot of step %d: %s.", step, why)
 
     def diverged(self, path: Any, name: str) -> None:
         outcome = "A restart will pass over it, and the last finite step is kept"
@@ -101,6 +142,9 @@ class Resume:
         self._earlier_run = None
         if self.is_first_rank and path:
             self._leave_ahead(path, step, search().found)
+            if self._winner:
+                self.root.mkdir(parents=True, exist_ok=True)
+                write_document(self.root / _NAMED, {"words": self._winner.words, "step": step}, _VERSION)
         elif self.is_first_rank and self.offered:
             self._earlier_run = search
             self.warn(
@@ -122,7 +166,7 @@ class Resume:
             ahead = [each for each in found if (each.step or 0) > step]
         else:
             ahead = [each for each in found[:place] if (each.step, each.run) != (step, found[place].run)]
-        record = self._read()
+        record = self._rollbacks()
         known = record["rolled_back"]
         names = {self._name(each.path): each.saved_at for each in found if self._is_left(each, record)}
         left = [each for each in ahead if self._name(each.path) not in names and not each.flaw()]
@@ -134,10 +178,10 @@ class Resume:
             since = f"since the job went on from {path or 'step 0'}"
             self.warn("%s (step %s) counts as rolled back, %s.", each.path, each.step, since)
         if names != known:
-            write_document(self._root / _ROLLBACKS, {"rolled_back": names, "base": base}, _VERSION)
+            write_document(self.root / _ROLLBACKS, {"rolled_back": names, "base": base}, _VERSION)
 
     def _choose(self, search: Search) -> None:
-        record, flaws, run = self._read(), [], None
+        record, flaws, run = self._rollbacks(), [], None
         for each in search.found:
             if self._is_left(each, record):
                 flaw: str | None = "it was rolled back"
@@ -158,27 +202,30 @@ class Resume:
             return
         if search.had_whole or not all(flaw.startswith(TORN) for flaw in flaws):
             self._dead_end = (
-                f"No checkpoint in {self._root} is whole and finite. To start afresh, move them away."
+                f"No checkpoint in {self.root} is whole and finite. To start afresh, move them away."
             )
         else:
-            self.warn("No save in %s was finished, so training starts from step 0.", self._root)
+            self.warn("No save in %s was finished, so training starts from step 0.", self.root)
 
     def _offer_base(self, base: dict[str, Any], search: Search) -> None:
         """A job may have gone back to a copy, in a folder that is not searched."""
-        path = (self._root / base["path"]).resolve()
+        path = (self.root / base["path"]).resolve()
         if path.exists() and not any(is_same(path, each.path) for each in search.found):
             self.offered, self.offered_step = str(path), base["step"]
 
     def _name(self, path: Any) -> str:
-        return os.path.relpath(path, self._root)  # the folder may be moved
+        return os.path.relpath(path, self.root)  # the folder may be moved
 
     def _is_left(self, saved: Saved, record: dict[str, Any]) -> bool:
         return bool(record["rolled_back"].get(self._name(saved.path), -1) == saved.saved_at)
 
-    def _read(self) -> dict[str, Any]:
-        path = self._root / _ROLLBACKS
+    def _rollbacks(self) -> dict[str, Any]:
+        return self._read(_ROLLBACKS) or {"rolled_back": {}}
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self.root / name
         try:
-            return read_document(path, _VERSION) if path.exists() else {"rolled_back": {}}
+            return read_document(path, _VERSION) if path.exists() else {}
         except NewerFormatError as error:
             raise CheckpointError(str(error)) from error
         except ValueError as error:

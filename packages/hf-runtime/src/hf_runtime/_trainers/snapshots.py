@@ -4,41 +4,77 @@ A trainer wants its counters before it has built its optimiser. So a snapshot is
 note, which holds all that is small, and later the model and optimisers, in place.
 """
 
+import contextlib
 import logging
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from hf_runtime import _progress as progress
 from hf_runtime._checkpoint import reporting
 from hf_runtime._checkpoint.memory import file_rendezvous
+from hf_runtime._checkpoint.memory.rank.writer import job_store
 from hf_runtime._checkpoint.storage.posix import PosixStorage
 from hf_runtime._checkpoint.storage.retention import Retention
 from hf_runtime._checkpoint.tiered import TieredStore
 from hf_runtime._checkpoint.tiers.base import NothingSoundError
 from hf_runtime._errors import CheckpointError
+from hf_runtime._peers.tree import World
 from hf_runtime._trainers import resume_state
+from hf_runtime._trainers.cadence import Cadence, Vote
 
 _log = logging.getLogger("hf_runtime")
 FOLDER = "_snapshots"  # `push_to_hub` leaves out names that begin so
+WITHOUT = "The job goes on without snapshots, so a crash takes it back to its last save."
+LiveState = tuple[dict[str, Any], bytes]
 
 
 class SnapshotStore:
     """All ranks make the same calls."""
 
-    def __init__(self, root: Path, every: int) -> None:
-        self.directory, self._every, self._last_step = root / FOLDER, every, 0
+    def __init__(self, root: Path, every: int | None, is_optional: bool = False) -> None:
+        """Without `every`, their cost sets the pace. If one that `is_optional` fails, the job goes on without."""
+        self.directory, self.is_optional, self._cadence = root / FOLDER, is_optional, Cadence(every)
         self._store = TieredStore(PosixStorage(str(self.directory)), Retention(keep=1))
         self._said: set[str] = set()  # each part of a restore passes over the same steps
+        self._has_failed = self._is_over = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SnapshotStore, (self.directory.parent, self._every)
+        return SnapshotStore, (self.directory.parent, self._cadence.every, self.is_optional)
 
-    def is_due(self, step: int) -> bool:
-        """A Lightning module with two optimisers counts two steps a batch, and so may skip a multiple."""
-        return step // self._every != self._last_step // self._every
+    def reached(self, step: int, prepare: Callable[[], bool], live_state: Callable[[], LiveState]) -> None:
+        """Takes one if it is due. `prepare` may talk to other ranks, and says whether to copy beside the step."""
+        if self._is_over:
+            return
+        if (outcome := self._cadence.outcome()) & Vote.GIVE_UP:
+            self._is_over = True
+            self._store.drop_snapshots()  # the job may need their memory
+            return
+        with self._attempt():
+            self._store.writer.settle()
+        if self._cadence.is_due(step, outcome):
+            background = prepare()
+            self._cadence.taken(step)
+            with self._attempt(), progress.phase("snapshotting"):
+                live, note = live_state()
+                state = {**live, "note": note, "version": resume_state.VERSION}
+                self._store.snapshot(step, state, background=background)
+        if self.is_optional:
+            self._cadence.vote(gives_up=self._has_failed)
 
-    def take(self, step: int, live: dict[str, Any], note: bytes) -> None:
-        self._store.snapshot(step, {**live, "note": note, "version": resume_state.VERSION})
-        self._last_step = step
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        began_at = time.monotonic()
+        try:
+            yield
+        except CheckpointError as error:
+            if not self.is_optional:
+                raise
+            if not self._has_failed and (World().size == 1 or job_store("given-up").add("", 1) == 1):
+                _log.warning("%s %s", error, WITHOUT)
+            self._has_failed = True
+        self._cadence.charge(time.monotonic() - began_at)
 
     def newest(self, *, has_checkpoint: bool) -> tuple[int, bytes] | None:
         """Its step and its note. With a checkpoint of the trainer's to go back to, none need be sound."""
@@ -58,10 +94,8 @@ class SnapshotStore:
         return self._store.restore(part, None, partial=True, said=self._said)[0]
 
     def load(self, step: int, live: dict[str, Any]) -> None:
-        self._last_step, (restored, line) = (
-            step,
-            self._store.restore(live, None, partial=False, said=self._said),
-        )
+        self._cadence.begin_at(step)
+        restored, line = self._store.restore(live, None, partial=False, said=self._said)
         if restored != step:
             raise CheckpointError(
                 f"The snapshot of step {step} went while it was being restored. Start again."
@@ -84,7 +118,7 @@ class SnapshotStore:
 
         self._store.join().on_rank_0(clear_folder)
         self._store.drop_snapshots()
-        self._last_step = 0
+        self._cadence.begin_at(0)
 
     def trainer_saved(self, step: int) -> None:
         """So that a suspend does not write the same state twice."""

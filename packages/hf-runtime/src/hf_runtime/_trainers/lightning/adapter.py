@@ -22,9 +22,9 @@ class TrainerAdapter(Adapter):
 
     def why_no_snapshots(self) -> str | None:
         if any(cls.__name__ == "DeepSpeedStrategy" for cls in type(self.trainer.strategy).__mro__):
-            return "does not work with DeepSpeed under Lightning. Leave it out"
+            return "it does not work with DeepSpeed under Lightning"
         is_url = "://" in str(self.trainer.default_root_dir)
-        return "needs a `default_root_dir` on a file system that all nodes share" if is_url else None
+        return "it needs a `default_root_dir` on a file system that all nodes share" if is_url else None
 
     def install(self, boundary: StepBoundary) -> None:
         _check_settings(trainer := self.trainer, boundary.resume)

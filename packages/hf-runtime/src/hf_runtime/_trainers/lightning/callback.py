@@ -174,6 +174,7 @@ class SuspendHooks:
     def _show_phases(self, trainer: Any) -> None:
         around(trainer, "save_checkpoint", functools.partial(self._save, trainer))
         around(trainer, "save_checkpoint", functools.partial(progress.during, "saving"))
+        around(trainer.fit_loop.epoch_loop.val_loop, "run", progress.evaluating)
         for name in ("_restore_modules_and_callbacks", "restore_training_state"):
             around(trainer._checkpoint_connector, name, functools.partial(progress.during, "restoring"))
 

@@ -15,7 +15,7 @@ from hf_runtime._trainers import weights
 from hf_runtime._trainers.lightning.checkpoints import KEY
 from hf_runtime._trainers.lightning.outline import outline
 from hf_runtime._trainers.patch import around
-from hf_runtime._trainers.resume import Resume, is_same
+from hf_runtime._trainers.resume import Resume
 from hf_runtime._trainers.snapshots import SnapshotStore
 
 
@@ -104,7 +104,7 @@ class LightningSnapshots:
     def _choose(self, original: Any, path: Any = None, *args: Any, **kwargs: Any) -> None:
         if self._is_beginning and self.store:  # the tuner restores too, later on
             self._is_beginning = False
-            is_offered = self._is_first_fit and is_same(path, self._resume.offered)
+            is_offered = self._is_first_fit and self._resume.is_own_course(path)
             if self._is_first_fit and (newest := self.store.newest(has_checkpoint=bool(path))):
                 checkpoint, empty = self._unpickle(newest[1])
                 if is_offered and (not path or _order(checkpoint) >= _order(outline(Path(path)) or {})):

@@ -19,21 +19,23 @@ class TrainerAdapter(Adapter):
         return search(self.trainer.args)
 
     def why_no_snapshots(self) -> str | None:
-        is_deepspeed = self.trainer.is_deepspeed_enabled
-        return "does not work with DeepSpeed under the Trainer. Leave it out" if is_deepspeed else None
+        return None
 
     def install(self, boundary: StepBoundary) -> None:
         trainer, resume, snapshots = self.trainer, boundary.resume, None
         _check_settings(trainer, resume)
-        if store := boundary.snapshots:
-            for name in (
-                each for each in _READERS if getattr(type(trainer), each) is not getattr(Trainer, each)
-            ):
-                resume.refuse(
-                    f"`{type(trainer).__name__}.{name}` reads a checkpoint's files, and a snapshot has none, so "
-                    "a resume from one loses whatever that method adds",
-                    "Leave `snapshot_every` out",
+        for name in _READERS:
+            if boundary.snapshots and getattr(type(trainer), name) is not getattr(Trainer, name):
+                problem = (
+                    f"`{type(trainer).__name__}.{name}` reads a checkpoint's files, and a snapshot has none"
                 )
+                if resume.is_auto:
+                    boundary.go_without_snapshots(problem)
+                    resume.without_snapshot(takes_snapshots=False)
+                else:
+                    loss = "so a resume from one loses whatever that method adds"
+                    resume.refuse(f"{problem}, {loss}", "Leave `snapshot_every` out")
+        if store := boundary.snapshots:
             snapshots = TrainerSnapshots(
                 trainer, store, resume, store.newest(has_checkpoint=bool(resume.offered))
             )

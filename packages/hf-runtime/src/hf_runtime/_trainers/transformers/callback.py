@@ -57,6 +57,7 @@ class SuspendCallback(TrainerCallback):
         around(trainer, "_init_training_state", self._find_place)
         around(trainer, "_prepare_for_training", self._prepare)
         around(trainer, "_load_rng_state", self._load_draws)
+        around(trainer, "evaluate", progress.evaluating)
         for name, phase in _PHASES.items():
             around(trainer, name, functools.partial(progress.during, phase))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers.trainer_callback import ExportableState
 
-from hf_runtime._trainers.resume import Resume, is_same
+from hf_runtime._trainers.resume import Resume
 from hf_runtime._trainers.snapshots import SnapshotStore
 from hf_runtime._trainers.transformers import trained_weights
 from hf_runtime._trainers.transformers.checkpoints import STATE_FILE
@@ -31,7 +31,7 @@ class TrainerSnapshots:
         return self._newest is not None and self._is_offered(checkpoint)
 
     def _is_offered(self, checkpoint: str | None) -> bool:
-        return self._is_first_run and is_same(checkpoint, self._resume.offered)
+        return self._is_first_run and self._resume.is_own_course(checkpoint)
 
     def choose(self, checkpoint: str | None) -> str | None:
         """What the training loop is to take for its checkpoint."""

@@ -1,0 +1,1 @@
+"""What `python -m hf_runtime.auto` does."""

@@ -1,0 +1,1 @@
+"""Megatron-LM, and MindSpeed and MindSpeed-LLM, which patch it."""
