@@ -47,6 +47,7 @@ TRAINING_LIBRARIES = [
     "deepspeed",
     "torchdata",
     "megatron-core",
+    "trl",
 ]
 TEST_TOOLS = [
     *TRAINING_LIBRARIES,

@@ -17,11 +17,11 @@ PLAIN = _SHARDED.split()
 LAYOUTS = {
     "interleaved": [
         *f"--bf16 {_OVERLAPPED} --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1".split(),
-        *("--step-batch-size-schedule", "0:4 384:8", "--eval-iters", "1", "--eval-interval", "4"),
+        *("--step-batch-size-schedule", "0:4 384:8", "--eval-iters", "1", "--eval-interval", "4", "--eval-global-batch-size", "4"),
     ],
     "experts in fp16": f"""
         --global-batch-size 4 --fp16 --initial-loss-scale 1048576 --loss-scale-window 3 --hysteresis 2
-        --use-distributed-optimizer --tensor-model-parallel-size 2 --sequence-parallel {_EXPERTS}""".split(),
+        --use-distributed-optimizer --tensor-model-parallel-size 2 --sequence-parallel --expert-tensor-parallel-size 1 {_EXPERTS}""".split(),
     "data": f"{_PLAIN} {_OVERLAPPED} --dataloader-type cyclic".split(),
     "unsharded": f"{_PLAIN} --tensor-model-parallel-size 2 --ckpt-format torch".split(),
     "fp32": "--global-batch-size 4 --pipeline-model-parallel-size 4".split(),
