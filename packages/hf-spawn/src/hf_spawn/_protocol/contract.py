@@ -17,12 +17,16 @@ HEARTBEAT_FILE = "HF_SPAWN_HEARTBEAT_FILE"
 # A rank is given these.
 KEEPER_SOCKET = "HF_SPAWN_KEEPER_SOCKET"
 JOB_MARK_PREFIX = "HF_SPAWN_JOB_"
+DIVERGED_STEP = "HF_SPAWN_DIVERGED_STEP"
 STOPPED_SUFFIX = ".stopped"
 
 # A library declares these as entry points.
 EXCEPTION_HOOKS = "hf_spawn.exception_hooks"
 WAITS = "hf_spawn.waits"
 PEER_ERRORS = "hf_spawn.peer_errors"
+
+# An import hook with this attribute patches a module that is already loaded just as one that it sees load.
+PATCHES_LOADED = "patches_loaded_modules"
 
 
 @functools.cache
