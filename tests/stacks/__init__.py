@@ -20,7 +20,10 @@ def seeded_faults(seed, kinds, steps, ranks):
     """None is so late that the job would finish before it could suspend."""
     draw = random.Random(seed)
     at = draw.sample(range(3, steps - 2, 3), len(kinds))
-    return [(step + draw.randrange(2) * (step < steps - 3), kind, draw.randrange(ranks)) for step, kind in zip(at, kinds, strict=True)]
+    return [
+        (step + draw.randrange(2) * (step < steps - 3), kind, draw.randrange(ranks))
+        for step, kind in zip(at, kinds, strict=True)
+    ]
 
 
 class Job:
@@ -30,14 +33,24 @@ class Job:
         folder.mkdir(parents=True)
         self.folder, self.output = folder, ""
         path = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(HERE)]))
-        self.variables = {**variables, "PYTHONPATH": path, "RECORDS": str(folder), "HF_RUNTIME_BACKEND": "signals"}
+        self.variables = {
+            **variables,
+            "PYTHONPATH": path,
+            "RECORDS": str(folder),
+            "HF_RUNTIME_BACKEND": "signals",
+        }
         self.variables |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
         self.variables |= {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
     def start(self, command, faults=(), **options):
         variables = self.variables | {"FAULTS": json.dumps(faults)}
         return subprocess.Popen(
-            list(map(str, command)), cwd=self.folder, env=variables, text=True, stderr=subprocess.STDOUT, **options
+            list(map(str, command)),
+            cwd=self.folder,
+            env=variables,
+            text=True,
+            stderr=subprocess.STDOUT,
+            **options,
         )
 
     def run(self, *program, ranks=1, faults=(), restarts=0, status=0, launcher=SPAWN):
@@ -71,7 +84,9 @@ class Job:
     def attempts(self):
         """The steps that the first rank began in each."""
         steps = (each for each in self._events(self.folder / "rank-0.jsonl") if "step" in each)
-        return [[each["step"] for each in own] for _, own in itertools.groupby(steps, lambda each: each["pid"])]
+        return [
+            [each["step"] for each in own] for _, own in itertools.groupby(steps, lambda each: each["pid"])
+        ]
 
     def check_against(self, uninterrupted, faults):
         assert all((self.folder / f"{kind}-at-{at}").exists() for at, kind, _ in faults)

@@ -7,8 +7,6 @@ import signal
 import time
 from pathlib import Path
 
-import torch
-
 _last = None
 
 

@@ -14,12 +14,16 @@ def write(folder):
     import tokenizers
     import transformers
 
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<pad>"))
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<pad>")
+    )
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special).save_pretrained(folder / "model")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=64, attention_dropout=0.1, bos_token_id=0, eos_token_id=1, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=64, attention_dropout=0.1, bos_token_id=0, eos_token_id=1, **sizes
+    )
     transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
     draw = random.Random(0)
     rows = ({"text": " ".join(draw.choices(WORDS[3:], k=draw.randint(5, 20)))} for _ in range(40))
@@ -27,7 +31,9 @@ def write(folder):
     (folder / "data/train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for stage in (2, 3):
         auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
-        (folder / f"zero-{stage}.json").write_text(json.dumps({"zero_optimization": {"stage": stage}, **auto}))
+        (folder / f"zero-{stage}.json").write_text(
+            json.dumps({"zero_optimization": {"stage": stage}, **auto})
+        )
     return folder
 
 

@@ -19,7 +19,9 @@ device = mock.MagicMock(
     get_device_properties=lambda _: SimpleNamespace(total_memory=1 << 34),
     memory_stats=lambda _: {},
 )
-with mock.patch.multiple(torch._utils, _get_available_device_type=lambda: "cpu", _get_device_module=lambda _: device):
+with mock.patch.multiple(
+    torch._utils, _get_available_device_type=lambda: "cpu", _get_device_module=lambda _: device
+):
     from torchtitan.components.checkpoint import CheckpointManager
 from torchtitan.distributed import utils as distributed  # noqa: E402
 from torchtitan.models import llama3  # noqa: E402
@@ -45,7 +47,10 @@ def before_the_update(self):
     wait(self)
 
 
-FSDPModule.set_gradient_divide_factor, CheckpointManager.maybe_wait_for_staging = divide_after_sums, before_the_update
+FSDPModule.set_gradient_divide_factor, CheckpointManager.maybe_wait_for_staging = (
+    divide_after_sums,
+    before_the_update,
+)
 runpy.run_module("torchtitan.train", run_name="__main__", alter_sys=True)
 with torch.no_grad():
     faults.ends_with(each for part in trainer.model_parts for each in part.parameters())

@@ -32,7 +32,8 @@ _WARNINGS_SHOWN = 8
 
 
 class TieredStore:
-    def __init__(self, storage: Storage, retention: Retention) -> None:
+    def __init__(self, storage: Storage, retention: Retention, *, resumes_in_parts: bool = False) -> None:
+        self._resumes_in_parts = resumes_in_parts
         self.storage, self.disk = storage, DiskTier(storage, retention)
         self._buffers: list[Any] = []
         self._warned: set[str] = set()
@@ -147,7 +148,9 @@ class TieredStore:
         with progress.phase("restoring"):
             ranks = self.join()
             request = Request(ranks, state, step, partial, lambda new: _warn(_unheard(new, said), ranks.rank))
-            request.diverged_step = None if partial else _launcher.diverged_step()
+            request.diverged_step = (
+                None if partial and not self._resumes_in_parts else _launcher.diverged_step()
+            )
             try:
                 with gc_paused():
                     step, source = restore([MemoryTier(self.storage, self.writer), self.disk], request)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hf_runtime import _launcher
 from hf_runtime._checkpoint import reporting
 from hf_runtime._errors import CheckpointError
 from hf_runtime._files import NewerFormatError, read_document, write_document
@@ -189,6 +190,8 @@ class Resume:
                     self._offer_base(record["base"], search)
             elif run not in (None, each.run):
                 break
+            elif (diverged := _launcher.diverged_step()) and (each.step or 0) >= diverged:
+                flaw = f"the loss was not finite at step {diverged}"
             elif flaw := each.flaw():
                 flaws.append(flaw)
                 run = run if flaw.startswith(TORN) else each.run

@@ -36,7 +36,7 @@ class SnapshotStore:
     def __init__(self, root: Path, every: int | None, is_optional: bool = False) -> None:
         """Without `every`, their cost sets the pace. If one that `is_optional` fails, the job goes on without."""
         self.directory, self.is_optional, self._cadence = root / FOLDER, is_optional, Cadence(every)
-        self._store = TieredStore(PosixStorage(str(self.directory)), Retention(keep=1))
+        self._store = TieredStore(PosixStorage(str(self.directory)), Retention(keep=1), resumes_in_parts=True)
         self._said: set[str] = set()  # each part of a restore passes over the same steps
         self._has_failed = self._is_over = False
 

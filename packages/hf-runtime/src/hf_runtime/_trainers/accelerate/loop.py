@@ -19,6 +19,7 @@ from hf_runtime._trainers.accelerate.rounds import Rounds
 from hf_runtime._trainers.accelerate.schedules import PacedScheduler
 from hf_runtime._trainers.base import StepBoundary
 from hf_runtime._trainers.for_accelerate import _Unsaved
+from hf_runtime._trainers.loss import StepLoss
 from hf_runtime._trainers.patch import around
 
 
@@ -44,6 +45,7 @@ class Loop:
         self._before_done_passes: dict[str, Any] = {}
         self._done_loops: list[Any] = []
         self._saved_in: list[Any] | None = None  # the script's outermost loop, as it stood at the save
+        self._loss = StepLoss()
         around(accelerator, "backward", self._backward)
         around(accelerator, "accumulate", self._accumulate)
         around(accelerator, "save_state", self._save)
@@ -65,12 +67,13 @@ class Loop:
     def _is_sharded(self) -> bool:
         return self._accelerator.distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 
-    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, original: Any, loss: Any, **kwargs: Any) -> Any:
+        self._loss.add(loss, 1 / self._accelerator.gradient_accumulation_steps)
         self._phase, self._pending = (
             next_state(self._phase, Event.BACKWARD),
             set(range(len(self._optimizers))),
         )
-        return original(*args, **kwargs)
+        return original(loss, **kwargs)
 
     def _optimizer_step(self, optimizer: int, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -88,7 +91,7 @@ class Loop:
             self._check_loop(feeding)
             self.resume.trains_on(self._loaded, self._step, self.boundary.adapter.checkpoints)
         self._step += 1
-        progress.reached(self._step)
+        self._loss.reached(self._step)
         was_irregular = self._rounds.is_irregular
         self._rounds.stepped(optimizer)
         if self._rounds.is_irregular and not was_irregular:

@@ -15,6 +15,7 @@ from hf_runtime._trainers.base import StepBoundary
 from hf_runtime._trainers.lightning.checkpoints import KEY, keep_last_finite, root_of, search
 from hf_runtime._trainers.lightning.loops import Loops, from_all_ranks
 from hf_runtime._trainers.lightning.snapshots import LightningSnapshots
+from hf_runtime._trainers.loss import StepLoss
 from hf_runtime._trainers.patch import around
 from hf_runtime._trainers.resume import Resume
 
@@ -65,7 +66,7 @@ class SuspendHooks:
         if listener().backend.takes_signals:
             # Lightning has added a handler since, which would end each rank at once and unsaved.
             signal.signal(signal.SIGTERM, self._handler)
-        self._told_step = trainer.global_step
+        self._told_step, self._loss = trainer.global_step, StepLoss()
         reporting.restored(trainer.global_step or None, first_rank=trainer.is_global_zero)
         if not (self.snapshots and self.snapshots.has_resumed):
             if trainer.ckpt_path:
@@ -80,10 +81,11 @@ class SuspendHooks:
                 "Give it to the Trainer instead."
             )
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        self._loss.add(outputs.get("loss") if isinstance(outputs, dict) else outputs)
         if trainer.global_step != self._told_step:  # it stands still while gradients accumulate
             self._told_step = trainer.global_step
-            progress.reached(trainer.global_step)
+            self._loss.reached(trainer.global_step)
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         if self._sanity_steps:

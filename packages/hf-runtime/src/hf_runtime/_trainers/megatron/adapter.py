@@ -126,7 +126,8 @@ class MegatronAdapter(FrameworkAdapter):
         if self._has_stepped:
             self.reached(step)
         result, self._has_stepped = original(forward, data, model, *args, **kwargs), True
-        progress.reached(step + 1)
+        losses, is_skipped = result[:2]  # only the last stage has them, and fp16 may overflow at will
+        progress.reached(step + 1, None if is_skipped else losses.get("lm loss"))
         if step + 1 >= self.args.train_iters:
             finished()
         return result

@@ -12,6 +12,7 @@ from hf_runtime._checkpoint import devices
 from hf_runtime._checkpoint.state import randomness
 from hf_runtime._trainers import files, resume_state, weights
 from hf_runtime._trainers.framework import FrameworkAdapter, why_diverged
+from hf_runtime._trainers.loss import StepLoss
 from hf_runtime._trainers.patch import around
 from hf_runtime._trainers.resume import TORN, Named, Resume, Saved, Search, is_same
 
@@ -33,6 +34,7 @@ class TorchtitanAdapter(FrameworkAdapter):
         self._manager, self.root, self._load_step = manager, Path(manager.folder).absolute(), load_step
         self.layout = {name: getattr(trainer.parallel_dims, name, None) for name in _DEGREES}
         self._on_whole: Any = None
+        self._loss = StepLoss()
 
     def checkpoints(self) -> Search:
         """Step 0 holds only first weights, and so is no progress."""
@@ -67,15 +69,24 @@ class TorchtitanAdapter(FrameworkAdapter):
             randomness.restore(note["draws"])
         self.step = trainer.step
         around(manager, "save", self._save)
+        around(trainer, "forward_backward_step", self._pass)
         around(trainer, "train_step", self._step)
         around(trainer, "should_continue_training", self._goes_on)
         if hasattr(trainer, "validator"):
             around(trainer.validator, "validate", progress.evaluating)
         return has_loaded
 
+    def _pass(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        loss, dims = original(*args, **kwargs), self.trainer.parallel_dims
+        if getattr(self.trainer, "pp_has_last_stage", True):
+            self._loss.add(
+                loss, dims.dp_replicate * dims.dp_shard * dims.cp
+            )  # it is a share of all ranks' tokens
+        return loss
+
     def _step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        progress.reached(self.trainer.step)
+        self._loss.reached(self.trainer.step)
         return result
 
     def _goes_on(self, original: Any) -> Any:

@@ -14,6 +14,7 @@ from hf_runtime._checkpoint import reporting
 from hf_runtime._notice.listener import start
 from hf_runtime._trainers import files, resume_state, rng, weights
 from hf_runtime._trainers.base import StepBoundary
+from hf_runtime._trainers.loss import StepLoss
 from hf_runtime._trainers.patch import around
 from hf_runtime._trainers.resume import Resume
 from hf_runtime._trainers.schedules import Schedule
@@ -47,6 +48,8 @@ class SuspendCallback(TrainerCallback):
         self._weights = trained_weights.Weights(trainer)
         self._schedule: Schedule | None = None
         self._forget(None)
+        self._loss = StepLoss()
+        around(trainer, "training_step", self._train)
         around(trainer, "_inner_training_loop", self._choose_source)
         around(trainer, "set_initial_training_values", self._plan)
         around(trainer, "create_scheduler", self._follow_schedule)
@@ -126,7 +129,7 @@ class SuspendCallback(TrainerCallback):
         self._poll()  # for a subclass whose loop fetches batches in its own way
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        progress.reached(state.global_step)
+        self._loss.reached(state.global_step)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._note is not None:
@@ -148,6 +151,10 @@ class SuspendCallback(TrainerCallback):
         if self._note is not None:
             self._trainer._load_rng_state(self._checkpoint)  # the Trainer would only after this fetch
         return original(batches, *args, **kwargs)
+
+    def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._loss.add(loss := original(*args, **kwargs))  # before the Trainer's filter hides a NaN
+        return loss
 
     def _log(self, original: Any, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
         """An epoch's entry tells of its last step, which an earlier attempt may have taken."""
