@@ -156,6 +156,13 @@ def is_dense(value: Any) -> bool:
     )
 
 
+def is_composite(value: Any) -> bool:
+    """Whether it is a subclass whose value lies in several inner tensors, as an FP8 weight's does."""
+    if type(value) in _PLAIN or not has_shape(value) or is_sharded(value):
+        return False
+    return value.layout is torch.strided and _unwrapped(value) is None
+
+
 def pieces(tensor: Any) -> list[Piece]:
     """This rank's non-empty pieces. They share the tensor's memory."""
     found: list[tuple[Any, torch.Tensor]]
@@ -271,6 +278,8 @@ def spread(tensor: Any, rank: int) -> tuple[Sharding | None, int]:
 
 
 def empty_like(tensor: Any, dtype: torch.dtype) -> Any:
+    if is_composite(tensor):  # its moments are plain
+        return torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
     if not isinstance(tensor, ShardedTensor):
         return torch.empty_like(tensor, dtype=dtype, requires_grad=False)
     shards = [LocalShard(empty_like(each.tensor, dtype), each.metadata) for each in tensor.local_shards()]

@@ -65,7 +65,7 @@ class Restore:
         outlines.dumps(self._chosen, outlines.refuse_unknown)
         for _, leaf in tree.leaves(self._chosen, stop=objects.is_packed):
             if objects.is_packed(leaf):
-                objects.check_classes(leaf)
+                objects.preview(leaf)
         self._places = Targets(self._state, self._source)
         for path, stored, target in self._places.make(self._chosen):
             reads = self._first_reads if path in self._places.shared else self._reads

@@ -3,7 +3,7 @@
 import functools
 import pickle
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -77,10 +77,18 @@ def capture(live: Mapping[str, Any], rank: int, *, with_optimizers: bool = False
         if with_optimizers and isinstance(part, Optimizer) and isinstance(part.local, torch.optim.Optimizer)
     ]
     values = (each for part in parts for each in (*part.parameters(), *part.live_values()))
-    stepped = {outline.names.get(tensors.identity(each), "") for each in values if torch.is_tensor(each)}
+    stepped = {
+        outline.names.get(tensors.identity(each), "") for value in values for each in _memory_of(value)
+    }
     return Capture(
         outline.pickled(whole), outline.taken, state.warnings, [each.local for each in parts], stepped
     )
+
+
+def _memory_of(value: Any) -> Iterable[torch.Tensor]:
+    if tensors.is_composite(value):
+        return objects.tensors_in(value).values()
+    return [value] if torch.is_tensor(value) else []
 
 
 class _Outline:
@@ -121,10 +129,15 @@ class _Outline:
             raise _unpicklable(path, error) from error
         if packed is value:
             return value
+
+        def is_trained(inner: Any) -> bool | None:
+            if tensors.is_composite(value):  # the padding of its scales may hold anything
+                is_value = torch.is_tensor(inner) and inner.shape == value.shape
+                return self._trained.get(tensors.identity(value)) if is_value else None
+            return inner.requires_grad if tensors.is_parameter(inner) else None
+
         return {
-            name: self.replace(
-                (*path, name), each, is_trained=each.requires_grad if tensors.is_parameter(each) else None
-            )
+            name: self.replace((*path, name), each, is_trained=is_trained(each))
             for name, each in packed.items()
         }
 

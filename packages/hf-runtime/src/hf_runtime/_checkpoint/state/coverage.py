@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from hf_runtime._checkpoint import tensors
-from hf_runtime._checkpoint.state import attributes, outlines, overlaps, tree
+from hf_runtime._checkpoint.state import attributes, objects, outlines, overlaps, tree
 from hf_runtime._checkpoint.state.parts import metrics
 from hf_runtime._checkpoint.state.parts.base import Part, Siblings, Stateful, is_a, is_scaler
 from hf_runtime._checkpoint.state.parts.loader import Loader
@@ -36,6 +36,8 @@ class Saved:
         self.by_identity: dict[Any, Any] = {}
 
     def has(self, tensor: Any) -> bool:
+        if tensors.is_composite(tensor):  # it leaves its caches out
+            return any(map(self.has, objects.tensors_in(tensor).values()))
         return tensors.identity(tensor) in self.by_identity or self._memory.holds(tensor)
 
     def has_all(self, values: list[Any]) -> bool:
@@ -147,6 +149,11 @@ class Coverage:
     def _missing(
         self, owner: Model | Optimizer, weights: dict[str, Any], saved: Saved
     ) -> Iterator[tuple[Part, Any]]:
+        for label, each in weights.items():
+            if tensors.is_composite(each) and not saved.has(each):
+                raise owner.refuse(
+                    f"trains the quantised weight {label}, which no state dict lists. Put it in `state`"
+                )
         missing = {
             label: each
             for label, each in weights.items()

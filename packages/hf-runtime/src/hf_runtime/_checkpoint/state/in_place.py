@@ -47,6 +47,10 @@ class InPlace:
 
     def _fill(self, live: Any, saved: Any, path: Path) -> bool:
         is_same_kind = type(live) is type(saved)
+        if is_same_kind and tensors.is_parameter(live) and tensors.is_composite(live):
+            with torch.no_grad():  # an optimiser holds this very object
+                live.copy_(saved)
+            return True
         if is_same_kind and (Stateful.handles(live) or Generator.handles(live)):
             return self._load(live, saved)
         if isinstance(live, MutableMapping) and (

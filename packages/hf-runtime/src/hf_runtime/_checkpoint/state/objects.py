@@ -37,7 +37,9 @@ def tensors_in(value: Any) -> dict[str, torch.Tensor]:
     """By their attributes' names, those that a restore may fill. A `load_state_dict` may clear its own."""
 
     def opens(each: Any) -> bool:
-        return isinstance(each, torch.nn.Module) or not (torch.is_tensor(each) or Stateful.handles(each))
+        if torch.is_tensor(each):
+            return tensors.is_composite(each)
+        return isinstance(each, torch.nn.Module) or not Stateful.handles(each)
 
     found = attributes.reach(value, attributes.is_object, opens) if opens(value) else ()
     return {tree.dotted(path): each for path, each in found if is_stored_apart(each)}
@@ -91,9 +93,9 @@ def unpack(packed: dict[str, Any]) -> Any:
     return Unpickler(io.BytesIO(packed[PICKLE])).load()
 
 
-def check_classes(packed: dict[str, Any]) -> None:
-    """Refuses a class that this program lacks, before any tensor is read."""
-    classes = []
+def preview(packed: dict[str, Any]) -> Any:
+    """The object before any tensor is read, or None if it needs them. Refuses a class that this program lacks."""
+    classes, found = [], None
 
     class Unpickler(outlines.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -105,6 +107,7 @@ def check_classes(packed: dict[str, Any]) -> None:
             return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
 
     with contextlib.suppress(Exception):  # its `__setstate__` may want the values
-        Unpickler(io.BytesIO(packed[PICKLE])).load()
+        found = Unpickler(io.BytesIO(packed[PICKLE])).load()
     for each in classes:
         outlines.refuse_unknown(each)
+    return found

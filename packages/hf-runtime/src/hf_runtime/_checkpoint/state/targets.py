@@ -48,17 +48,23 @@ class Targets:
                 is_model = isinstance(part, Model)
                 is_weight = tensors.is_parameter(existing) and not (part and part.reads_to_host)
                 is_weight |= isinstance(part, Model) and inner[0] in part.parameter_names
-                if part is None and objects.is_packed(tree.at(chosen, path[:-1])):
-                    existing, is_weight = self._in_object(path), False
+                if objects.is_packed(tree.at(chosen, path[:-1])):
+                    existing = self._in_object(path, stored)
+                    is_weight &= part is not None
                 order = (not is_weight, not is_model, bool(part and not part.reads_in_place))
                 wanted.append((order, path, stored, existing, is_weight))
         for _, path, stored, existing, is_weight in sorted(wanted, key=lambda each: each[0]):
             yield path, stored, self._make(path, stored, existing, is_weight)
 
-    def _in_object(self, path: Path) -> Any:
-        if (holder := path[:-1]) not in self._in_objects:
-            self._in_objects[holder] = objects.tensors_in(tree.at(self._state.tree, holder))
-        return self._in_objects[holder].get(path[-1])
+    def _in_object(self, path: Path, stored: Stored) -> Any:
+        """Of a part's objects, only FP8 weights and the like are filled. Their `copy_` then renews any cache."""
+        part, inner = self._state.part_at(holder := path[:-1])
+        live = part.existing(inner) if part and inner else tree.at(self._state.tree, holder)
+        is_composite = tensors.is_composite(live)
+        if holder not in self._in_objects:
+            self._in_objects[holder] = objects.tensors_in(live) if is_composite or not part else {}
+        found = self._in_objects[holder].get(path[-1])
+        return None if is_composite and found is not None and found.dtype != stored.dtype else found
 
     def _make(self, path: Path, stored: Stored, existing: Any, is_weight: bool) -> Any:
         part, inner = self._state.part_at(path)

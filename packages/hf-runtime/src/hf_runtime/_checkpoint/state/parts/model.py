@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules.module import _IncompatibleKeys
 
 from hf_runtime._checkpoint import tensors
-from hf_runtime._checkpoint.state import outlines, tree
+from hf_runtime._checkpoint.state import objects, outlines, tree
 from hf_runtime._checkpoint.state.parts.base import Part, is_a
 from hf_runtime._checkpoint.state.source import Source
 from hf_runtime._checkpoint.state.tree import Path, dotted
@@ -66,7 +66,8 @@ class Weights(Part):
         for name, saved in chosen.items():
             live = self.current[name]
             if tensors.has_shape(live) and self.has_fixed_shape(name):
-                shape = tuple(saved.shape) if isinstance(saved, Stored) or tensors.has_shape(saved) else None
+                value = objects.preview(saved) if objects.is_packed(saved) else saved
+                shape = tuple(value.shape) if isinstance(value, Stored) or tensors.has_shape(value) else None
                 if shape != tuple(live.shape):
                     raise CheckpointError(
                         f"it is of another model: {dotted((*self.path, name))} has shape {shape} there "
