@@ -15,7 +15,8 @@ import struct
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hf_runtime._errors import ClusterError
@@ -26,6 +27,7 @@ _SIGNATURE_BYTES = 16
 _KEEPALIVE_S = 30
 _STORE_CHUNK = 4 << 20  # a TCPStore takes 8 MiB a value
 _LONGEST_NAP_S = 0.02
+_MOST_BUFFERS = 1024  # IOV_MAX
 
 
 class PeerError(RuntimeError):
@@ -113,12 +115,14 @@ class Link(ABC):
         salt = struct.pack("!q?", number, has_dialled)
         return hashlib.blake2b(data, key=self._key, salt=salt, digest_size=_SIGNATURE_BYTES).digest()
 
-    def send_from(self, data: memoryview) -> None:
+    def send_from(self, buffers: Sequence[memoryview]) -> None:
         """Unsigned, for large data whose size and digest the peer knows. End such a link with `hang_up`."""
-        self._write(data, TIMEOUT_S)
+        for buffer in buffers:
+            self._write(buffer, TIMEOUT_S)
 
-    def receive_into(self, buffer: memoryview) -> None:
-        buffer[:] = self._read(len(buffer), TIMEOUT_S)
+    def receive_into(self, buffers: Sequence[memoryview]) -> None:
+        for buffer in buffers:
+            buffer[:] = self._read(len(buffer), TIMEOUT_S)
 
     def close(self, error: PeerError) -> None:
         """The peer's `receive` will raise `error`. Ours, in any thread, ends too."""
@@ -148,22 +152,45 @@ class SocketLink(Link):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
             connection.setsockopt(socket.IPPROTO_TCP, option, _KEEPALIVE_S)
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # a second, for the calls that block
+            connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 1, 0))
         self._socket = connection
         self._received = bytearray()
         _sockets.add(connection)
         weakref.finalize(self, connection.close).atexit = False
 
-    def receive_into(self, buffer: memoryview) -> None:
-        early = _take(self._received, len(buffer))
-        buffer[: len(early)], rest = early, buffer[len(early) :]
+    def send_from(self, buffers: Sequence[memoryview]) -> None:
+        self._move(buffers, select.POLLOUT, lambda some: self._socket.sendmsg(some, (), socket.MSG_NOSIGNAL))
+
+    def receive_into(self, buffers: Sequence[memoryview]) -> None:
+        rest = []
+        for buffer in buffers:
+            early = _take(self._received, len(buffer))
+            buffer[: len(early)] = early
+            rest.append(buffer[len(early) :])
+        self._move(
+            rest, select.POLLIN, lambda some: self._socket.recvmsg_into(some, 0, socket.MSG_WAITALL)[0]
+        )
+
+    def _move(
+        self, buffers: Sequence[memoryview], event: int, call: Callable[[list[memoryview]], int]
+    ) -> None:
+        """In few calls that block. After each, a busy training thread keeps the GIL for 5 ms."""
+        rest = deque(filter(None, buffers))
         try:
+            self._socket.setblocking(True)
             while rest:
                 try:
-                    if not (count := self._socket.recv_into(rest)):
+                    if not (count := call(list(itertools.islice(rest, _MOST_BUFFERS)))):
                         raise gone(self.rank)
-                    rest = rest[count:]
                 except BlockingIOError:
-                    self._wait(select.POLLIN, TIMEOUT_S)
+                    self._wait(event, TIMEOUT_S)
+                    continue
+                while rest and count >= len(rest[0]):
+                    count -= len(rest.popleft())
+                if count:
+                    rest[0] = rest[0][count:]
+            self._socket.setblocking(False)
         except OSError:
             raise gone(self.rank) from None
 

@@ -192,13 +192,14 @@ rank == 1 and cut()
 step = until_replicated(step)
 rank == 1 and kill_keeper()
 step = until_replicated(step)
-real = socket.socket.recv_into
-def flipping(connection, buffer):
-    buffer[(count := real(connection, buffer)) - 1] ^= 1
-    return count
-socket.socket.recv_into = flipping
+real = socket.socket.recvmsg_into
+def flipping(connection, buffers, *flags):
+    received = real(connection, buffers, *flags)
+    buffers[0][0] ^= 1
+    return received
+socket.socket.recvmsg_into = flipping
 assert not replicated(step + 1)
-socket.socket.recv_into = real
+socket.socket.recvmsg_into = real
 step = until_replicated(step + 1)
 assert rank or flip(step)
 rank or say("last", step)
@@ -208,6 +209,7 @@ die()
     said = on_two_nodes("--max-restarts", 1, *script)
     assert resumes(said) == [0, *map(int, re.findall(r"last (\d+)", said))], said
     assert "A replica of rank 1 is not kept" in said
+    assert re.search(r"Replicas lag up to \d+ step", said)
     assert "that of rank 0 has changed in memory" in said
 
 

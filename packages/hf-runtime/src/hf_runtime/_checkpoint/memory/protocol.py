@@ -130,6 +130,9 @@ class Keeper(Protocol):
     def adopt(self, key: Key, equal: list[int]) -> None:
         """Gives these chunks up for the ones that `offer` has returned."""
 
+    def seal(self, key: Key, numbers: list[int]) -> dict[int, bytes]:
+        """Begins the digests of these chunks of a draft. Returns all of its digests that are done."""
+
     def commit(self, key: Key, written: list[int], ranks: int, layout: bytes, digests: list[bytes]) -> None:
         """Only a snapshot from another node brings its `digests`."""
 

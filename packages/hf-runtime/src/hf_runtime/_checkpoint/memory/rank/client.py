@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection
 from typing import Any, cast
 
@@ -80,6 +80,12 @@ class Client:
         while not (record := self.calls.held(purpose, key)).digests:
             time.sleep(_SEALING_S)
         return record
+
+    def digests(self, key: Key, numbers: Collection[int]) -> dict[int, bytes]:
+        """Of a draft, once those chunks have theirs. Ask for them with `seal`."""
+        while not (found := self.calls.seal(key, [])).keys() >= set(numbers):
+            time.sleep(_SEALING_S)
+        return found
 
     def close(self) -> None:
         if not self._connection.closed:

@@ -9,6 +9,7 @@ import pickle
 import time
 from typing import Any
 
+from hf_runtime._checkpoint import reporting
 from hf_runtime._checkpoint.memory.protocol import Generation, Purpose, Record, SnapshotId
 from hf_runtime._checkpoint.memory.rank import transfer
 from hf_runtime._checkpoint.memory.rank.client import Client
@@ -39,6 +40,7 @@ class Replicator(LinkedThread):
     def __init__(self, keeper: Client, secrets: Secrets, rank: int, generation: Generation) -> None:
         self._last_replicated, self._next_to_replicate = generation.base, SnapshotId(generation.number, 0, 0)
         self._said: set[object] = set()
+        self._told_lag = 0
         super().__init__(keeper, secrets, rank, generation)
 
     def taken(self, snapshot_id: SnapshotId) -> None:
@@ -85,10 +87,13 @@ class Replicator(LinkedThread):
         reached, lead = self._next_to_replicate, 0
         while True:
             record = self._next(keeper, self._next_to_replicate, reached, lead)
+            began = time.monotonic()
             is_kept = self._exchange(keeper, record, outgoing[0], incoming)
             reports = tree.gather(pickle.dumps((record.snapshot_id, self._newest, is_kept)))
             verdict = pickle.dumps(_judge(list(map(pickle.loads, reports)), lead))
             last, reached, lead = pickle.loads(tree.scatter([verdict] * len(reports)))
+            if last and self._rank == 0:
+                self._tell_of_lag(time.monotonic() - began)
             self._last_replicated = last or self._last_replicated
             self._next_to_replicate = reached._replace(step=reached.step + lead)
             keeper.calls.protect(last, self._next_to_replicate)
@@ -96,6 +101,17 @@ class Replicator(LinkedThread):
             if self.broken and self._rank == 0:
                 _log.info("A link for replicas broke, and is made again: %s", self.broken[1])
             self.broken = None
+
+    def _tell_of_lag(self, round_s: float) -> None:
+        """Call as a round ends, when the last one's replicas are oldest. Once, and whenever the lag has doubled."""
+        before, newest = self._last_replicated, self._newest
+        is_comparable = before and (before.generation, before.rewinds) == (newest.generation, newest.rewinds)
+        if before and is_comparable and (lag := newest.step - before.step) >= max(2 * self._told_lag, 1):
+            self._told_lag = lag
+            reporting.announce(
+                f"Replicas lag up to {lag} step{'s' * (lag > 1)} behind the snapshots, which the loss of a node "
+                f"would cost. The last round took {round_s:.2f} s."
+            )
 
     def _next(self, keeper: Client, next_to_replicate: SnapshotId, reached: SnapshotId, lead: int) -> Record:
         """The first snapshot from `next_to_replicate` on. If the job pauses short of that, its newest."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -16,11 +17,12 @@ from hf_runtime._peers.joining import join
 from hf_runtime._peers.links import Link
 from hf_runtime._peers.secrets import Secrets
 
+_BATCH_BYTES = 128 << 20
+
 
 def send(link: Link, arena: Arena, record: Record) -> None:
     link.send(pickle.dumps(record))
-    for number in pickle.loads(link.receive()):
-        link.send_from(arena.view(*record.extents[number]))
+    link.send_from([arena.view(*record.extents[number]) for number in pickle.loads(link.receive())])
 
 
 def receive(link: Link, client: Client, *, is_replica: bool) -> str | None:
@@ -42,11 +44,15 @@ def receive(link: Link, client: Client, *, is_replica: bool) -> str | None:
                 f"{FOLDER} has no room for it. Each rank's snapshots need up to {2 * sum(sizes):,} bytes more"
             )
         link.send(pickle.dumps(list(missing)))
-        is_intact = xxhash.xxh3_128_digest(record.layout) == digests[-1]
-        for number, extent in missing.items():
-            link.receive_into(arena.view(*extent))
-            is_intact &= arena.digest(*extent) == digests[number]
-        if not is_intact:
+        # The keeper takes one batch's digests while the next arrives, and needs no GIL of ours for that.
+        ends = dict(zip(missing, itertools.accumulate(sizes[number] for number in missing), strict=True))
+        for _, group in itertools.groupby(missing, lambda number: (ends[number] - 1) // _BATCH_BYTES):
+            batch = list(group)
+            link.receive_into([arena.view(*missing[number]) for number in batch])
+            client.calls.seal(key, batch)
+        found = client.digests(key, missing)
+        is_intact = all(found[number] == digests[number] for number in missing)
+        if not is_intact or xxhash.xxh3_128_digest(record.layout) != digests[-1]:
             return f"it changed in the memory of rank {link.rank}, or on its way. Check that node and the network"
         client.calls.commit(key, list(missing), record.ranks, record.layout, digests)
     finally:

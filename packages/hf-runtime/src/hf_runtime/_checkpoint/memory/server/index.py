@@ -67,6 +67,7 @@ class SnapshotIndex:
         self.newest: SnapshotId | None = None
         self.on_join: Callable[[int, Generation], None] = lambda rank, generation: None
         self.on_taken: Callable[[int, SnapshotId, Held], None] = lambda rank, snapshot_id, snapshot: None
+        self.seal: Callable[[Held], None] = lambda snapshot: None
         self._folder: int | None = None
 
     def pin_folder(self) -> None:

@@ -1,6 +1,7 @@
 """The keeper: a process on each node that holds the snapshots' memory for as long as the launcher lives."""
 
 import contextlib
+import functools
 import math
 import os
 import select
@@ -62,11 +63,12 @@ class _Keeper:
                     note.begin(generation.history.job, generation.base.step if generation.base else -1)
 
             def on_taken(rank: int, snapshot_id: SnapshotId, snapshot: Held) -> None:
-                self._sealer.seal(index.pool.descriptor, snapshot)
+                index.seal(snapshot)
                 if rank == 0 and index.generation:
                     note.update(index.generation.history.job, snapshot_id.step)
 
             index.on_join, index.on_taken = on_join, on_taken
+            index.seal = functools.partial(self._sealer.seal, index.pool.descriptor)
             self.indexes[storage.location] = index, note
         return self.indexes[storage.location][0]
 

@@ -115,6 +115,12 @@ class Session(protocol.Keeper):
         self._index.drop(self._twins.values())
         self._twins.clear()
 
+    def seal(self, key: Key, numbers: list[int]) -> dict[int, bytes]:
+        chunks = self._drafts[key].chunks
+        if numbers:
+            self._index.seal(Held({number: chunks[number] for number in numbers}))
+        return {number: chunk.digest for number, chunk in chunks.items() if chunk.digest}
+
     def commit(self, key: Key, written: list[int], ranks: int, layout: bytes, digests: list[bytes]) -> None:
         self.claim(key, written, [], Sharing.PROVEN)
         index, draft = self._index, self._drafts.pop(key)
@@ -124,8 +130,6 @@ class Session(protocol.Keeper):
         index.snapshots[key] = draft
         if digests:
             draft.layout_digest = digests[-1]
-            for number in written:
-                draft.chunks[number].digest = digests[number]
         else:
             index.on_taken(*key, draft)
 
