@@ -1,17 +1,21 @@
 """Jobs on the test device, for test_device_snapshots.py. The first argument names one."""
 
 import copy
+import functools
 import os
 import random
 import signal
 import sys
+import threading
 import types
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_runtime
+import runtime_fp8
 import simdev
 
 DEVICE = simdev.load()
@@ -78,6 +82,108 @@ def early_write(kind):
     assert snapshot_and_write(2)[1] == (1, first)
     before, found = snapshot_and_write(3)
     assert found == (3, before)
+
+
+def watch_pins(on_pin):
+    real = torch.npu.npurt()
+    register = real.npuHostRegister
+    real.npuHostRegister = lambda address, size, flags: (on_pin(size), register(address, size, flags))[1]
+    torch.npu.npurt = lambda: real
+
+
+def first_in_the_background():
+    """The weights' memory is pinned only once the script has gone on, and their next step still waits."""
+    model, optimizer, state = build(size := 3 << 20)
+    expected, has_gone_on = values(model, optimizer), threading.Event()
+
+    def on_pin(size_bytes):
+        if size_bytes > 4096:  # the buffer is copied at the call
+            assert threading.current_thread() is not threading.main_thread()
+            has_gone_on.wait()
+
+    watch_pins(on_pin)
+    optimizer.register_step_pre_hook(lambda *_: has_gone_on.set())
+    CHECKPOINTER.snapshot(1, state, background=True)
+    optimizer.step()
+    assert restored(size) == (1, expected)
+
+
+def second_copy_ahead():
+    model, optimizer, state = build(size := 3 << 20)
+    pins = []
+    watch_pins(lambda _: pins.append(threading.current_thread() is threading.main_thread()))
+    CHECKPOINTER.snapshot(1, state)
+    CHECKPOINTER._store.writer._spare.task.join()
+    for step in (2, 3, 4):
+        optimizer.step()
+        CHECKPOINTER.snapshot(step, state)
+    assert pins == [True] * 7 + [False] * 7  # three chunks each of weight and momentum, and the buffer
+    assert restored(size) == (4, values(model, optimizer))
+
+
+def room_goes_after_the_call():
+    from hf_runtime._checkpoint.memory import arena, cgroup
+
+    model, optimizer, state = build()
+    cgroup.exceeded_limit = lambda _: (
+        None if threading.current_thread() is threading.main_thread() else 1 << 30
+    )
+    CHECKPOINTER.snapshot(1, state, background=True)
+    optimizer.step()
+    try:
+        CHECKPOINTER.wait()
+    except hf_runtime.CheckpointError as error:
+        assert isinstance(error.__cause__, arena.NoRoomError)
+        print(error)
+    CHECKPOINTER.snapshot(2, state)
+    assert restored() == (2, values(model, optimizer))
+
+
+def private_format():
+    """In such a format, a view is of other bytes, or is a copy."""
+    private = set()
+
+    class NoViews(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, kinds, args=(), kwargs=None):
+            is_view = operator.is_view and operator is not torch.ops.aten.detach.default
+            assert not (is_view and args[0].data_ptr() in private), operator
+            return operator(*args, **kwargs or {})
+
+    sys.modules["torch_npu"] = types.SimpleNamespace(
+        get_npu_format=lambda each: 29 if each.data_ptr() in private else 2
+    )
+    keeps = (
+        CHECKPOINTER.snapshot,
+        functools.partial(CHECKPOINTER.snapshot, background=True),
+        CHECKPOINTER.save,
+    )
+    for step, keep in enumerate(keeps):
+        (model, optimizer, state), (other, its_optimizer, fresh) = build(), build()
+        for _ in range(step + 1):
+            optimizer.step()
+        private = {model.weight.data_ptr(), other.weight.data_ptr()}
+        with NoViews():
+            keep(step, state)
+            assert CHECKPOINTER.restore(fresh) == step
+        assert values(other, its_optimizer) == values(model, optimizer)
+
+
+def fp8():
+    """Its inner tensors are copied late, as other weights are, so an early write voids the snapshot."""
+
+    def build(seed):
+        codes, scale = torch.full((8, 8), seed, dtype=torch.uint8).to(DEVICE), torch.ones(1).to(DEVICE)
+        model = torch.nn.ParameterList([torch.nn.Parameter(runtime_fp8.Cached(codes, scale))])
+        return codes, {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=1)}
+
+    (codes, state), (restored_codes, fresh), has_written = build(1), build(0), threading.Event()
+    watch_pins(lambda _: threading.current_thread() is threading.main_thread() or has_written.wait())
+    CHECKPOINTER.snapshot(1, state, background=True)
+    codes.add_(torch.ones((), dtype=torch.uint8))
+    torch.accelerator.synchronize()
+    has_written.set()
+    CHECKPOINTER.snapshot(2, state, background=True)
+    assert CHECKPOINTER.restore(fresh) == 2 and restored_codes.cpu().unique().tolist() == [2]
 
 
 def replicas():

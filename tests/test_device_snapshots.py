@@ -12,6 +12,7 @@ import pytest
 import simdev
 
 JOBS = Path(__file__).with_name("device_snapshot_jobs.py")
+HELPERS = Path(__file__).parents[1] / "packages/hf-runtime/tests"
 
 
 @pytest.fixture
@@ -21,6 +22,7 @@ def run(tmp_path):
     def run(*arguments, options=(), folder=tmp_path, **variables):
         command = [sys.executable, "-m", "hf_spawn", *options, JOBS, *arguments]
         env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HELPERS), env.get("PYTHONPATH")]))
         done = subprocess.run(list(map(str, command)), cwd=folder, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout + done.stderr
@@ -40,6 +42,26 @@ def test_a_failed_pin_only_slows_the_copy(run):
 def test_an_early_write_through_data_voids_one_snapshot_and_no_later_one(run, kind):
     said = run("early_write", kind)
     assert said.count("is void") == 1 and "step 2 is void: model.weight changed" in said
+
+
+def test_a_first_background_snapshot_allocates_and_pins_beside_the_step(run):
+    assert "void" not in run("first_in_the_background")
+
+
+def test_the_second_copy_is_pinned_ahead_by_a_thread_and_then_used(run):
+    assert "Restored step 4 from a snapshot" in run("second_copy_ahead")
+
+
+def test_a_lack_of_room_in_the_background_is_raised_with_its_cause_and_holds_no_step_back(run):
+    assert "Step 1 has no snapshot: the job's memory limit of 1024 MiB" in run("room_goes_after_the_call")
+
+
+def test_a_tensor_in_a_private_format_is_copied_whole(run):
+    assert run("private_format").count("from a snapshot in memory") == 2
+
+
+def test_the_inner_tensors_of_an_fp8_weight_are_copied_beside_the_step(run):
+    assert "step 1 is void: model.0.codes changed" in run("fp8")
 
 
 def test_ranks_keep_equal_chunks_once(run):

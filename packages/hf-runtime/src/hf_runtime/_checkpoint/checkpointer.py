@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
@@ -62,7 +63,8 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Waits for a background save or snapshot, and raises its error. `save` and `restore` do too."""
-        self._store.writer.settle()
+        if f"{__package__}.tiered" in sys.modules:  # or nothing has begun, and torch need not be imported
+            self._store.writer.settle()
         wait_for_saves(self._storage.location)
 
     def restore(

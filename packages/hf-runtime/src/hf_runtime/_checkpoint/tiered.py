@@ -15,7 +15,7 @@ from hf_runtime._checkpoint.gc_pause import gc_paused
 from hf_runtime._checkpoint.memory import file_rendezvous
 from hf_runtime._checkpoint.memory.rank.pinned import PinnedSnapshot
 from hf_runtime._checkpoint.memory.rank.reader import SnapshotReader
-from hf_runtime._checkpoint.memory.rank.writer import SnapshotWriter, writer_for
+from hf_runtime._checkpoint.memory.rank.writer import Outcome, SnapshotWriter, writer_for
 from hf_runtime._checkpoint.state.capture import capture, check, on_host
 from hf_runtime._checkpoint.storage.base import Storage
 from hf_runtime._checkpoint.storage.history import History, Point
@@ -60,7 +60,7 @@ class TieredStore:
                 self.disk.reached(step)
                 if rank == 0:  # or a restore would prefer those steps to this one
                     self.disk.mark_rolled_back()
-                if writer.take(step, captured, self.disk.retention, background=background):
+                if writer.take(step, captured, self.disk.retention, background=background) is Outcome.WHOLE:
                     progress.snapshotted(step)
                 if rank == 0 and (last is None or step < last.step) and writer.history:
                     with contextlib.suppress(OSError, CheckpointError):  # a snapshot needs no disk

@@ -4,6 +4,8 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -348,3 +350,8 @@ def test_after_a_sigkill_in_a_save_the_resume_is_whole_and_no_older_than_reporte
     assert Checkpointer(folder).restore({"plain": 0}, partial=True) >= reported
     Checkpointer(folder, keep=1).save(reported + 9, {})
     assert len(steps_in(folder)) == 1
+
+
+def test_waiting_for_nothing_needs_no_torch(tmp_path):
+    code = "import sys, hf_runtime; hf_runtime.Checkpointer('steps').wait(); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "False\n"

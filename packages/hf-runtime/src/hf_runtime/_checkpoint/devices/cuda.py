@@ -4,6 +4,8 @@ import ctypes
 import functools
 from collections.abc import Callable
 
+import torch
+
 _PORTABLE = 1
 
 
@@ -24,3 +26,7 @@ def pin(address: int, size_bytes: int) -> Callable[[], object]:
         driver.cuCtxPopCurrent_v2(None)
 
     return unpin
+
+
+def has_private_format(tensor: torch.Tensor) -> bool:
+    return False

@@ -119,8 +119,19 @@ class Arena:
         except OSError:  # no data from there on
             return True
 
-    def pin(self, kind: str, offset: int, size_bytes: int) -> None:
-        if self._can_pin and offset not in self._unpins:
+    def is_prepared(self, offset: int) -> bool:
+        """Whether a device can write there at once."""
+        return offset in self._reserved and (offset in self._unpins or not self._can_pin)
+
+    def has_room(self, size_bytes: int) -> bool:
+        usage = os.fstatvfs(self._descriptor)
+        is_free = size_bytes <= usage.f_bavail * usage.f_frsize
+        return is_free and not cgroup.exceeded_limit(size_bytes + _HEADROOM_BYTES)
+
+    def prepare(self, offset: int, size_bytes: int, kind: str | None) -> None:
+        """Reserves it, and pins it for that kind of device, if any."""
+        self.reserve(offset, size_bytes)
+        if kind and self._can_pin and offset not in self._unpins:
             try:
                 self._unpins[offset] = devices.pin(
                     kind, self.address(offset, size_bytes), in_pages(size_bytes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hf_runtime._checkpoint import tensors
+from hf_runtime._checkpoint import devices, tensors
 from hf_runtime._checkpoint.memory.arena import Arena
 from hf_runtime._checkpoint.memory.protocol import WINDOW_BYTES, Place, Record
 from hf_runtime._checkpoint.state import outlines
@@ -39,6 +39,9 @@ class _Chunked(tensors.Lazy):
         return all(tensors.is_finite(chunk, may_be_infinite=may_be_infinite) for chunk in chunks)
 
     def copy_to(self, target: torch.Tensor) -> None:
+        if devices.has_private_format(target):
+            target.copy_(self.load())
+            return
         order = self._order
         dense = target if order == tuple(range(self.ndim)) else target.permute(order)
         if target.dtype != self.dtype or not dense.is_contiguous() or dense.is_conj() or dense.is_neg():

@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 
-_DEVICES = ("cuda", "npu")
+from hf_runtime._checkpoint import devices
 
 
 def capture() -> dict[str, Any]:
     states: dict[str, Any] = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if "numpy" in sys.modules:
         states["numpy"] = sys.modules["numpy"].random.get_state()
-    for name in _DEVICES:
-        device = getattr(torch, name, None)
-        if device is not None and device.is_initialized():
+    for name, device in devices.modules().items():
+        if device.is_initialized():
             states[name] = device.get_rng_state()
     return states
 
@@ -27,7 +26,6 @@ def restore(states: dict[str, Any]) -> None:
         import numpy
 
         numpy.random.set_state(states["numpy"])
-    for name in _DEVICES:
-        device = getattr(torch, name, None)
-        if name in states and device is not None and device.is_available():
+    for name, device in devices.modules().items():
+        if name in states and device.is_available():
             device.set_rng_state(states[name])

@@ -177,6 +177,7 @@ def _overlap(
         low, high = max(theirs, ours), min(theirs + size, ours + view.shape[dimension])
         if low >= high:
             return None
-        view = view.narrow(dimension, low - ours, high - low)
+        if high - low < view.shape[dimension]:  # a view of a tensor in a private format may be a copy
+            view = view.narrow(dimension, low - ours, high - low)
         start.append(low - theirs)
     return md.MetadataIndex(key, chunk.offsets), tuple(start), view

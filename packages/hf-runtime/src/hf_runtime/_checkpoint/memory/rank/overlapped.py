@@ -3,24 +3,24 @@
 What only an optimiser's step writes is copied on a stream of its own, and that step waits for it on the device.
 All else is copied on the script's stream, and so as it is at the call. A write through `.data` leaves no mark
 on a tensor, so the script's stream also takes a checksum of each late chunk, which its copy must match.
+A late chunk whose memory is yet to be allocated or pinned is left to the thread that finishes the snapshot.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
 
+from hf_runtime import _environment
+from hf_runtime._checkpoint import devices
 from hf_runtime._checkpoint.memory.protocol import Key, Sharing, Wanted
 from hf_runtime._checkpoint.memory.rank.client import Client
 from hf_runtime._checkpoint.memory.rank.staging import SAMPLE_BYTES, Copy
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
-_streams: dict[torch.device, torch.Stream] = {}
-_awaited: "weakref.WeakKeyDictionary[Any, list[tuple[torch.device, torch.Event]]]" = (
-    weakref.WeakKeyDictionary()
-)
+_awaited: "weakref.WeakKeyDictionary[Any, list[_Fence]]" = weakref.WeakKeyDictionary()
 
 
 class ChangedEarlyError(Exception):
@@ -32,6 +32,27 @@ def device_of(copy: Copy) -> torch.device | None:
     """None unless the state lies on just one accelerator, beside what the host has."""
     found = {source.dense.device for source in copy.sources if source.address is None}
     return found.pop() if len(found) == 1 else None
+
+
+class _Fence:
+    """The end of a copy, for which an optimiser's step waits."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._side, self._is_queued = device, devices.side_stream(device), threading.Event()
+        self.done = torch.Event(device)
+
+    def record(self) -> None:
+        try:
+            self.done.record(self._side)
+        finally:
+            self._is_queued.set()
+
+    def is_passed(self) -> bool:
+        return self._is_queued.is_set() and self.done.query()
+
+    def hold_back(self) -> None:
+        self._is_queued.wait()
+        torch.accelerator.current_stream(self._device).wait_event(self.done)
 
 
 class Overlapped:
@@ -50,11 +71,19 @@ class Overlapped:
         sources, device, self._client, self._key = self._copy.sources, self._device, client, key
         wanted: Wanted = [(number, None, source.size_bytes) for number, source in enumerate(sources)]
         self._offsets = [offset for _, offset in client.calls.claim(key, [], wanted, Sharing.NOW_OR_NEVER)]
-        for source, offset in zip(sources, self._offsets, strict=True):
-            source.prepare(client.arena, offset)
-        if device not in _streams:
-            _streams[device] = torch.Stream(device)
-        own, side = torch.accelerator.current_stream(device), _streams[device]
+        self._copy.unshared = list(range(len(sources)))
+        self._deferred = [
+            number for number in self._late if not client.arena.is_prepared(self._offsets[number])
+        ]
+        # Where room may be short, only the caller can make more, or leave the snapshot out.
+        ranks_here = _environment.integer("LOCAL_WORLD_SIZE", default=1)
+        if self._deferred and not client.arena.has_room(ranks_here * self._copy.paged_bytes()):
+            self._deferred = []
+        now = set(range(len(sources))).difference(self._deferred)
+        for number in sorted(now):
+            sources[number].prepare(client.arena, self._offsets[number])
+        own, side = torch.accelerator.current_stream(device), devices.side_stream(device)
+        self._fence = _Fence(device)
         usual = torch.accelerator.current_stream()
         try:
             self._sums = torch.empty(len(self._late), dtype=torch.int64, device=device)
@@ -64,13 +93,14 @@ class Overlapped:
                 word = next(size for size in _WORDS if not (chunk.storage_offset() | len(chunk)) % size)
                 self._words.append(_WORDS[word])
                 torch.sum(chunk.view(_WORDS[word]), 0, dtype=torch.int64, out=total)
-            for number in sorted(set(range(len(sources))).difference(self._late)):
+            for number in sorted(now.difference(self._late)):
                 sources[number].write(client.arena, self._offsets[number])
             side.wait_stream(own)
             torch.accelerator.set_stream(side)
-            for number in self._late:
+            for number in sorted(now.intersection(self._late)):
                 sources[number].write(client.arena, self._offsets[number])
-            self._done = side.record_event()
+            if not self._deferred:
+                self._fence.record()
         except BaseException:  # the memory is about to be handed out again
             own.synchronize()
             side.synchronize()
@@ -78,16 +108,29 @@ class Overlapped:
         finally:
             torch.accelerator.set_stream(own)
             torch.accelerator.set_stream(usual)
+
+    def hold_optimizers_back(self) -> None:
+        """Call once `finish` is under way, or they could wait for ever."""
         for optimizer in self._optimizers:
             if optimizer not in _awaited:
                 optimizer.register_step_pre_hook(_hold_back)
-            _awaited[optimizer] = [*_pending(optimizer), (device, self._done)]
+            _awaited[optimizer] = [
+                *(each for each in _awaited.get(optimizer, ()) if not each.is_passed()),
+                self._fence,
+            ]
 
     def finish(self, ranks: int, *, is_alone: bool) -> None:
         """In another thread. The caller abandons the draft if this raises."""
         copy, arena = self._copy, self._client.arena
-        torch.accelerator.set_stream(_streams[self._device])  # or this thread would use the first device
-        self._done.synchronize()
+        try:
+            devices.enter(devices.side_stream(self._device))
+            for number in self._deferred:
+                copy.sources[number].prepare(arena, self._offsets[number])
+                copy.sources[number].write(arena, self._offsets[number])
+        finally:
+            if self._deferred:
+                self._fence.record()
+            self._fence.done.synchronize()  # after an error too, since the memory is handed out again
         changed = [
             copy.names[number]
             for number, word, total in zip(self._late, self._words, self._sums.tolist(), strict=True)
@@ -116,33 +159,12 @@ class Overlapped:
         calls.adopt(self._key, equal)
 
 
-class Finishing(threading.Thread):
-    """A daemon, since a device that hangs must not keep a failed rank alive."""
-
-    def __init__(self, step: int, finish: Callable[[], None]) -> None:
-        super().__init__(name="hf-runtime-snapshot", daemon=True)
-        self.step, self._finish = step, finish
-        self.error: Exception | None = None
-
-    def run(self) -> None:
-        try:
-            self._finish()
-        except Exception as error:  # noqa: BLE001 - the training thread gets it
-            self.error = error.with_traceback(None)
-        finally:
-            del self._finish  # which holds the device's tensors
-
-
 def _sum(words: torch.Tensor) -> int:
     return int(words.sum(dtype=torch.int64))
-
-
-def _pending(optimizer: Any) -> list[tuple[torch.device, torch.Event]]:
-    return [(device, done) for device, done in _awaited.get(optimizer, ()) if not done.query()]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _hold_back(optimizer: Any, *_: Any) -> None:
     awaited, _awaited[optimizer] = _awaited.get(optimizer, []), []
-    for device, done in awaited:
-        torch.accelerator.current_stream(device).wait_event(done)
+    for fence in awaited:
+        fence.hold_back()

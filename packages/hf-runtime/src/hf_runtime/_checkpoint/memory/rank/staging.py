@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_runtime._checkpoint import tensors
+from hf_runtime._checkpoint import devices, tensors
 from hf_runtime._checkpoint.memory.arena import Arena
 from hf_runtime._checkpoint.memory.protocol import Action, Key, Place, Sharing, in_pages
 from hf_runtime._checkpoint.memory.rank.client import Client
@@ -36,10 +36,12 @@ class _Source(NamedTuple):
     def tensor(self) -> torch.Tensor:
         return tensors.as_bytes(self.dense)[self.start : self.start + self.size_bytes]
 
+    @property
+    def device_type(self) -> str | None:
+        return self.dense.device.type if self.address is None else None
+
     def prepare(self, arena: Arena, offset: int) -> None:
-        arena.reserve(offset, self.size_bytes)
-        if self.address is None:
-            arena.pin(self.dense.device.type, offset, self.size_bytes)
+        arena.prepare(offset, self.size_bytes, self.device_type)
 
     def write(self, arena: Arena, offset: int) -> None:
         """From a device, it only queues the copy."""
@@ -68,6 +70,8 @@ class Copy:
         self.sources: list[_Source] = []
         self.names: list[str] = []
         """Of the tensor that each source is from."""
+        self.unshared: list[int] = []
+        """The sources that this rank has had to write itself."""
         self._bounce: torch.Tensor | None = None
         self._by_address: dict[int, tuple[torch.Tensor, Place]] = {}
         self._by_identity: dict[Any, Place] = {}
@@ -98,7 +102,10 @@ class Copy:
         return self._by_identity[identity]
 
     def _add(self, name: tuple[Any, ...] | None, tensor: torch.Tensor) -> Place:
-        order, dense = tuple(range(tensor.ndim)), tensor
+        order, dense = (
+            tuple(range(tensor.ndim)),
+            tensor.cpu() if devices.has_private_format(tensor) else tensor,
+        )
         if dense.is_conj() or dense.is_neg():
             dense = dense.resolve_conj().resolve_neg()
         if not dense.is_contiguous():  # such as channels_last, which then needs no second copy
@@ -115,6 +122,7 @@ class Copy:
         """Call after `begin`."""
         keys: list[Any] = [None] * len(self.sources) if is_alone else self._keys()
         written: list[int] = []
+        self.unshared = []
         # Ranks that come at the same time share the writing, a batch at a time. Each call wakes the keeper.
         batches = list(self._batches([number for number, key in enumerate(keys) if key]))
         batches.append([number for number, key in enumerate(keys) if not key])
@@ -130,6 +138,7 @@ class Copy:
                             self.sources[number].prepare(client.arena, offset)
                             self.sources[number].write(client.arena, offset)
                             written.append(number)
+                            self.unshared.append(number)
                         elif action is Action.LATER:
                             left.append(number)
                         elif not self._equals(client.arena, offset, self.sources[number]):

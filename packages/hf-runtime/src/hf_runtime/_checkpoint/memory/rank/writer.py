@@ -16,15 +16,17 @@ import torch.distributed as dist
 
 from hf_runtime import _environment
 from hf_runtime import _progress as progress
+from hf_runtime._checkpoint.background import Task
 from hf_runtime._checkpoint.memory import owners
 from hf_runtime._checkpoint.memory.arena import NoRoomError
 from hf_runtime._checkpoint.memory.protocol import FOLDER, Generation, Keeper, Purpose, SnapshotId
 from hf_runtime._checkpoint.memory.rank import client, overlapped
 from hf_runtime._checkpoint.memory.rank.client import Client, KeeperGoneError
 from hf_runtime._checkpoint.memory.rank.linked import Laggard, LinkedThread
-from hf_runtime._checkpoint.memory.rank.overlapped import ChangedEarlyError, Finishing, Overlapped
+from hf_runtime._checkpoint.memory.rank.overlapped import ChangedEarlyError, Overlapped
 from hf_runtime._checkpoint.memory.rank.pinned import PinnedSnapshot
 from hf_runtime._checkpoint.memory.rank.replication import Replicator
+from hf_runtime._checkpoint.memory.rank.spare import Spare
 from hf_runtime._checkpoint.memory.rank.staging import Copy, LayoutCache
 from hf_runtime._checkpoint.state.capture import Capture
 from hf_runtime._checkpoint.storage.base import Storage
@@ -53,6 +55,12 @@ class Event(enum.Enum):
     KEEPER_LOST = enum.auto()
 
 
+class Outcome(enum.Enum):
+    WHOLE = enum.auto()
+    RUNNING = enum.auto()  # `settle` waits for it
+    LEFT_OUT = enum.auto()  # for lack of room beside those that are still needed
+
+
 def next_state(stage: Stage, event: Event) -> Stage:
     if stage is Stage.DETACHED and event is not Event.BEGAN:
         return stage
@@ -77,7 +85,8 @@ class SnapshotWriter:
         self._keeper: Client | None = None
         self._generation = Generation(0, 0)
         self._threads: list[LinkedThread] = []
-        self._finishing: Finishing | None = None
+        self._finishing: tuple[int, Task] | None = None
+        self._spare: Spare | None = None
         self._changed_early: set[str] = set()
         self._has_warned = False
         self._layout = LayoutCache()
@@ -115,20 +124,27 @@ class SnapshotWriter:
 
     def settle(self) -> None:
         """Waits for a snapshot in the background, and raises its error. Call before any other use."""
-        if (finishing := self._finishing) is None:
+        if self._finishing is None:
             return
-        finishing.join()
+        step, task = self._finishing
+        task.join()
         self._finishing = None
-        if finishing.error is None:
-            progress.snapshotted(finishing.step)
-        elif not isinstance(finishing.error, ChangedEarlyError | KeeperGoneError):  # those are told
-            raise CheckpointError(
-                f"Step {finishing.step} has no snapshot: {finishing.error}."
-            ) from finishing.error
+        if task.error is None:
+            progress.snapshotted(step)
+        elif not isinstance(task.error, ChangedEarlyError | KeeperGoneError):  # those are told
+            raise CheckpointError(f"Step {step} has no snapshot: {task.error}.") from task.error
+
+    def _give_up_spare(self) -> None:
+        if spare := self._spare:
+            spare.stop()
+            self._spare = None
+            self.tell(lambda calls: calls.abandon(spare.key))
 
     def _leave(self) -> None:
         if self._finishing:
-            self._finishing.join(None if progress.is_suspending() else _STOP_S)
+            self._finishing[1].join(None if progress.is_suspending() else _STOP_S)
+        if self._spare:
+            self._spare.stop(_STOP_S)
         for thread in self._threads:
             thread.stop(_STOP_S)
         if not progress.is_suspending():  # which may exit with status 0
@@ -141,35 +157,48 @@ class SnapshotWriter:
         self.history, self._stage = generation.history, next_state(self._stage, Event.BEGAN)
         self.tell(lambda calls: calls.join(self._world.rank, generation, None))
 
-    def take(self, step: int, capture: Capture, retention: Retention, *, background: bool = False) -> bool:
-        """Whether it is whole by now. One may be left out, for lack of room beside those that are still needed."""
-        if (is_first := self._stage is Stage.DETACHED) or self._world.outdated:
-            number, history = _agree_on_generation(self.history or History.new())
-            self.begin(Generation(number, World().size, self.read_in_part if is_first else None, history))
-        self._retention, last = self._retention or retention, self.newest
-        rewinds = last.rewinds + (step <= last.step) if last else 0
-        snapshot_id = SnapshotId(self._generation.number, rewinds, step)
+    def take(self, step: int, capture: Capture, retention: Retention, *, background: bool = False) -> Outcome:
+        self._give_up_spare()
+        snapshot_id = self._next_id(step)
+        self._retention = self._retention or retention
         copy = Copy(capture, self._layout, self._generation.ranks)
         device, late = background and overlapped.device_of(copy), set(capture.stepped) - self._changed_early
         beside = Overlapped(copy, device, late, list(capture.optimizers)) if device else None
         try:
-            is_taken = self._copy(copy, snapshot_id, beside)
+            return self._copy(copy, snapshot_id, beside)
         except KeeperGoneError:
             self.forget_keeper()
             if self._world.rank == 0 or _environment.leads_its_node():
                 loss = "and its snapshots are lost. A new one takes over"
                 _log.warning("The keeper of this node's snapshots was killed before step %d, %s.", step, loss)
-            is_taken = self._copy(copy, snapshot_id, beside)
-        if is_taken and beside:
-            finish = functools.partial(self._finish, beside, self.open_keeper(0), snapshot_id)
-            self._finishing = Finishing(step, finish)
-            self._finishing.start()
-            return False
-        for thread in self._threads if is_taken else ():
-            thread.taken(snapshot_id)
-        return is_taken
+            return self._copy(copy, snapshot_id, beside)
 
-    def _finish(self, beside: Overlapped, keeper: Client, snapshot_id: SnapshotId) -> None:
+    def _next_id(self, step: int) -> SnapshotId:
+        if (is_first := self._stage is Stage.DETACHED) or self._world.outdated:
+            number, history = _agree_on_generation(self.history or History.new())
+            self.begin(Generation(number, World().size, self.read_in_part if is_first else None, history))
+        rewinds = last.rewinds + (step <= last.step) if (last := self.newest) else 0
+        return SnapshotId(self._generation.number, rewinds, step)
+
+    def _finish(
+        self,
+        keeper: Client,
+        copy: Copy,
+        snapshot_id: SnapshotId,
+        beside: Overlapped | None,
+        *,
+        is_first: bool,
+    ) -> None:
+        if beside:
+            self._check(keeper, copy, snapshot_id, beside)
+        for thread in self._threads:
+            thread.taken(snapshot_id)
+        # Later snapshots take the place of an earlier one.
+        if is_first and (device := overlapped.device_of(copy)):
+            sizes = [copy.sources[number].size_bytes for number in copy.unshared]
+            self._spare = Spare(keeper, self._world.rank, sizes, device)
+
+    def _check(self, keeper: Client, copy: Copy, snapshot_id: SnapshotId, beside: Overlapped) -> None:
         try:
             beside.finish(self._generation.ranks, is_alone=self._is_alone)
         except Exception as error:
@@ -181,9 +210,9 @@ class SnapshotWriter:
                     *(snapshot_id.step, error.names[0]),
                 )
             keeper.calls.abandon((self._world.rank, snapshot_id))
+            if isinstance(error, NoRoomError):
+                raise _no_room(copy, self._generation.ranks, keeper, error.limit_bytes) from None
             raise
-        for thread in self._threads:
-            thread.taken(snapshot_id)
 
     @property
     def _is_alone(self) -> bool:
@@ -205,7 +234,7 @@ class SnapshotWriter:
             thread.keeper = keeper
         self._stage = next_state(self._stage, Event.JOINED)
 
-    def _copy(self, copy: Copy, snapshot_id: SnapshotId, beside: Overlapped | None) -> bool:
+    def _copy(self, copy: Copy, snapshot_id: SnapshotId, beside: Overlapped | None) -> Outcome:
         keeper, ranks = self.open_keeper(self._generation.number), self._generation.ranks
         if self._stage is Stage.READ_ONLY:
             self._join(keeper)
@@ -218,16 +247,24 @@ class SnapshotWriter:
                     beside.start(keeper, key)
                 else:
                     copy.write(keeper, key, ranks, is_alone=self._is_alone)
-                return True
             except BaseException as error:
                 keeper.calls.abandon(key)
                 if not isinstance(error, NoRoomError):
                     raise
                 limit_bytes = error.limit_bytes
+            else:
+                finish = functools.partial(self._finish, keeper, copy, snapshot_id, beside, is_first=not kept)
+                if not beside:
+                    finish()
+                    return Outcome.WHOLE
+                # A daemon, since a device that hangs must not keep a failed rank alive.
+                self._finishing = snapshot_id.step, Task("snapshot", finish, daemon=True)
+                beside.hold_optimizers_back()
+                return Outcome.RUNNING
             if kept >= 2:
                 break
         else:
-            raise NoRoomError(_room_needed(copy.paged_bytes(), ranks, keeper.descriptor, limit_bytes))
+            raise _no_room(copy, ranks, keeper, limit_bytes)
         if not self._has_warned:
             self._has_warned = True
             _log.warning(
@@ -239,7 +276,7 @@ class SnapshotWriter:
                     -(-copy.size_bytes // _MIB),
                 ),
             )
-        return False
+        return Outcome.LEFT_OUT
 
     def is_first_to_say(self, warning: str) -> bool:
         """True on one of the ranks that ask. Call after `take`."""
@@ -251,7 +288,7 @@ class SnapshotWriter:
         if self.newest is None or self._retention is None or self._world.outdated:
             return None
         with contextlib.suppress(NoRoomError, KeeperGoneError):
-            if self.take(step, capture, self._retention) and (keeper := self._keeper):
+            if self.take(step, capture, self._retention) is Outcome.WHOLE and (keeper := self._keeper):
                 record = keeper.calls.hold(Purpose.SAVE, self._world.rank, self.newest)
                 return PinnedSnapshot(keeper, record) if record else None
         return None
@@ -272,9 +309,9 @@ def _agree_on_generation(history: History) -> tuple[int, History]:
     return int(number), History(job, continues)
 
 
-def _room_needed(size_bytes: int, ranks: int, descriptor: int, limit_bytes: int | None) -> str:
+def _no_room(copy: Copy, ranks: int, keeper: Client, limit_bytes: int | None) -> NoRoomError:
     here = min(_environment.integer("LOCAL_WORLD_SIZE", default=ranks), ranks)
-    each_mib, usage = -(-size_bytes // _MIB), shutil.disk_usage(FOLDER)
+    each_mib, usage = -(-copy.paged_bytes() // _MIB), shutil.disk_usage(FOLDER)
     needed_mib = (2 if here == ranks else 4) * here * (each_mib + 1)
     reason = f"two copies of {each_mib} MiB" + (
         f" for each of {here} ranks, or less if they share it" * (here > 1)
@@ -284,13 +321,13 @@ def _room_needed(size_bytes: int, ranks: int, descriptor: int, limit_bytes: int 
         f"({reason}{', and as much for replicas' * (here < ranks)})"
     )
     if limit_bytes:
-        return (
+        return NoRoomError(
             f"the job's memory limit of {limit_bytes // _MIB} MiB is too small. {needs}, beside all else. "
             "Raise it with Slurm's --mem, Docker's --memory or the pod's limit"
         )
-    others_mib = (usage.used - os.fstat(descriptor).st_blocks * 512) // _MIB
+    others_mib = (usage.used - os.fstat(keeper.descriptor).st_blocks * 512) // _MIB
     taken = f", of which others use {others_mib} MiB" * (others_mib > 0)
-    return (
+    return NoRoomError(
         f"{FOLDER} is too small. {needs}, and it has {usage.total // _MIB} MiB in all{taken}. "
         "Enlarge it with Docker's --shm-size, or in Kubernetes with an emptyDir of medium Memory"
     )
