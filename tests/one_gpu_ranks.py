@@ -8,6 +8,7 @@ WAS_FORKED = "torch" in sys.modules
 import functools
 import hashlib
 import json
+import logging
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -20,9 +21,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hf_numa
 import hf_runtime
 import hf_spawn
+import runtime_fp8
 from hf_spawn._rank import recording
 
 BUSY_CYCLES = 6 * 10**9  # Three seconds at 2 GHz.
+WARNINGS = []
 
 
 class Training:
@@ -171,6 +174,38 @@ def background_snapshot():
     return resume("overlapped", functools.partial(hf_runtime.Checkpointer.snapshot, background=True))
 
 
+def beside_the_step():
+    """Whether a snapshot waits for the device, once its memory is pinned."""
+    training, saver = Training(0, torch.optim.SGD).train(12), hf_runtime.Checkpointer(FOLDER / "beside")
+    for step in range(3):
+        saver.snapshot(step, training.train(1).state, background=True)
+    saver.wait()
+    has_waited = waits_for_the_device(
+        lambda: (saver.snapshot(3, training.state, background=True), training.train(1))
+    )
+    saver.wait()
+    return {"has_waited": has_waited, "warnings": WARNINGS.copy()}
+
+
+def early_write():
+    """The copy may come before or after the write. Either way, a step is restored as it was at its call."""
+    weight, saver = nn.Parameter(torch.zeros(2**24, device=DEVICE)), hf_runtime.Checkpointer(FOLDER / "early")
+    state = {"weight": weight, "optimizer": torch.optim.SGD([weight], lr=1)}
+    for step in (0, 1):
+        saver.snapshot(step, state, background=step > 0)
+        weight.data.add_(1)
+    return {"step": saver.restore(state), "values": weight.detach().unique().tolist()}
+
+
+def fp8():
+    saved, resumed = (runtime_fp8.linear(runtime_fp8.Cached, seed, device=DEVICE) for seed in range(2))
+    saver, before = hf_runtime.Checkpointer(FOLDER / "fp8"), resumed.weight.plain()
+    state = {"model": saved, "optimizer": torch.optim.SGD(saved.parameters(), lr=1)}
+    saver.snapshot(1, state, background=True)
+    saver.restore({"model": resumed}, partial=True)
+    return [torch.equal(each, saved.weight.plain()) for each in (before, resumed.weight.plain())]
+
+
 def record(check):
     try:
         seen = check()
@@ -188,11 +223,17 @@ if __name__ == "__main__":
         backend, timeout=timedelta(seconds=60), device_id=DEVICE if backend == "nccl" else None
     )
     hf_runtime.start()
+    logging.getLogger("hf_runtime").addFilter(
+        lambda said: said.levelno < logging.WARNING or not WARNINGS.append(said.getMessage())
+    )
     record(start)
     record(collectives)
     if dist.get_world_size() == 1:  # gloo takes device tensors through the host, so it waits by itself.
         record(progress)
         record(timing)
+        record(beside_the_step)
+        record(early_write)
+        record(fp8)
     record(checkpoint)
     record(background_checkpoint)
     record(snapshot)

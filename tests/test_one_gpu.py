@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,14 +12,24 @@ import pytest
 import torch
 
 import hf_numa
+import numa_nvml
 import numa_roots as roots
 from hf_autosettings import InputError, Job, Trials, measured_search, search
 from hf_autosettings._mindspeed.local_device import detect_device
 
-# For each job. A GPU has five, so the suite ends within eight minutes. CPUs may be shared with other tests.
+# For each job. A GPU has seven, so the suite ends within eleven minutes. CPUs may be shared with other tests.
 LIMIT_S = {"cuda": 90, "cpu": 280}
 WIDTH = {"cuda": 1024, "cpu": 32}  # The largest trial is predicted to take under 6 GiB.
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+HELPERS = Path(__file__).parents[1] / "packages/hf-runtime/tests"
+HOLDS_MEMORY_AND_FAILS = """
+import os, sys, time, torch
+while sys.argv[1] == "cpu" and not os.path.exists("gpus.json.asked-0"):
+    time.sleep(0.01)
+held = torch.ones(2**30 if sys.argv[1] == "cuda" else 1, dtype=torch.uint8, device=sys.argv[1])
+print("holds", held[-1].item())
+sys.exit(3 * (os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"))
+"""
 TRIALS = {"experts": (EXPERTS, "none"), "dense": ({}, "none"), "recomputed": ({}, "full")}
 
 
@@ -82,11 +93,63 @@ def test_a_rank_is_placed_on_the_node_that_nvml_names(machine):
     assert hf_numa.place(1, topology=topology)[0].node in near
 
 
+def with_path(folder):
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    }
+
+
+def test_a_failures_report_has_the_gpus_health_and_the_restart_finds_its_memory_free(kind, tmp_path):
+    (tmp_path / "fails.py").write_text(HOLDS_MEMORY_AND_FAILS)
+    prefix, env = [], with_path(tmp_path)
+    if kind == "cpu":
+        roots.gpu(root := roots.host(tmp_path / "machine", 1, 1), "0000:01:00.0", 0, 0)
+        numa_nvml.set_gpus(tmp_path / "gpus.json", {"used_mib": 700, "ecc": 0, "action": 0})
+        shutil.copy(numa_nvml.__file__, tmp_path / "pynvml.py")
+        prefix = roots.as_this_machine(root, gpus_granted=[0])
+        env |= {"STAND_IN_GPUS": str(tmp_path / "gpus.json"), "CUDA_VISIBLE_DEVICES": "0"}
+    flags = ["--standalone", "--nproc-per-node=1", "--no-bind", "--max-restarts=1", "--log-dir=logs"]
+    command = [*prefix, sys.executable, "-m", "hf_spawn", *flags, "fails.py", kind]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=LIMIT_S[kind]
+    )
+    assert done.returncode == 0 and "not free" not in done.stderr, done.stdout + done.stderr
+    (report,) = tmp_path.glob("logs/*/attempt_0/failure.json")
+    gpus = [each for each in json.loads(report.read_text())["devices"] if each["kind"] == "gpu"]
+    assert gpus and all(not each["faults"] and each["used_bytes"] < each["total_bytes"] for each in gpus), (
+        gpus
+    )
+
+
+def test_doctor_loads_the_device_and_finds_it_sound(kind):
+    backend, load_s = ("nccl", 10) if kind == "cuda" else ("gloo", 0.3)
+    flags = [f"--backend={backend}", f"--load-seconds={load_s}", "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "hf_spawn",
+        "--standalone",
+        "--nproc-per-node=1",
+        "-m",
+        "hf_dist_npu",
+        "doctor",
+        *flags,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT_S[kind])
+    assert done.returncode == 0, done.stdout + done.stderr
+    (device,) = (report := json.loads(done.stdout))["devices"]
+    assert report["healthy"] and device["product_digest"] and device["gflops"] > 0
+
+
 def launch(folder, kind, ranks, backend):
     script, device = Path(__file__).with_name("one_gpu_ranks.py"), {"cuda": "cuda:0", "cpu": "cpu"}[kind]
     command = [sys.executable, "-m", "hf_spawn", "--standalone", f"--nproc-per-node={ranks}"]
     done = subprocess.run(
-        [*command, script, folder, device, backend], capture_output=True, text=True, timeout=LIMIT_S[kind]
+        [*command, script, folder, device, backend],
+        env=with_path(HELPERS),
+        capture_output=True,
+        text=True,
+        timeout=LIMIT_S[kind],
     )
 
     def seen(check):
@@ -150,6 +213,19 @@ def test_training_resumes_bit_for_bit(job, check):
     assert [(rank["step"], rank["got"]) for rank in ranks] == [(3, rank["wanted"]) for rank in ranks]
     assert {rank["on_disk"] for rank in ranks} == {"snapshot" not in check}
     assert len({rank["wanted"] for rank in ranks}) == job.ranks
+
+
+def test_a_background_snapshot_is_pinned_and_neither_it_nor_the_next_step_waits_for_the_device(alone):
+    assert alone.seen("beside_the_step") == [{"has_waited": False, "warnings": []}]
+
+
+def test_an_early_write_is_never_restored_torn(alone):
+    (rank,) = alone.seen("early_write")
+    assert rank["values"] == [rank["step"]]
+
+
+def test_an_fp8_weight_comes_back_exactly(alone):
+    assert alone.seen("fp8") == [[False, True]]
 
 
 @pytest.mark.parametrize("trial", TRIALS)
