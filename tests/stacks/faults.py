@@ -23,6 +23,7 @@ def working_on(step):
         return
     _last = step
     _note(step=step)
+    time.sleep(float(os.environ.get("STEP_S", "0")))
     for at, kind, rank in json.loads(os.environ.get("FAULTS", "[]")):
         mark = Path(os.environ["RECORDS"], f"{kind}-at-{at}")
         if (at, rank) == (step, int(os.environ.get("RANK", "0"))) and not mark.exists():
