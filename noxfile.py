@@ -161,6 +161,13 @@ def torchtitan_parsers(session: nox.Session) -> Path:
     return folder
 
 
+def stacks(session: nox.Session) -> dict[str, str]:
+    return {
+        "HF_TEST_MEGATRON": str(megatron_parser(session)),
+        "HF_TEST_TORCHTITAN": str(torchtitan_parsers(session)),
+    }
+
+
 def pytest(session: nox.Session, *arguments: str) -> None:
     session.run("python", "-m", "pytest", *arguments, *session.posargs)
 
@@ -177,11 +184,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
     """All tests that need no special hardware and no root, with the packages together."""
-    parsers = {
-        "HF_TEST_MEGATRON": str(megatron_parser(session)),
-        "HF_TEST_TORCHTITAN": str(torchtitan_parsers(session)),
-    }
-    run_together(session, "pytest", *(session.posargs or IN_PARALLEL), **parsers)
+    run_together(session, "pytest", *(session.posargs or IN_PARALLEL), **stacks(session))
 
 
 @nox.session(python=False)
@@ -214,6 +217,13 @@ def demo(session: nox.Session) -> None:
     """Plans a job, trains it through a kill, a hang and a suspend, and writes its report."""
     install(session, *by_path(PACKAGES))
     session.run("python", "examples/demo.py", *session.posargs)
+
+
+@nox.session(python=False)
+def megatron(session: nox.Session) -> None:
+    """Plans a job, trains it with Megatron-LM on this machine's CPUs through faults, and writes its report."""
+    wheel = str(megatron_parser(session))
+    run_together(session, "python", "examples/megatron_day.py", *session.posargs, HF_TEST_MEGATRON=wheel)
 
 
 @nox.session(python=PYTHONS)
@@ -320,7 +330,7 @@ def kubernetes(session: nox.Session) -> None:
 @nox.session(python=False)
 def stress(session: nox.Session) -> None:
     """The full-length fault campaigns, fuzzing and sanitizers."""
-    run_together(session, "pytest", "-m", "stress", *session.posargs)
+    run_together(session, "pytest", "-m", "stress", *session.posargs, **stacks(session))
 
 
 @nox.session(python=False)
@@ -351,6 +361,9 @@ def bench(session: nox.Session) -> None:
             session.run(folder / "bin/pip", "install", "llm-analysis==0.2.2", silent=True)
             options = ["--peer-python", folder / "bin/python"]
         run_together(session, "python", f"benchmarks/{name}.py", *options, **env)
+        if name == "goodput":
+            env["HF_TEST_MEGATRON"] = str(megatron_parser(session))
+            run_together(session, "python", "benchmarks/goodput.py", "--job", "megatron", **env)
 
 
 @nox.session

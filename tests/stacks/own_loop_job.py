@@ -25,10 +25,11 @@ def train(forward_step, model, optimizer, scheduler, batches, _, __, config, *__
     args = get_args()
     config.grad_scale_func, config.finalize_model_grads_func = optimizer.scale_loss, finalize_model_grads
     get_timers()("interval-time", log_level=0).start()
-    for args.curr_iteration in range(args.iteration, args.train_iters):
+    for step in range(args.iteration, args.train_iters):
+        args.curr_iteration = step
         train_step(forward_step, batches, model, optimizer, scheduler, config)
         args.consumed_train_samples += args.global_batch_size
-        if args.curr_iteration == 4:
+        if step == 4:
             save_checkpoint(5, model, optimizer, scheduler, 0)
     faults.ends_with(model[0].parameters())
     return args.train_iters, 0

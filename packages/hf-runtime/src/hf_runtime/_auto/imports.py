@@ -15,6 +15,8 @@ def when_imported(actions: dict[str, Callable[[Any], None]]) -> None:
 
 
 class _Finder:
+    patches_loaded_modules = True  # so hf-spawn may import ahead of the script for a restart
+
     def __init__(self, waiting: dict[str, Callable[[Any], None]]) -> None:
         self._waiting = waiting
 

@@ -14,6 +14,7 @@ from typing import Any
 from hf_runtime import _progress as progress
 from hf_runtime._checkpoint import reporting
 from hf_runtime._checkpoint.memory import file_rendezvous
+from hf_runtime._checkpoint.memory.rank import holdups
 from hf_runtime._checkpoint.memory.rank.writer import job_store
 from hf_runtime._checkpoint.storage.posix import PosixStorage
 from hf_runtime._checkpoint.storage.retention import Retention
@@ -49,11 +50,19 @@ class SnapshotStore:
             return
         if (outcome := self._cadence.outcome()) & Vote.GIVE_UP:
             self._is_over = True
-            self._store.drop_snapshots()  # the job may need their memory
+            with contextlib.suppress(CheckpointError):
+                self._store.writer.settle()
+            self._store.drop_snapshots()
+            self._store.join().on_each_rank(lambda: None)  # all have let go of them
+            self._store.writer.free_memory()
             return
-        with self._attempt():
-            self._store.writer.settle()
-        if self._cadence.is_due(step, outcome):
+        writer, is_due = self._store.writer, self._cadence.is_due(step, outcome)
+        writer.leaves_room = self.is_optional
+        if is_due or not writer.is_copying:
+            with self._attempt():  # by itself, so that its error keeps no rank from the others' collectives
+                writer.settle()
+        self._cadence.charge(holdups.passed_s())
+        if is_due:
             background = prepare()
             self._cadence.taken(step)
             with self._attempt(), progress.phase("snapshotting"):

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
+import psutil
 import torch
 import xxhash
 
@@ -20,6 +21,7 @@ from hf_runtime._errors import CheckpointError
 _log = logging.getLogger("hf_runtime")
 _POPULATE_READ = 22  # Linux 5.14. It maps a range far quicker than one fault a page does.
 _HEADROOM_BYTES = 64 << 20  # for what the job allocates meanwhile, and to tell of the error
+_SPARE_SHARE = 0.1
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
@@ -46,6 +48,8 @@ class Arena:
         self._reserved: set[int] = set()
         self._unpins: dict[int, Callable[[], object]] = {}
         self._can_pin = True
+        self.leaves_room = False
+        """Whether the job comes first. Its loaders need shared memory too, and its saves need the host's."""
 
     def orphan(self) -> None:
         """Its keeper is dead, so the memory is to go with the last reader."""
@@ -101,8 +105,7 @@ class Arena:
     def reserve(self, offset: int, size_bytes: int) -> None:
         """Call before a write. The pages follow this rank's NUMA policy, and a lack of them is no SIGBUS."""
         if offset not in self._reserved:
-            if self._is_hole(offset) and (limit := cgroup.exceeded_limit(size_bytes + _HEADROOM_BYTES)):
-                (full := NoRoomError("the job's memory limit is reached")).limit_bytes = limit
+            if self._is_hole(offset) and (full := self._lack_of(size_bytes)):
                 raise full
             try:
                 os.posix_fallocate(self._descriptor, offset, in_pages(size_bytes))
@@ -124,9 +127,22 @@ class Arena:
         return offset in self._reserved and (offset in self._unpins or not self._can_pin)
 
     def has_room(self, size_bytes: int) -> bool:
-        usage = os.fstatvfs(self._descriptor)
-        is_free = size_bytes <= usage.f_bavail * usage.f_frsize
-        return is_free and not cgroup.exceeded_limit(size_bytes + _HEADROOM_BYTES)
+        return not self._lack_of(size_bytes)
+
+    def _lack_of(self, size_bytes: int) -> NoRoomError | None:
+        spare, host, usage = (
+            _SPARE_SHARE * self.leaves_room,
+            psutil.virtual_memory(),
+            os.fstatvfs(self._descriptor),
+        )
+        limit = cgroup.exceeded_limit(size_bytes + _HEADROOM_BYTES, spare)
+        if limit or size_bytes + _HEADROOM_BYTES + spare * host.total > host.available:
+            (full := NoRoomError("the job's memory limit is reached")).limit_bytes = limit or host.total
+            return full
+        # A tmpfs without a size has no blocks.
+        if usage.f_blocks and size_bytes > (usage.f_bavail - spare * usage.f_blocks) * usage.f_frsize:
+            return NoRoomError("shared memory is full")
+        return None
 
     def prepare(self, offset: int, size_bytes: int, kind: str | None) -> None:
         """Reserves it, and pins it for that kind of device, if any."""

@@ -14,7 +14,7 @@ _VERSIONS = (
 )
 
 
-def exceeded_limit(more_bytes: int) -> int | None:
+def exceeded_limit(more_bytes: int, spare_share: float = 0) -> int | None:
     """A limit that so much more would pass, even if the kernel dropped all cached files."""
     for folder, limit_file, use_file, prefix in _groups():
         with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
@@ -23,7 +23,8 @@ def exceeded_limit(more_bytes: int) -> int | None:
                     rf"(?m)^{prefix}(?:active_file|inactive_file|slab_reclaimable) (\d+)",
                     (folder / "memory.stat").read_text(),
                 )
-                if int((folder / use_file).read_text()) - sum(map(int, cached)) + more_bytes > limit:
+                used = int((folder / use_file).read_text()) - sum(map(int, cached))
+                if used + more_bytes > limit * (1 - spare_share):
                     return limit
     return None
 

@@ -138,6 +138,9 @@ class Keeper(Protocol):
 
     def abandon(self, key: Key) -> None: ...
 
+    def free(self) -> list[int]:
+        """Gives the pages that no snapshot uses back to the system. Returns the extents that are gone."""
+
     def discard(self, key: Key) -> None:
         """It has changed, so no other is to count on its chunks either."""
 

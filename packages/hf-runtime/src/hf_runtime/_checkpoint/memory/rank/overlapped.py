@@ -16,6 +16,7 @@ import torch
 from hf_runtime import _environment
 from hf_runtime._checkpoint import devices
 from hf_runtime._checkpoint.memory.protocol import Key, Sharing, Wanted
+from hf_runtime._checkpoint.memory.rank import holdups
 from hf_runtime._checkpoint.memory.rank.client import Client
 from hf_runtime._checkpoint.memory.rank.staging import SAMPLE_BYTES, Copy
 
@@ -51,8 +52,9 @@ class _Fence:
         return self._is_queued.is_set() and self.done.query()
 
     def hold_back(self) -> None:
-        self._is_queued.wait()
-        torch.accelerator.current_stream(self._device).wait_event(self.done)
+        with holdups.timed(stream := torch.accelerator.current_stream(self._device)):
+            self._is_queued.wait()
+            stream.wait_event(self.done)
 
 
 class Overlapped:
@@ -88,13 +90,14 @@ class Overlapped:
         try:
             self._sums = torch.empty(len(self._late), dtype=torch.int64, device=device)
             self._words = []
-            for number, total in zip(self._late, self._sums, strict=True):
-                chunk = sources[number].tensor
-                word = next(size for size in _WORDS if not (chunk.storage_offset() | len(chunk)) % size)
-                self._words.append(_WORDS[word])
-                torch.sum(chunk.view(_WORDS[word]), 0, dtype=torch.int64, out=total)
-            for number in sorted(now.difference(self._late)):
-                sources[number].write(client.arena, self._offsets[number])
+            with holdups.timed(own):
+                for number, total in zip(self._late, self._sums, strict=True):
+                    chunk = sources[number].tensor
+                    word = next(size for size in _WORDS if not (chunk.storage_offset() | len(chunk)) % size)
+                    self._words.append(_WORDS[word])
+                    torch.sum(chunk.view(_WORDS[word]), 0, dtype=torch.int64, out=total)
+                for number in sorted(now.difference(self._late)):
+                    sources[number].write(client.arena, self._offsets[number])
             side.wait_stream(own)
             torch.accelerator.set_stream(side)
             for number in sorted(now.intersection(self._late)):

@@ -91,6 +91,7 @@ class SnapshotWriter:
         self._has_warned = False
         self._layout = LayoutCache()
         self._retention: Retention | None = None
+        self.leaves_room = False
         self.history: History | None = None
         """What this job's saves and snapshots continue. It begins with the first of those, or with a restore."""
         self.newest: SnapshotId | None = None
@@ -110,7 +111,16 @@ class SnapshotWriter:
             owner = owners.find(generation)
             assert owner is not None
             self._keeper = client.connect_or_start(owner, self.storage)
+        self._keeper.arena.leaves_room = self.leaves_room
         return self._keeper
+
+    def free_memory(self) -> None:
+        if keeper := self._keeper:
+            self.tell(lambda calls: keeper.arena.forget(calls.free()))
+
+    @property
+    def is_copying(self) -> bool:
+        return self._finishing is not None and self._finishing[1].is_alive()
 
     def forget_keeper(self) -> None:
         if self._keeper:

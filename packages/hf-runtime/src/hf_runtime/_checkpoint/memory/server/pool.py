@@ -47,12 +47,12 @@ class Pool:
     def next_round(self) -> None:
         self._round += 1
 
-    def trim(self, home: int, needed: set[int]) -> None:
-        """Frees the pages of extents that `home` no longer has a use for, or that nobody has used for long."""
+    def trim(self, home: int | None, needed: set[int]) -> None:
+        """Frees the pages of extents that `home`, or any for None, has no use for, or that have long been idle."""
         needed = set(map(in_pages, needed))
         for size, homes in list(self._free.items()):
             for owner, heap in list(homes.items()):
-                is_useless = owner == home and size not in needed
+                is_useless = home in (owner, None) and size not in needed
                 gone = {each for each in heap if is_useless or self._round - each[1] > _IDLE_ROUNDS}
                 for offset, _ in gone:
                     _fallocate(self.descriptor, _PUNCH_HOLE, offset, size)

@@ -69,8 +69,15 @@ class Session(protocol.Keeper):
                 index.pool.next_round()
             index.pool.trim(rank, sizes)
         held = {each for holds in self._holds.values() for owner, each in holds if owner == rank}
+        return len(held | set(index.ids_of(rank))), self._tell_released()
+
+    def free(self) -> list[int]:
+        self._index.pool.trim(None, set())
+        return self._tell_released()
+
+    def _tell_released(self) -> list[int]:
         released, self._released[:] = self._released.copy(), []
-        return len(held | set(index.ids_of(rank))), released
+        return released
 
     def claim(
         self, key: Key, written: list[int], wanted: Wanted, sharing: Sharing
