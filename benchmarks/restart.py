@@ -49,6 +49,7 @@ MODEL = [
     "--no-bias-dropout-fusion",
 ]
 MODES = {"forked": [], "not forked": ["--no-preload"]}
+AUTO = ["-m", "hf_runtime.auto", "--snapshot-every=1"]
 
 
 def named(job: subprocess.Popen, prefix: str) -> list[psutil.Process]:
@@ -59,23 +60,27 @@ def named(job: subprocess.Popen, prefix: str) -> list[psutil.Process]:
 
 def measure(script: Path, ranks: int, flags: list[str]) -> dict[str, float]:
     command = [sys.executable, "-m", "hf_spawn", f"--nproc-per-node={ranks}", *flags, script]
-    steps: queue.Queue[tuple[int, float]] = queue.Queue()
+    if AUTO[1] in flags:
+        command += ["--save", tempfile.mkdtemp(dir=script.parent), "--save-interval", "1000000"]
+    steps: queue.Queue[float] = queue.Queue()
 
     def read() -> None:
         for line in job.stdout:
             if " iteration " in line and "lm loss" in line:
-                steps.put((int(line.partition(" iteration ")[2].partition("/")[0]), time.perf_counter()))
-            elif line.startswith("hf-spawn: a restart"):
+                steps.put(time.perf_counter())
+            elif line.startswith("hf-spawn: restart 1"):
+                steps.put(0.0)
+            elif line.startswith(
+                ("hf-spawn: a restart", "hf-spawn: this restart", "hf-spawn: starting each")
+            ):
                 print(line, end="", file=sys.stderr)
 
-    def first_step() -> float:
-        while (step := steps.get(timeout=600))[0] != 1:
-            pass
-        return step[1]
+    def next_step() -> float:
+        return steps.get(timeout=600)
 
     def pace() -> float:
         """Of the steps since the last call."""
-        times = [steps.get(timeout=600)[1] for _ in range(max(steps.qsize(), 2))]
+        times = [next_step() for _ in range(max(steps.qsize(), 2))]
         return (times[-1] - times[0]) / (len(times) - 1)
 
     began = time.perf_counter()
@@ -83,7 +88,7 @@ def measure(script: Path, ranks: int, flags: list[str]) -> dict[str, float]:
     with subprocess.Popen([*command, *MODEL, *FOR_A_CPU, *OF_THE_USER], env=environment(), **pipes) as job:
         try:
             threading.Thread(target=read, daemon=True).start()
-            stepped = first_step()
+            stepped = next_step()
             figures = {"start": stepped - began}
             if "--max-restarts=1" not in flags:
                 return figures
@@ -94,7 +99,9 @@ def measure(script: Path, ranks: int, flags: list[str]) -> dict[str, float]:
             figures["afterwards"] = pace()
             victim, killed = named(job, "hf-rank")[0], time.perf_counter()
             os.kill(victim.pid, signal.SIGKILL)
-            return figures | {"restart": first_step() - killed}
+            while next_step():  # the old attempt's
+                pass
+            return figures | {"restart": next_step() - killed}
         finally:
             job.terminate()
 
@@ -103,7 +110,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=min(2, len(os.sched_getaffinity(0))))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--auto", action="store_true", help="under hf_runtime.auto, so the restart restores a snapshot"
+    )
     options = parser.parse_args()
+    runner = AUTO if options.auto else []
     if not WHEEL:
         parser.error("set HF_TEST_MEGATRON to the folder of an unpacked megatron-core wheel")
     runs = {name: [] for name in ("fresh", *MODES)}
@@ -116,9 +127,9 @@ def main() -> None:
             )
         )
         for _ in range(options.repeats):
-            runs["fresh"].append(measure(script, options.ranks, ["--no-preload"]))
+            runs["fresh"].append(measure(script, options.ranks, ["--no-preload", *runner]))
             for name, flags in MODES.items():
-                runs[name].append(measure(script, options.ranks, ["--max-restarts=1", *flags]))
+                runs[name].append(measure(script, options.ranks, ["--max-restarts=1", *flags, *runner]))
     medians = {
         name: {key: statistics.median(run[key] for run in each) for key in each[0]}
         for name, each in runs.items()

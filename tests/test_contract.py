@@ -80,3 +80,23 @@ open(ready, "w"); time.sleep(600)
     assert beat.stat().st_mtime > 0
     assert _launcher.report(tmp_path, since=0)["outcome"] == "failed"
     assert _launcher.report(tmp_path, since=9e9) == {}
+
+
+@pytest.mark.parametrize("keep", ["snapshot", "save"])
+def test_a_step_that_diverged_is_taken_again_although_its_state_is_finite(tmp_path, keep):
+    pytest.importorskip("torch")
+    (tmp_path / "job.py").write_text(f"""
+import os, torch, hf_runtime
+from hf_runtime import _progress
+checkpointer, state = hf_runtime.Checkpointer("checkpoints"), {{"weights": torch.zeros(1)}}
+for step in range((checkpointer.restore(state) or 0) + 1, 5):
+    print(step, end=" ")
+    state["weights"] += 1
+    checkpointer.{keep}(step, state)
+    is_bad = step == 3 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    _progress.reached(step, torch.tensor(float("inf") if is_bad else 1.0))
+print(state["weights"].item())
+""")
+    command = [*SPAWN, "--on-divergence", "restart", "--max-restarts", "1", "job.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["1", "2", "3", "3", "4", "4.0"], done.stderr

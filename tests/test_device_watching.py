@@ -53,6 +53,21 @@ def test_a_rank_that_logs_the_loss_is_no_straggler_and_compute_is_not_booked_as_
     assert report["time_s"]["training"] > 0.9 * 29 * 0.2  # no load can make the kernels shorter
 
 
+def test_a_loss_on_the_device_is_read_late_and_without_waiting_for_it(run):
+    source = """
+    hf_spawn.progress(1, loss=loss.mul_(2))
+    loss.item()
+    hf_spawn.progress(2, loss=loss.mul_(float("nan")))
+    loss.fill_(1.0).item()
+    kernel(600)
+    hf_spawn.progress(3, loss=loss)
+    assert (page.loss_step, page.diverged_step) == (2, 2)
+    os._exit(0)
+    """
+    (incident,) = run(source, ranks=1).report["incidents"]
+    assert incident["message"].endswith("(nan) at step 2")
+
+
 @pytest.mark.parametrize(
     "exchange",
     [

@@ -16,3 +16,11 @@ def test_training_survives_one_fault_of_each_kind_and_leaves_nothing():
     assert faults == {"suspend", "hang", "lose_node"} | {
         f"kill_{what}" for what in ("rank", "launcher", "manager", "keeper", "in_save")
     }
+
+
+@pytest.mark.stress
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("campaign", ["night.py", "incident_cost.py"])
+def test_a_night_with_nobody_on_call(campaign):
+    done = subprocess.run([sys.executable, SOAK.with_name(campaign)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

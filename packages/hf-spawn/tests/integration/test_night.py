@@ -2,6 +2,7 @@
 
 import json
 import signal
+import textwrap
 
 import pytest
 
@@ -26,7 +27,11 @@ def told(jobs, count):
 
 def nodes(jobs, source, names, *flags):
     """The first two have the places, and the others are spares."""
-    script, port, started = jobs.write("print('running'); wait_for('go')\n" + source), free_port(), []
+    script, port, started = (
+        jobs.write("print('running'); wait_for('go')\n" + textwrap.dedent(source)),
+        free_port(),
+        [],
+    )
     flags += (
         "--nnodes",
         2,
@@ -73,7 +78,7 @@ def test_a_spare_takes_the_place_of_a_node_that_fails_twice_running_although_tha
     ],
 )
 def test_a_step_that_always_diverges_is_tried_on_a_spare_and_then_ends_the_job(jobs, names, words, state):
-    source = DIVERGING.replace("\n    ", "\n") % "(step, rank) == (5, 1)"
+    source = DIVERGING % "(step, rank) == (5, 1)"
     started = nodes(jobs, source, names, "--on-divergence", "restart", *TELL)
     assert words in started[0].wait(1).output
     assert "not finite at step 5" in started[0].output
@@ -81,6 +86,19 @@ def test_a_step_that_always_diverges_is_tried_on_a_spare_and_then_ends_the_job(j
     started[-1].wait(1)
     assert states(jobs) == [state]
     assert [each["kind"] for each in told(jobs, 4)] == ["divergence"] * 3 + ["failed"]
+
+
+@needs_torch
+def test_a_divergence_is_seen_although_the_first_node_has_finished(jobs):
+    source = """
+        import hf_spawn, psutil
+        if not rank: Path("pid").write_text(str(os.getpid()))
+        meet()
+        while rank and psutil.pid_exists(int(Path("pid").read_text())): time.sleep(0.01)
+        hf_spawn.progress(1, loss=float("inf") if rank > attempt else 1.0)
+    """
+    first, _ = (job.wait(0) for job in nodes(jobs, source, "ab", "--on-divergence", "restart"))
+    assert (first.failure()["first_cause"]["kind"], len(first.starting("running"))) == ("divergence", 2)
 
 
 def test_a_divergence_that_passes_makes_its_node_a_suspect(jobs):

@@ -111,9 +111,16 @@ def test_a_standby_stops_short_of_the_device_inside_an_import(jobs):
     assert job.starting("hf-spawn: a restart has to import first: importing first initialises CUDA")
 
 
-def test_a_standby_destroys_nothing_of_the_running_job(jobs):
+def test_a_standby_takes_no_step(jobs):
+    job = start(jobs, "import first\nresult = 0", first="import hf_spawn; hf_spawn.progress()")
+    assert restarted(job) == "[] 0"
+    assert "importing first takes training steps" in job.output
+
+
+@pytest.mark.parametrize("ending", ["'log', 'w', 1)", "'new', 'w', 1); import os; os.rename('new', 'log')"])
+def test_a_standby_destroys_nothing_of_the_running_job(jobs, ending):
     source = "import first\nresult = first.log.write(os.environ['TORCHELASTIC_RESTART_COUNT'] + '\\n')"
-    job = start(jobs, source, first="log = open('log', 'w', buffering=1)")
+    job = start(jobs, source, first=f"log = open({ending}")
     log, seen = jobs.folder / "log", []
     restarted(job, lambda: seen.append(log.read_text()))
     assert (seen, log.read_text()) == (["0\n"], "1\n")

@@ -29,6 +29,7 @@ from hf_spawn._history.ledger import merged
 REPORT_VERSION = 1
 _COUNTS = {"saves": "saving", "snapshots": "snapshotting", "restores": "restoring"}
 _FROM_OUTSIDE = ("signal", "stop", "lost")
+_DOUBTFUL = ("suspect", "cleared")
 _LONGEST_ERROR = 160
 
 
@@ -104,7 +105,7 @@ def report(history: History) -> dict[str, Any]:
         **{key: sum(a.account.checkpoints.get(phase, 0) for a in attempts) for key, phase in _COUNTS.items()},
         "incidents": incidents,
         "summary": _summary(incidents),
-        "hosts": list(map(asdict, verdicts.values())),
+        "hosts": list(map(asdict, sorted(verdicts.values(), key=lambda each: each.state in _DOUBTFUL))),
         "now": _now(attempts[-1], history) if attempts else None,
         "stalls": [asdict(stall) for attempt in attempts for stall in attempt.stalls.values()],
         "stragglers": list(map(asdict, _stragglers(attempts))),

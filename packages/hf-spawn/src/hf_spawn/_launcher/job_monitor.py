@@ -39,6 +39,7 @@ _LONGEST_REST_S = 1.5
 _PAUSE_S = 1.5  # a look that comes this late means that we were frozen, and so were the ranks
 _STACKS_WAIT_S = 15.0
 _EVENTS_KEPT_S = 10.0
+_HALTED_S = 6.0
 
 
 class JobMonitor:
@@ -65,6 +66,7 @@ class JobMonitor:
         self._on_hang = on_hang
         self._stragglers = Stragglers()
         self._divergence = Divergence()
+        self._halted_s = 0.0
         self._period_s = max(_LOOK_S, joined.world_size * _LOOK_PER_RANK_S)
         self._timer: Timer | None = None
         # Until a first step, nothing is due.
@@ -81,6 +83,10 @@ class JobMonitor:
     def pace(self) -> Pace:
         ledger, earlier = self._history.ledger, self._earlier_pace
         return Pace(ledger.step_time_s or earlier.usual_s, max(ledger.longest_s, earlier.longest_s))
+
+    @property
+    def _halts(self) -> bool:
+        return any(each.page.halts_at_divergence for each in self.pages)
 
     def saw_output(self) -> None:
         self._outputs += 1
@@ -115,6 +121,10 @@ class JobMonitor:
         else:
             self._nodes.share(self._summary(ranks))
             view = self._nodes.view() or {}
+            if self._halts and any(rank.diverged_step >= 0 for rank in ranks):
+                self._halted_s += now - self._looked_at
+                if self._halted_s > _HALTED_S:  # node 0's ranks may have finished
+                    self._stop_diverged()
         if (pause_reason := view.get("excuse")) and ranks and not ranks[0].phase:
             history.ledger.saw(pause_reason, self._looked_at, now)
         self._supervisor.job_is_saving = view.get("is_saving", False)
@@ -169,7 +179,7 @@ class JobMonitor:
     def _watch_loss(self, ranks: list[RankStatus], elapsed_s: float) -> None:
         if not (found := self._divergence.observe(ranks, elapsed_s)):
             return
-        if not self.pages[0].page.halts_at_divergence:
+        if not self._halts:
             step, (first, *others) = found
             message = formatting.divergence(step, first.loss if not math.isfinite(first.loss) else math.nan)
             incident = Incident(time.time(), "divergence", message, first.rank, first.host)
@@ -178,7 +188,11 @@ class JobMonitor:
                     incident.time, incident.kind, f"{name_all(r.rank for r in found[1])} {message}"
                 )
             self._events.append(Diverged(incident.time, self._history.attempt, incident))
-        elif self._supervisor.running:
+        else:
+            self._stop_diverged()
+
+    def _stop_diverged(self) -> None:
+        if self._supervisor.running:
             self._nodes.announce("failed")
             self._supervisor.stop()
 

@@ -47,3 +47,12 @@ def test_a_rank_that_recovers_is_no_longer_current():
     assert [(each.rank, each.is_current, round(each.slowdown)) for each in detector.named.values()] == [
         (3, False, 2)
     ]
+
+
+def test_a_straggler_has_its_steps_and_their_cost():
+    detector = Stragglers()
+    for step in range(1, 200):
+        own_s = [1.0, 1.0, 1.5 if 40 <= step <= 89 else 1.0]
+        detector.observe([RankStatus(r, "n0", 1, step, 1000 + step, [s]) for r, s in enumerate(own_s)], 1.5)
+    found = detector.named[2]
+    assert (found.first_step, found.last_step, found.lost_s) == (1040, 1089, 25.0)

@@ -39,7 +39,7 @@ def page(document: dict[str, Any], is_live: bool = False) -> str:
     stragglers = [formatting.straggler(Straggler(**each)) for each in document["stragglers"]]
     sections = {
         "Summary": _summary(document),
-        "Time by cause": _causes(document),
+        "Time by cause": _paragraphs(document["notes"], "note") + _causes(document),
         "Timeline": _timeline(document),
         "Step time": _step_times(document),
         "Loss": _losses(document),
@@ -60,7 +60,7 @@ def page(document: dict[str, Any], is_live: bool = False) -> str:
         + "".join(
             f"<section>{body and f'<h2>{name}</h2>'}{body}</section>" for name, body in sections.items()
         )
-        + f"<div>{_paragraphs(document['notes'], 'note')}</div></main>{script}</body></html>\n"
+        + f"</main>{script}</body></html>\n"
     )
 
 
@@ -75,7 +75,7 @@ def _summary(document: dict[str, Any]) -> str:
         f'<td class="number">{row["count"]:,}</td><td class="number">{duration(row["lost_s"])}</td></tr>'
         for row in document["summary"]
     ]
-    head = '<tr><th>Host</th><th class="number">Rank</th><th>Error</th><th class="number">Count</th><th class="number">Lost</th></tr>'
+    head = '<tr><th>Host</th><th class="number">Rank</th><th class="error">Error</th><th class="number">Count</th><th class="number">Lost</th></tr>'
     body = _paragraphs([formatting.verdict(HostVerdict(**each)) for each in document["hosts"]], "note")
     if rows:
         body += f'<table id="summary" class="summary">{head}{"".join(rows[:_SUMMARY_ROWS])}</table>'

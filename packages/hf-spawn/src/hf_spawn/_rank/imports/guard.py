@@ -21,7 +21,7 @@ ATTEMPT_VARIABLES = (
 )
 _KERNEL_FILES = ("/dev/", "/proc/", "/sys/")
 _REACH_OUT = {"socket.connect": "opens a connection", "builtins.input": "asks for input"}
-_REMOVALS = ("os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree")
+_REMOVALS = ("os.remove", "os.rmdir", "os.truncate", "shutil.rmtree")
 
 
 class Guard:
@@ -40,6 +40,7 @@ class Guard:
             "os.listdir": self._list,
             "os.scandir": self._list,
             "os.mkdir": lambda path, *_: self._make(path),
+            "os.rename": self._rename,
             "socket.bind": self._bind,
             **dict.fromkeys(_REMOVALS, self._remove),
             **{event: lambda *_, what=what: hold(what) for event, what in _REACH_OUT.items()},
@@ -107,6 +108,11 @@ class Guard:
         is_relative = bool(rest) and isinstance(rest[-1], int) and rest[-1] > 0  # as inside of rmtree
         if not is_relative and (name := _file(path)) and stamp(name) and not self._is_ours(name):
             self._hold(f"removes {name}")
+
+    def _rename(self, source: Any, target: Any, *folders: int) -> None:
+        self._remove(source, *folders)
+        if not str(target).endswith(".pyc"):
+            self._open(target, None, os.O_WRONLY)
 
     def _bind(self, _: object, address: Any) -> None:
         if not isinstance(address, tuple) or address[1]:

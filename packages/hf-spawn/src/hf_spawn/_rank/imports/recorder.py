@@ -28,7 +28,7 @@ class ImportRecorder:
         self._barrier = ""  # why no later import can be made ahead
         self._caution = ""  # the same, but a library may still load a library
         self._latest = self._stop_at = ""
-        self._is_inside = False
+        self._is_inside, self._calls = False, 0
         self._unhook = around_imports(self._around)
         self._state: State | None = State()
 
@@ -79,7 +79,7 @@ class ImportRecorder:
                 break
             self._caution = self._caution or f"the script changes {change.name} first"
         self._follow_variables([each.f_code for each in scripts])
-        self._latest, self._stop_at = name, ""
+        self._latest, self._stop_at, self._calls = name, "", self._page.calls
         return Import(
             name, list(map(str, sys.path)), list(sys.argv), dict(self._variables), dict(self._stamps)
         )
@@ -97,6 +97,8 @@ class ImportRecorder:
         caller = next(each for each in _callers(frame) if not _is_importlib(each)).f_globals
         by_script = caller.get("__name__") == "__main__"
         is_library = not by_script and is_installed(sys.modules.get(entry.module))
+        if self._page.calls > self._calls:
+            self._bar(f"importing {entry.module} takes training steps")
         reason = self._barrier or ("" if is_library else self._caution)
         if not reason and by_script and self._state:
             held = {id(value) for value in caller.values() if callable(value)}
