@@ -137,8 +137,8 @@ def test_a_job_outlasts_an_outage_that_would_use_up_its_restarts(jobs):
 def test_a_signal_ends_the_wait_before_a_restart(jobs):
     job = jobs.run("sys.exit(1)", "--max-restarts", 99, ranks=1)
     job.expect("hf-spawn: waiting", 2)
-    job.process.send_signal(signal.SIGINT)
-    job.wait(128 + signal.SIGINT)
+    job.process.send_signal(signal.SIGTERM)
+    job.wait(128 + signal.SIGTERM)
 
 
 def test_a_slow_command_holds_up_nothing_and_gets_the_jobs_text_only_as_json(jobs):
