@@ -64,7 +64,9 @@ class Session:
             )
 
         if not self._has_trainer:
-            self._guards.callback(module.register_optimizer_step_pre_hook(stepped).remove)
+            # A handle would raise a counter of torch's, and hf-spawn then imports nothing ahead of a restart.
+            module._global_optimizer_pre_hooks[self] = stepped
+            self._guards.callback(module._global_optimizer_pre_hooks.pop, self)
 
     def _guard_relaunch(self, original: Any, process: Any, args: Any, *rest: Any, **options: Any) -> None:
         """A command such as `swift sft` hands its arguments to another process, in which we would not be."""
