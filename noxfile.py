@@ -362,8 +362,7 @@ def bench(session: nox.Session) -> None:
             options = ["--peer-python", folder / "bin/python"]
         run_together(session, "python", f"benchmarks/{name}.py", *options, **env)
         if name == "goodput":
-            env["HF_TEST_MEGATRON"] = str(megatron_parser(session))
-            run_together(session, "python", "benchmarks/goodput.py", "--job", "megatron", **env)
+            run_together(session, "python", "benchmarks/goodput.py", "--job", "megatron", **stacks(session))
 
 
 @nox.session

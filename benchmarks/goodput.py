@@ -5,7 +5,7 @@ save's cost here. All three have the same hang limit, and the peers poll for fau
 the steps reached, times the time of an undisturbed step, over the time since the launcher started.
 
 With `--job megatron` the job is Megatron-LM's loop on the tests' bed: under `hf_runtime.auto` for us, and with
-Megatron's own saves, at that interval, for the peers.
+Megatron's own saves, at that interval, under torchrun. That Megatron does not import beside this `ft_launcher`.
 
 The jobs mostly sleep, so they run side by side, a third of a minute apart: no two restart at once.
 `ft_launcher` is in nvidia-resiliency-ext, which `nox -s bench -- goodput` installs.
@@ -38,7 +38,7 @@ STACKS = ("hf-spawn", "ft_launcher", "torchrun")
 
 
 def launcher(stack: str, limit_s: float) -> list[str]:
-    flags = ["--nproc-per-node", RANKS, "--max-restarts", 1000]
+    flags = ["--nproc-per-node", RANKS, "--max-restarts", 0 if stack == "calibration" else 1000]
     if stack == "hf-spawn":
         return module("hf_spawn", "--standalone", *flags, "--step-timeout", limit_s)
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -70,7 +70,7 @@ def run(folder: Path, plan: dict, duration_s: float) -> None:
     (folder / "plan.json").write_text(json.dumps(plan))
     env = os.environ | {"TMPDIR": str(folder), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     if plan["job"] == "megatron":
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), WHEEL, str(BED)]))
+        env["PYTHONPATH"] = os.pathsep.join([WHEEL, str(BED)])
         if plan["stack"] != "hf-spawn":  # or gloo would dial the last attempt's addresses
             env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     command = [*launcher(plan["stack"], plan["limit_s"]), *map(str, program(folder, plan))]
@@ -142,20 +142,21 @@ def main() -> None:
     parser.add_argument("--hang-limit", type=float, default=3.0, metavar="SECONDS")
     parser.add_argument("--interval", type=int, metavar="STEPS", help="between the peers' saves")
     args = parser.parse_args()
-    if not importlib.util.find_spec("nvidia_resiliency_ext"):
+    if args.job == "plain" and not importlib.util.find_spec("nvidia_resiliency_ext"):
         parser.error("nvidia-resiliency-ext is not installed. Run `nox -s bench -- goodput`.")
     if args.job == "megatron" and not WHEEL:
         parser.error("HF_TEST_MEGATRON names no unpacked megatron-core. Run `nox -s bench -- goodput`.")
+    stacks = [each for each in STACKS if args.job == "plain" or each != "ft_launcher"]
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(len(STACKS)) as pool:
         step_s, best = calibrate(Path(name, "calibration"), args)
         intervals, loads = dict.fromkeys(STACKS, args.interval or best) | {"hf-spawn": 1}, []
-        runs = [pool.submit(measure, Path(name), each, step_s, intervals[each], args) for each in STACKS]
+        runs = [pool.submit(measure, Path(name), each, step_s, intervals[each], args) for each in stacks]
         while not all(each.done() for each in runs):
             loads.append(os.getloadavg()[0])
             time.sleep(1)
     ours, *peers = rows = [each.result() for each in runs]
     print(f"{'':12}" + "".join(f"{column:>12}" for column in ours))
-    for stack, row in zip(STACKS, rows, strict=True):
+    for stack, row in zip(stacks, rows, strict=True):
         print(f"{stack:12}" + "".join(f"{round(value, 1):12}" for value in row.values()))
     ratio = ours["beyond, s"] / min(peer["beyond, s"] for peer in peers)
     print(f"We train for {ours['goodput, %']:.1f}% of the time.")

@@ -27,7 +27,16 @@ MODEL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 127}
 def train(flags: list[str], folder: Path, faults: dict[int, Callable]) -> str:
     """The last loss, as Megatron prints it. Each fault is called with the job, once that has printed its step."""
     words, loss = ["hf-runtime", "run", "--state-dir", folder / "job", "--", "hf-spawn"], ""
-    words += ["--nproc-per-node", RANKS, "--max-restarts", 10, "--step-timeout", 10, "--log-dir", folder / "logs"]
+    words += [
+        "--nproc-per-node",
+        RANKS,
+        "--max-restarts",
+        10,
+        "--step-timeout",
+        10,
+        "--log-dir",
+        folder / "logs",
+    ]
     words += ["-m", "hf_runtime.auto", "--snapshot-every", 1, BED / "pretrain_gpt.py", *flags]
     words += ["--save", folder / "out", "--save-interval", 1000, "--train-iters", STEPS]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -52,8 +61,28 @@ def main() -> None:
     os.environ.update(environment())
     with tempfile.TemporaryDirectory(prefix="hf-megatron-") as scratch:
         (config := Path(scratch, "config.json")).write_text(json.dumps(MODEL))
-        job = ["--model", config, "--device", "a100", "--devices", RANKS, "--global-batch", 16, "--seq-len", 64]
-        pins = ["--tp", 1, "--cp", 1, "--cuda-graphs", "none", "--kernels-off", WITHOUT_KERNELS["kernels_off"]]
+        job = [
+            "--model",
+            config,
+            "--device",
+            "a100",
+            "--devices",
+            RANKS,
+            "--global-batch",
+            16,
+            "--seq-len",
+            64,
+        ]
+        pins = [
+            "--tp",
+            1,
+            "--cp",
+            1,
+            "--cuda-graphs",
+            "none",
+            "--kernels-off",
+            WITHOUT_KERNELS["kernels_off"],
+        ]
         plan = ask("hf-autosettings", "search", *job, *pins, "--emit", "megatron")["emit"]
         flags, troubled = [*plan["arguments"], *FOR_A_CPU, *OF_THE_USER], Path(scratch, "troubled")
         faults = {

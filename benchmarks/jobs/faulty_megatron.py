@@ -16,11 +16,7 @@ from megatron.training import get_args, training
 
 def main() -> None:
     plan = json.loads(((folder := Path(sys.argv.pop(1))) / "plan.json").read_text())
-    monitor, train_step, save, times = None, training.train_step, training.save_checkpoint_and_time, []
-    if plan["stack"] == "ft_launcher":
-        from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient
-
-        (monitor := RankMonitorClient()).init_workload_monitoring()
+    train_step, save, times = training.train_step, training.save_checkpoint_and_time, []
 
     def step(*args, **kwargs):
         began = time.monotonic()
@@ -29,8 +25,6 @@ def main() -> None:
         times.append([time.monotonic() - began, 0, 0])
         with (folder / f"steps-{dist.get_rank()}").open("a") as log:
             print(time.time(), get_args().curr_iteration + 1, os.getpid(), file=log)
-        if monitor:
-            monitor.send_heartbeat()
         return result
 
     def timed_save(*args, **kwargs):

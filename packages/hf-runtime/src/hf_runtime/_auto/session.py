@@ -19,6 +19,7 @@ from hf_runtime._trainers.patch import around_all
 _ENTRIES = [
     ("megatron.training.training", None, "setup_model_and_optimizer", "megatron"),
     ("torchtitan.components.checkpoint", "CheckpointManager", "load", "torchtitan"),
+    ("torchtitan.training_engine", "TrainingEngine", "__init__", "torchtitan"),  # only to refuse that release
     ("transformers.trainer", "Trainer", "train", "transformers"),
     ("lightning.pytorch.trainer.trainer", "Trainer", "fit", "lightning"),
     ("pytorch_lightning.trainer.trainer", "Trainer", "fit", "lightning"),

@@ -10,7 +10,7 @@ from hf_runtime._trainers.torchtitan import private
 from hf_runtime._trainers.torchtitan.adapter import TorchtitanAdapter
 
 
-def enter(session: Session, original: Any, manager: Any, step: int = -1) -> bool:
+def enter(session: Session, original: Any, manager: Any, step: int = -1, **_: Any) -> bool:
     with session.refusing():
         releases.check(private, "torchtitan")
         if not hasattr(trainer := manager.states.get("train_state"), "should_continue_training"):
