@@ -62,12 +62,12 @@ def as_at_the_call(pins="yes"):
 def early_write(kind):
     model, optimizer, state = build()
     first, one = values(model, optimizer), torch.ones(())
+    blocker = torch.nn.Parameter(torch.zeros(1000, device=DEVICE))  # the weight is copied after this
+    ahead = {"blocker": blocker, "ahead": torch.optim.SGD([blocker], lr=1)}
 
     def snapshot_and_write(step):
         before = values(model, optimizer)
         torch.ops.simdev.set_copy_speed(8_000)
-        blocker = torch.nn.Parameter(torch.zeros(1000, device=DEVICE))  # the weight is copied after this
-        ahead = {"blocker": blocker, "ahead": torch.optim.SGD([blocker], lr=1)}
         CHECKPOINTER.snapshot(step, ahead | state, background=True)
         model.weight.data.mul_(-one) if kind == "negated" else model.weight.data[7:8].add_(one)
         if kind == "undone":  # as when averaged weights are swapped in for an evaluation
@@ -78,7 +78,8 @@ def early_write(kind):
         step = CHECKPOINTER.restore(again, partial=True)
         return before, (step, values(model_again, optimizer_again))
 
-    CHECKPOINTER.snapshot(1, state)
+    CHECKPOINTER.snapshot(1, ahead | state)
+    CHECKPOINTER._store.writer._spare.task.join()  # so that the call itself queues every copy
     assert snapshot_and_write(2)[1] == (1, first)
     before, found = snapshot_and_write(3)
     assert found == (3, before)
