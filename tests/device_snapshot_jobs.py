@@ -9,6 +9,7 @@ import sys
 import threading
 import types
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -57,6 +58,27 @@ def as_at_the_call(pins="yes"):
     optimizer.step()
     assert reached.query() == (pins == "no"), "the host waits only for memory that is not pinned"
     assert restored() == (1, expected)
+
+
+def paced_by_the_slowest_device():
+    """Only the second rank's copy is slow, and only its device can tell. The clock is given, 10 s a step."""
+    from hf_runtime._trainers.cadence import Cadence
+    from hf_runtime._trainers.snapshots import SnapshotStore
+
+    dist.init_process_group("gloo")
+    state, now, taken = build()[2], [0.0], []
+    state["ballast"] = torch.zeros(1000, device=DEVICE)
+    store = SnapshotStore(Path("out").absolute(), None, is_optional=True)
+    store._cadence = Cadence(None, lambda: now[0])
+    torch.ops.simdev.set_copy_speed(2000 * dist.get_rank())
+    with mock.patch("hf_runtime._trainers.snapshots.time", monotonic=lambda: 0):
+        for step in range(1, 5):
+            now[0] += 10
+            store.reached(step, lambda step=step: not taken.append(step), lambda: (state, b""))
+            torch.accelerator.synchronize()
+    assert taken == [1], taken
+    dist.all_gather_object(by_rank := [None, None], taken)
+    assert by_rank[0] == by_rank[1]
 
 
 def early_write(kind):

@@ -34,6 +34,10 @@ def test_a_background_snapshot_returns_before_the_device_and_holds_the_state_of_
     assert "void" not in (said := run("as_at_the_call")) and "pinned" not in said
 
 
+def test_all_ranks_space_their_snapshots_by_what_one_holds_the_slowest_device_up(run):
+    assert "goes on without" not in run("paced_by_the_slowest_device", options=["--nproc-per-node", 2])
+
+
 def test_a_failed_pin_only_slows_the_copy(run):
     assert run("as_at_the_call", "no").count("cannot be pinned (NPU error 107000)") == 1
 

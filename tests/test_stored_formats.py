@@ -46,6 +46,17 @@ def test_a_job_state_shows_its_history_and_carries_on(samples):
     )
 
 
+def test_a_step_that_was_named_does_not_win_again(samples):
+    from hf_runtime._trainers.resume import Named, Resume, Saved, Search
+
+    root = samples / "named-1"
+    resume = Resume(Search(root, True, [Saved(root / "8", 8, lambda: None)], had_whole=True), exact=True)
+    resume.consider(Named(str(root), "--load out --ckpt-step 3"))
+    assert resume.start == str(root / "8")
+    resume.consider(Named(str(root), "--load out --ckpt-step 4"))
+    assert resume.start == str(root)
+
+
 def test_a_life_state_is_read(samples, monkeypatch):
     monkeypatch.setenv("HF_RUNTIME_BACKEND", "signals")
     monkeypatch.setenv("HF_RUNTIME_STATE_DIR", "life-state-1")

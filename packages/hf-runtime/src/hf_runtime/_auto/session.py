@@ -35,7 +35,10 @@ class Session:
         self._folders: set[Path] = set()
 
     def __enter__(self) -> None:
-        actions = {module: functools.partial(self._watch, *rest) for module, *rest in _ENTRIES}
+        actions = {
+            module: functools.partial(self._watch, cls, function, ours)
+            for module, cls, function, ours in _ENTRIES
+        }
         when_imported({"torch.optim.optimizer": self._guard_steps, **actions})
         self._guards.callback(setattr, subprocess.Popen, "__init__", subprocess.Popen.__init__)
         around_all(subprocess.Popen, "__init__", self._guard_relaunch)

@@ -30,7 +30,7 @@ class Cadence:
         self.every, self._clock, self._last_step = every, clock, 0
         self._costs_s: collections.deque[float] = collections.deque(maxlen=3)
         self._taken_at = self._voted_at = self._step_s = 0.0
-        self._own = Vote.GO
+        self._own, self._is_fresh = Vote.GO, False
         self._ballot: Any = None
 
     def begin_at(self, step: int) -> None:
@@ -48,7 +48,7 @@ class Cadence:
         return step // self.every != self._last_step // self.every
 
     def taken(self, step: int) -> None:
-        self._last_step, self._taken_at = step, self._clock()
+        self._last_step, self._taken_at, self._is_fresh = step, self._clock(), True
         self._costs_s.append(0.0)
 
     def charge(self, cost_s: float) -> None:
@@ -57,10 +57,12 @@ class Cadence:
             self._costs_s[-1] += cost_s
 
     def vote(self, *, gives_up: bool) -> None:
-        self._voted_at = self._clock()
+        # The device tells its part of the cost a step late, and until the third there is little else to go by.
+        is_unknown = self._is_fresh and len(self._costs_s) < 3
+        self._voted_at, self._is_fresh = self._clock(), False
         # The median, so that one stall, or the first allocation, does not leave the job bare for hours.
         cost_s = statistics.median_low(self._costs_s or [0.0])
-        is_too_soon = cost_s > SHARE * (self._voted_at + self._step_s - self._taken_at)
+        is_too_soon = is_unknown or cost_s > SHARE * (self._voted_at + self._step_s - self._taken_at)
         self._own = Vote.GIVE_UP if gives_up else Vote.TOO_SOON if is_too_soon else Vote.GO
         self._ballot = self._ballot or world_ballot("snapshots-due", self)
         if self._ballot:

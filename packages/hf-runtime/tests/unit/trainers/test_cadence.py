@@ -29,8 +29,8 @@ def test_snapshots_take_most_of_one_percent_and_no_more(seed):
     assert 0.005 <= share <= 0.0101
 
 
-def test_a_cheap_snapshot_is_taken_at_every_step_but_the_second():
-    assert snapshots(lambda: 65, lambda _: 0.5, 6)[0] == [1, 3, 4, 5, 6]
+def test_a_cheap_snapshot_is_taken_at_every_step_once_its_cost_is_known():
+    assert snapshots(lambda: 65, lambda _: 0.5, 8)[0] == [1, 3, 5, 6, 7, 8]
 
 
 def test_one_stall_does_not_leave_the_job_without_snapshots_for_long():

@@ -14,6 +14,12 @@ _CODE = (type, FunctionType, MethodType, ModuleType)
 _LONG = 32
 
 
+def has_state_dict(value: Any) -> bool:
+    asked = type(value) if isinstance(value, dict) else value  # some dicts make up any attribute
+    methods = hasattr(asked, "state_dict") and hasattr(asked, "load_state_dict")
+    return methods and not isinstance(value, type)
+
+
 def is_object(value: Any) -> bool:
     """Whether it can have attributes that are its own state."""
     has_room = hasattr(type(value), "__slots__") or isinstance(getattr(value, "__dict__", None), dict)

@@ -12,7 +12,6 @@ import torch
 
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.state import attributes, outlines, tree
-from hf_runtime._checkpoint.state.parts.base import Stateful
 
 PICKLE = ".pickle"
 """A packed object is a dict of its tensors by name, with the rest of it under this key."""
@@ -39,7 +38,7 @@ def tensors_in(value: Any) -> dict[str, torch.Tensor]:
     def opens(each: Any) -> bool:
         if torch.is_tensor(each):
             return tensors.is_composite(each)
-        return isinstance(each, torch.nn.Module) or not Stateful.handles(each)
+        return isinstance(each, torch.nn.Module) or not attributes.has_state_dict(each)
 
     found = attributes.reach(value, attributes.is_object, opens) if opens(value) else ()
     return {tree.dotted(path): each for path, each in found if is_stored_apart(each)}

@@ -42,15 +42,15 @@ class MegatronAdapter(FrameworkAdapter):
         self._owed_draws: dict[str, Any] | None = None
         self._on_whole: Callable[[], None] | None = None
         self._has_stepped = False
+        self._model: Any = None
 
     def checkpoints(self) -> Search:
         return checkpoints.search(self.root, is_fine_tuning=self._is_fine_tuning)
 
     def named(self, resume: Resume) -> Named | None:
-        words = f"--load {self.args.load} --ckpt-step {getattr(self.args, 'ckpt_step', None)}"
-        return checkpoints.named_in_tracker(resume) or (
-            self._asked_for and Named(str(self._asked_for), words)
-        )
+        if (named := checkpoints.named_in_tracker(resume)) or not self._asked_for:
+            return named
+        return Named(str(self._asked_for), f"--load {self.args.load} --ckpt-step {self.args.ckpt_step}")
 
     def why_no_snapshots(self) -> str | None:
         return options.why_no_snapshots(self.args)
@@ -59,7 +59,7 @@ class MegatronAdapter(FrameworkAdapter):
         """Has Megatron build the job and load what it is to go on from."""
         args, start = self.args, None if self.snapshot else self.resume.start
         if start and is_same(Path(start).parent, self.root):
-            self.on_first_rank(lambda: checkpoints.track(self.root, int(start.rpartition("_")[2])))
+            self.on_first_rank(functools.partial(checkpoints.track, self.root, int(start.rpartition("_")[2])))
         changes: dict[str, Any] = {}
         if self.snapshot:
             changes = options.FOR_THE_FIRST_LOAD
@@ -70,7 +70,6 @@ class MegatronAdapter(FrameworkAdapter):
         around_all(training, "save_checkpoint", self._save)
         around_all(training, "evaluate_and_print_results", progress.evaluating)
         around_all(training, "train_step", self._step)
-        self._model = None
         with _changed(args, changes):
             self._model, self._optimizer, self._scheduler = built = build()
         if self.boundary.snapshots and (reason := options.why_unknown(self._optimizer)) and not self.snapshot:

@@ -135,9 +135,7 @@ class Stateful(Part):
 
     @staticmethod
     def handles(value: Any) -> bool:
-        asked = type(value) if isinstance(value, dict) else value  # some dicts make up any attribute
-        methods = hasattr(asked, "state_dict") and hasattr(asked, "load_state_dict")
-        return methods and not isinstance(value, type)
+        return attributes.has_state_dict(value)
 
     @cached_property
     def current(self) -> Any:
