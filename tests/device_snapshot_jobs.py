@@ -9,6 +9,7 @@ import sys
 import threading
 import types
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -59,15 +60,36 @@ def as_at_the_call(pins="yes"):
     assert restored() == (1, expected)
 
 
+def paced_by_the_slowest_device():
+    """Only the second rank's copy is slow, and only its device can tell. The clock is given, 10 s a step."""
+    from hf_runtime._trainers.cadence import Cadence
+    from hf_runtime._trainers.snapshots import SnapshotStore
+
+    dist.init_process_group("gloo")
+    state, now, taken = build()[2], [0.0], []
+    state["ballast"] = torch.zeros(1000, device=DEVICE)
+    store = SnapshotStore(Path("out").absolute(), None, is_optional=True)
+    store._cadence = Cadence(None, lambda: now[0])
+    torch.ops.simdev.set_copy_speed(2000 * dist.get_rank())
+    with mock.patch("hf_runtime._trainers.snapshots.time", monotonic=lambda: 0):
+        for step in range(1, 5):
+            now[0] += 10
+            store.reached(step, lambda step=step: not taken.append(step), lambda: (state, b""))
+            torch.accelerator.synchronize()
+    assert taken == [1], taken
+    dist.all_gather_object(by_rank := [None, None], taken)
+    assert by_rank[0] == by_rank[1]
+
+
 def early_write(kind):
     model, optimizer, state = build()
     first, one = values(model, optimizer), torch.ones(())
+    blocker = torch.nn.Parameter(torch.zeros(1000, device=DEVICE))  # the weight is copied after this
+    ahead = {"blocker": blocker, "ahead": torch.optim.SGD([blocker], lr=1)}
 
     def snapshot_and_write(step):
         before = values(model, optimizer)
         torch.ops.simdev.set_copy_speed(8_000)
-        blocker = torch.nn.Parameter(torch.zeros(1000, device=DEVICE))  # the weight is copied after this
-        ahead = {"blocker": blocker, "ahead": torch.optim.SGD([blocker], lr=1)}
         CHECKPOINTER.snapshot(step, ahead | state, background=True)
         model.weight.data.mul_(-one) if kind == "negated" else model.weight.data[7:8].add_(one)
         if kind == "undone":  # as when averaged weights are swapped in for an evaluation
@@ -78,7 +100,8 @@ def early_write(kind):
         step = CHECKPOINTER.restore(again, partial=True)
         return before, (step, values(model_again, optimizer_again))
 
-    CHECKPOINTER.snapshot(1, state)
+    CHECKPOINTER.snapshot(1, ahead | state)
+    CHECKPOINTER._store.writer._spare.task.join()  # so that the call itself queues every copy
     assert snapshot_and_write(2)[1] == (1, first)
     before, found = snapshot_and_write(3)
     assert found == (3, before)

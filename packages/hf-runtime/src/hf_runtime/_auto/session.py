@@ -19,6 +19,7 @@ from hf_runtime._trainers.patch import around_all
 _ENTRIES = [
     ("megatron.training.training", None, "setup_model_and_optimizer", "megatron"),
     ("torchtitan.components.checkpoint", "CheckpointManager", "load", "torchtitan"),
+    ("torchtitan.training_engine", "TrainingEngine", "__init__", "torchtitan"),  # only to refuse that release
     ("transformers.trainer", "Trainer", "train", "transformers"),
     ("lightning.pytorch.trainer.trainer", "Trainer", "fit", "lightning"),
     ("pytorch_lightning.trainer.trainer", "Trainer", "fit", "lightning"),
@@ -34,7 +35,10 @@ class Session:
         self._folders: set[Path] = set()
 
     def __enter__(self) -> None:
-        actions = {module: functools.partial(self._watch, *rest) for module, *rest in _ENTRIES}
+        actions = {
+            module: functools.partial(self._watch, cls, function, ours)
+            for module, cls, function, ours in _ENTRIES
+        }
         when_imported({"torch.optim.optimizer": self._guard_steps, **actions})
         self._guards.callback(setattr, subprocess.Popen, "__init__", subprocess.Popen.__init__)
         around_all(subprocess.Popen, "__init__", self._guard_relaunch)
@@ -64,7 +68,9 @@ class Session:
             )
 
         if not self._has_trainer:
-            self._guards.callback(module.register_optimizer_step_pre_hook(stepped).remove)
+            # A handle would raise a counter of torch's, and hf-spawn then imports nothing ahead of a restart.
+            module._global_optimizer_pre_hooks[self] = stepped
+            self._guards.callback(module._global_optimizer_pre_hooks.pop, self)
 
     def _guard_relaunch(self, original: Any, process: Any, args: Any, *rest: Any, **options: Any) -> None:
         """A command such as `swift sft` hands its arguments to another process, in which we would not be."""
