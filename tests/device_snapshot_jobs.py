@@ -70,13 +70,13 @@ def paced_by_the_slowest_device():
     state["ballast"] = torch.zeros(1000, device=DEVICE)
     store = SnapshotStore(Path("out").absolute(), None, is_optional=True)
     store._cadence = Cadence(None, lambda: now[0])
-    torch.ops.simdev.set_copy_speed(2000 * dist.get_rank())
+    torch.ops.simdev.set_copy_speed(4000 * dist.get_rank())
     with mock.patch("hf_runtime._trainers.snapshots.time", monotonic=lambda: 0):
-        for step in range(1, 5):
+        for step in range(1, 10):
             now[0] += 10
             store.reached(step, lambda step=step: not taken.append(step), lambda: (state, b""))
             torch.accelerator.synchronize()
-    assert taken == [1], taken
+    assert taken == [1, 3, 5], taken
     dist.all_gather_object(by_rank := [None, None], taken)
     assert by_rank[0] == by_rank[1]
 

@@ -89,11 +89,12 @@ def test_a_step_that_the_user_names_wins_once(new_job, uninterrupted, failed, wa
     assert list(job.folder.glob("out/_snapshots/passed-over-*/step-00000008"))
 
 
-def test_a_folder_to_load_means_its_newest_state_and_stays_as_it_is(new_job, uninterrupted, failed):
-    before = sorted(failed.rglob("step-*"))
-    job = new_job().run(*AUTO, *ALONE, *OUT, "--load", failed)
-    assert (job.attempts[0][0], job.weights) == (9, uninterrupted.weights)
-    assert sorted(failed.rglob("step-*")) == before
+def test_a_folder_to_load_means_its_newest_state_where_that_is_ahead(new_job, uninterrupted, failed):
+    shutil.copytree(failed / "iter_0000003", (job := new_job()).folder / "out/iter_0000003")
+    (job.folder / "out/latest_checkpointed_iteration.txt").write_text("3")
+    job.run(*EVERY_STEP, *ALONE, *OUT, "--load", failed, faults=[(11, "kill", 0)], restarts=1)
+    assert ([steps[0] for steps in job.attempts], job.weights) == ([9, 11], uninterrupted.weights)
+    assert (failed / "_snapshots/step-00000008").is_dir()
 
 
 def test_a_fine_tuning_job_goes_on_from_its_own_progress_beside_its_first_weights(new_job, uninterrupted):

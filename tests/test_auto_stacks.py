@@ -80,3 +80,5 @@ def test_torchtitan_still_takes_its_first_weights_after_a_crash_in_the_first_ste
     program += ["--checkpoint.initial_load_path", first.folder / "out/checkpoint/step-12"]
     (job := new_job()).folder.joinpath("out/checkpoint/_snapshots").mkdir(parents=True)
     assert job.run(*EVERY_STEP, *program).weights == new_job("plain").run(*program).weights != first.weights
+    assert "has finished already" in job.run(*EVERY_STEP, *program).output
+    assert len(job.attempts) == 1

@@ -33,6 +33,7 @@ def working_on(step):
             signal.raise_signal(signal.SIGUSR2 if kind == "suspend" else signal.SIGKILL)
 
 
+@torch.no_grad()
 def ends_with(parameters):
     digest = hashlib.sha256()
     for each in parameters:

@@ -32,6 +32,7 @@ divide, wait = (
     FSDPModule.set_gradient_divide_factor,
     CheckpointManager.maybe_wait_for_staging,
 )
+trainer = None
 
 
 def divide_after_sums(self, factor):
@@ -52,5 +53,5 @@ FSDPModule.set_gradient_divide_factor, CheckpointManager.maybe_wait_for_staging 
     before_the_update,
 )
 runpy.run_module("torchtitan.train", run_name="__main__", alter_sys=True)
-with torch.no_grad():
+if trainer:
     faults.ends_with(each for part in trainer.model_parts for each in part.parameters())

@@ -58,7 +58,7 @@ def first_step(done):
 def test_the_program_sees_what_python_would_show_it(auto, tmp_path, program):
     code = """
         import os, sys, __main__
-        print(__name__, os.path.abspath(__main__.__file__), sys.argv[1:], os.path.abspath(sys.path[0]))
+        print(__name__, __main__.__file__, sys.argv[1:], os.path.abspath(sys.path[0]))
         sys.exit(7)
     """
     words = ["--snapshot-every", "x", "-m", "--help", "--", "a b"]
@@ -144,3 +144,42 @@ class TestUnderTheTrainer:
         assert done.stderr.count("goes on without snapshots") == 1
         assert "--shm-size" in done.stderr
         assert done.stdout.endswith("steps [1, 2, 3, 4, 5, 6, 7, 8]\n0\n")
+
+
+LIGHTNING = """
+import os, signal, lightning, torch
+
+class Model(lightning.LightningModule):
+    steps = []
+
+    def __init__(self):
+        super().__init__()
+        self.line = torch.nn.Linear(2, 1)
+
+    def validation_step(self, batch):
+        return self.line(batch).square().mean()
+
+    def training_step(self, batch):
+        self.steps.append(self.global_step + 1)
+        if self.steps[-1] == int(os.environ.get("STOP", 0)):
+            os._exit(9)
+        return self.validation_step(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+model, loader = Model(), torch.utils.data.DataLoader(torch.ones(4, 2))
+trainer = lightning.Trainer(max_epochs=3, default_root_dir=os.environ["ROOT"], enable_progress_bar=False)
+weights = {"state_dict": model.state_dict(), "pytorch-lightning_version": "2.5.0", "global_step": 99}
+torch.save(weights, "baseline.ckpt")
+trainer.validate(model, loader, ckpt_path="baseline.ckpt")
+trainer.fit(model, loader)
+print("steps", model.steps)
+"""
+
+
+def test_lightning_finds_its_checkpoints_after_a_validation_and_in_a_folder_named_as_hydra_does(auto):
+    pytest.importorskip("lightning")
+    program = ["--snapshot-every", "0", "script.py"]
+    auto(LIGHTNING, program=program, ROOT="outputs/2027-01-01/23-59-58/run", STOP=10, status=9)
+    assert first_step(auto(LIGHTNING, program=program, ROOT="outputs/2027-01-02/00-00-09/run")) == 9

@@ -5,33 +5,30 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from hf_runtime._auto.session import Session
+from hf_runtime._auto.renamed import in_the_first_folder
+from hf_runtime._auto.session import Session, refuse
 from hf_runtime._trainers import releases
 from hf_runtime._trainers.base import StepBoundary
 from hf_runtime._trainers.patch import callers
 
 
 def enter(session: Session, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    is_trial = any(each.f_globals.get("__name__", "").endswith(".tuner.tuning") for each in callers())
-    if is_trial or getattr(trainer, "_hf_runtime_has_fitted", False):  # whose counters go on
+    if any(each.f_globals.get("__name__", "").endswith(".tuner.tuning") for each in callers()):
         return original(trainer, *args, **kwargs)
-    call = inspect.signature(original).bind(trainer, *args, **kwargs)
-    with session.refusing():
-        ours, package = releases.find(trainer)
-        strategy = trainer.strategy
-        is_launcher = type(strategy.launcher).__name__ == "_SubprocessScriptLauncher"
-        if (
-            is_launcher
-            and strategy.num_processes > 1
-            and not strategy.cluster_environment.creates_processes_externally
-        ):
-            raise ValueError(
-                "Lightning would start the other ranks without us. Start all with hf-spawn or torchrun."
-            )
-        session.claim(Path(trainer.default_root_dir))
-        adapter = importlib.import_module(f"{ours}.adapter").TrainerAdapter(trainer, package)
-        given = call.arguments.get("ckpt_path") or trainer.ckpt_path
-        adapter.asked_for = None if given in ("last", "hpc") else given
-        start = StepBoundary(adapter, session.snapshot_every, exact=True, is_auto=True).resume.start
-    trainer._hf_runtime_has_fitted, trainer.ckpt_path, call.arguments["ckpt_path"] = True, None, start
-    return original(*call.args, **call.kwargs)
+    strategy, call = trainer.strategy, inspect.signature(original).bind(trainer, *args, **kwargs)
+    is_launcher = (
+        type(strategy.launcher).__name__ == "_SubprocessScriptLauncher" and strategy.num_processes > 1
+    )
+    if is_launcher and not strategy.cluster_environment.creates_processes_externally:
+        refuse("Lightning would start the other ranks without us. Start all with hf-spawn or torchrun.")
+    holders = [trainer, *trainer.loggers, *trainer.checkpoint_callbacks]
+    settings = [trainer.max_steps, trainer.max_epochs, type(call.arguments["model"]).__name__]
+    with in_the_first_folder(trainer.default_root_dir, holders, settings, leads=trainer.is_global_zero):
+        with session.refusing():
+            ours, package = releases.find(trainer)
+            session.claim(Path(trainer.default_root_dir))
+            adapter = importlib.import_module(f"{ours}.adapter").TrainerAdapter(trainer, package)
+            adapter.come_late(call.arguments.get("ckpt_path"))
+            start = StepBoundary(adapter, session.snapshot_every, exact=True, is_auto=True).resume.start
+        call.arguments["ckpt_path"] = start
+        return original(*call.args, **call.kwargs)

@@ -1,36 +1,51 @@
-"""Finding a job's folder again where each start makes a new one with the time in its name, as ms-swift does."""
+"""Finding a job's folder again where each start makes a new one with the time in its path, as ms-swift and Hydra do."""
 
+import contextlib
+import glob
 import hashlib
 import os
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from hf_runtime._checkpoint import reporting
 
-_TIME = re.compile(r"20[0-9]{2}\D?[01][0-9]\D?[0-3][0-9]\D?[0-2][0-9]\D?[0-5][0-9]")
-_SETTINGS = ("learning_rate", "max_steps", "num_train_epochs", "seed")
+_TIMED = re.compile(r"[^/]*20[0-9]{2}\D?[01][0-9]\D?[0-3][0-9]\D?[0-2][0-9]\D?[0-5][0-9][^/]*")
 
 
-def continue_in_earlier_folder(trainer: Any) -> Path | None:
-    """Returns the empty file that marks the folder as this job's, to delete when the job has finished."""
-    args, own = trainer.args, Path(trainer.args.output_dir).absolute()
-    if not _TIME.search(own.name):
-        return None
-    # Other experiments have their folders in the same place.
-    job = [[word.replace(own.name, "") for word in sys.argv], os.environ.get("SLURM_ARRAY_TASK_ID")]
-    job += [getattr(trainer.model, "name_or_path", None), *(getattr(args, name) for name in _SETTINGS)]
+@contextlib.contextmanager
+def in_the_first_folder(
+    folder: Any, holders: Iterable[Any], settings: list[Any], *, leads: bool
+) -> Iterator[None]:
+    """Around the training. Paths in the attributes of `holders` follow. `settings` tell it from other experiments."""
+    own = os.path.abspath(folder)
+    if not (found := list(_TIMED.finditer(own))):
+        yield
+        return
+    timed, before, after = found[-1][0], own[: found[-1].start()], own[found[-1].end() :]
+    job = [[word.replace(timed, "") for word in sys.argv], os.environ.get("SLURM_ARRAY_TASK_ID"), settings]
     name = f"_unfinished-{hashlib.sha256(ascii(job).encode()).hexdigest()[:16]}"
-    mark = min(own.parent.glob(f"*/{name}"), key=lambda each: each.stat().st_mtime_ns, default=own / name)
-    trainer.accelerator.wait_for_everyone()
-    args.output_dir = str(mark.parent)
-    if args.process_index:
-        return None
-    if mark.parent != own:
-        reporting.announce(
-            f"Going on in {mark.parent}, where this job began. To start afresh, delete {mark}."
-        )
-    mark.parent.mkdir(parents=True, exist_ok=True)
-    mark.touch()
-    return mark
+    pattern = f"{glob.escape(before)}{re.sub('[^/]+', '*', timed)}{glob.escape(after)}/{name}"
+    marks = [mark] if (mark := Path(own, name)).exists() else map(Path, glob.glob(pattern))
+    mark = min(marks, key=lambda each: each.stat().st_mtime_ns, default=mark)
+    if (first := str(mark.parent).removeprefix(before).removesuffix(after)) != timed:
+        for holder in holders:
+            for key, value in list(vars(holder).items()):
+                if (
+                    isinstance(value, str | Path)
+                    and os.path.abspath(value).startswith(before + timed)
+                    and (key.endswith(("dir", "dirpath")))
+                ):
+                    vars(holder)[key] = os.path.abspath(value).replace(before + timed, before + first, 1)
+        if leads:
+            reporting.announce(
+                f"Going on in {mark.parent}, where this job began. To start afresh, delete {mark}."
+            )
+    if leads and not mark.exists():
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+    yield
+    if leads:
+        mark.unlink(missing_ok=True)

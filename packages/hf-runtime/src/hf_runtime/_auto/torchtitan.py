@@ -18,5 +18,7 @@ def enter(session: Session, original: Any, manager: Any, step: int = -1, **_: An
                 "This program uses torchtitan's checkpoints without its Trainer, whose loop we follow."
             )
         session.claim((adapter := TorchtitanAdapter(trainer, manager, step)).root)
+        if adapter.skips_finished_job():
+            return True
         StepBoundary(adapter, session.snapshot_every, exact=True, is_auto=True)
     return adapter.load(functools.partial(original, manager))

@@ -14,6 +14,7 @@ from typing import Any
 from hf_runtime._notice.agreement import world_ballot
 
 SHARE = 0.01
+_ALLOCATING = 2  # the first snapshots, whose cost is paid once however far apart they are
 
 
 class Vote(enum.IntFlag):
@@ -27,7 +28,7 @@ class Vote(enum.IntFlag):
 class Cadence:
     def __init__(self, every: int | None, clock: Callable[[], float] = time.monotonic) -> None:
         """Without `every`, as often as costs at most `SHARE` of the time."""
-        self.every, self._clock, self._last_step = every, clock, 0
+        self.every, self._clock, self._last_step, self._count = every, clock, 0, 0
         self._costs_s: collections.deque[float] = collections.deque(maxlen=3)
         self._taken_at = self._voted_at = self._step_s = 0.0
         self._own, self._is_fresh = Vote.GO, False
@@ -49,7 +50,9 @@ class Cadence:
 
     def taken(self, step: int) -> None:
         self._last_step, self._taken_at, self._is_fresh = step, self._clock(), True
-        self._costs_s.append(0.0)
+        self._count += 1
+        if self._count > _ALLOCATING:
+            self._costs_s.append(0.0)
 
     def charge(self, cost_s: float) -> None:
         """To the last snapshot, whose copy may hold up the next step too."""
@@ -57,10 +60,10 @@ class Cadence:
             self._costs_s[-1] += cost_s
 
     def vote(self, *, gives_up: bool) -> None:
-        # The device tells its part of the cost a step late, and until the third there is little else to go by.
+        # The device tells its part of the cost a step late, and at first there is little else to go by.
         is_unknown = self._is_fresh and len(self._costs_s) < 3
         self._voted_at, self._is_fresh = self._clock(), False
-        # The median, so that one stall, or the first allocation, does not leave the job bare for hours.
+        # The median, so that one stall does not leave the job bare for hours.
         cost_s = statistics.median_low(self._costs_s or [0.0])
         is_too_soon = is_unknown or cost_s > SHARE * (self._voted_at + self._step_s - self._taken_at)
         self._own = Vote.GIVE_UP if gives_up else Vote.TOO_SOON if is_too_soon else Vote.GO

@@ -56,7 +56,7 @@ class FrameworkAdapter(Adapter):
                 resume.drops_snapshot(note["step"])
                 self._is_outdated = False
             elif note["step"] >= resume.offered_step:
-                self.snapshot = note if self.fits(note) else None
+                self.snapshot = note if self.is_own(note) and self.fits(note) else None
                 self._is_outdated = False
         if not self.snapshot:
             resume.without_snapshot(takes_snapshots=True)
@@ -64,6 +64,9 @@ class FrameworkAdapter(Adapter):
     def newest_of(self, store: SnapshotStore, *, has_checkpoint: bool) -> dict[str, Any] | None:
         newest = store.newest(has_checkpoint=has_checkpoint)
         return pickle.loads(newest[1]) if newest else None
+
+    def is_own(self, note: dict[str, Any]) -> bool:
+        return True
 
     def fits(self, note: dict[str, Any]) -> bool:
         then = note["layout"]

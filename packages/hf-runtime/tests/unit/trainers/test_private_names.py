@@ -17,6 +17,7 @@ OURS = {
     "_Anything",
     "_followed",
     "_getframe",
+    "_hf_runtime_is_late",
     "_hf_runtime_loop",
     "_loaded",
     "_progress",

@@ -10,7 +10,7 @@ from hf_runtime._files import sync
 from hf_runtime._trainers import files
 from hf_runtime._trainers.base import Adapter, StepBoundary
 from hf_runtime._trainers.lightning.callback import SuspendHooks, new_callback
-from hf_runtime._trainers.lightning.checkpoints import SUSPENDED, search
+from hf_runtime._trainers.lightning.checkpoints import SUSPENDED, is_in_a_version, search
 from hf_runtime._trainers.resume import Resume, Search
 
 _log = logging.getLogger("hf_runtime")
@@ -19,6 +19,17 @@ _log = logging.getLogger("hf_runtime")
 class TrainerAdapter(Adapter):
     def checkpoints(self) -> Search:
         return search(self.trainer, _log.warning) if self.trainer.is_global_zero else search(self.trainer)
+
+    def come_late(self, ckpt_path: Any) -> None:
+        """For `hf_runtime.auto`, which meets the Trainer only at `fit`, perhaps after a validation or a tuner."""
+        trainer = self.trainer
+        if trainer._checkpoint_connector._user_managed:  # else that is only what it loaded last
+            ckpt_path, trainer.ckpt_path = ckpt_path or trainer.ckpt_path, None
+        self.asked_for = None if ckpt_path in ("last", "hpc") else ckpt_path
+        trainer._hf_runtime_is_late = True
+        for saver in trainer.checkpoint_callbacks:
+            if is_in_a_version(getattr(saver, "dirpath", None), trainer):
+                saver.dirpath = None  # Lightning chose it, and will again
 
     def why_no_snapshots(self) -> str | None:
         if any(cls.__name__ == "DeepSpeedStrategy" for cls in type(self.trainer.strategy).__mro__):

@@ -61,15 +61,25 @@ def _folders(trainer: Any, warn: Callable[..., None]) -> dict[Path, bool]:
         elif not trainer.loggers:
             found[Path(trainer.default_root_dir, "checkpoints")] = False
         else:
-            found |= _folders_of_logger(trainer.loggers[0], trainer.default_root_dir, warn)
+            found |= _folders_of_logger(trainer, warn)
     return found
 
 
-def _folders_of_logger(logger: Any, root: str, warn: Callable[..., None]) -> dict[Path, bool]:
-    runs = Path(logger.save_dir or root, str(logger.name))
+def _versions(trainer: Any) -> Path:
+    return Path(trainer.loggers[0].save_dir or trainer.default_root_dir, str(trainer.loggers[0].name))
+
+
+def is_in_a_version(folder: Any, trainer: Any) -> bool:
+    if not (folder and trainer.loggers and Path(folder).match("version_*/checkpoints")):
+        return False
+    return Path(folder).resolve().parent.parent == _versions(trainer).resolve()
+
+
+def _folders_of_logger(trainer: Any, warn: Callable[..., None]) -> dict[Path, bool]:
+    logger, runs = trainer.loggers[0], _versions(trainer)
     # Asking for `version` would choose the next free one.
     version = getattr(logger, "_version", getattr(logger, "_id", None))
-    if version is None:
+    if version is None or (isinstance(version, int) and hasattr(trainer, "_hf_runtime_is_late")):
         return dict.fromkeys(sorted(runs.glob("*/checkpoints")), True)
     own = runs / (version if isinstance(version, str) else f"version_{version}") / "checkpoints"
     if isinstance(version, int) and not own.exists() and any(runs.glob("*/checkpoints/*")):

@@ -11,7 +11,8 @@ NAMES = {
     "{}.loops:_EvaluationLoop": "_combined_loader _should_reload_val_dl",
     "{}.overrides.distributed": "_DatasetSamplerWrapper",
     "{}.trainer.connectors.checkpoint_connector:_CheckpointConnector": """
-        _ckpt_path _get_lightning_module_state_dict _loaded_checkpoint _restore_modules_and_callbacks""",
+        _ckpt_path _get_lightning_module_state_dict _loaded_checkpoint _restore_modules_and_callbacks
+        _user_managed""",
     "{}.trainer.connectors.logger_connector:_LoggerConnector": "_callback_metrics _first_loop_iter",
     "{}.utilities.combined_loader:CombinedLoader": "_flattened _iterator",
     "{}.utilities.combined_loader:_MaxSizeCycle": "_consumed _idx",

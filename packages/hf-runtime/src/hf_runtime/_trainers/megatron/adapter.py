@@ -37,8 +37,13 @@ class MegatronAdapter(FrameworkAdapter):
         self.args, self.root, self.layout = args, Path(args.save).absolute(), options.layout(args)
         self._is_fine_tuning = bool(args.finetune)
         self._asked_for = None
-        if args.load and getattr(args, "ckpt_step", None) and not args.finetune:
-            self._asked_for = checkpoints.folder_of(Path(args.load).absolute(), args.ckpt_step)
+        if args.load and not args.finetune:
+            step = getattr(args, "ckpt_step", None)
+            self._asked_step = step or (
+                not is_same(args.load, self.root) and checkpoints.tracked(Path(args.load))
+            )
+            if self._asked_step:
+                self._asked_for = checkpoints.folder_of(Path(args.load).absolute(), self._asked_step)
         self._owed_draws: dict[str, Any] | None = None
         self._on_whole: Callable[[], None] | None = None
         self._has_stepped = False
@@ -50,7 +55,14 @@ class MegatronAdapter(FrameworkAdapter):
     def named(self, resume: Resume) -> Named | None:
         if (named := checkpoints.named_in_tracker(resume)) or not self._asked_for:
             return named
-        return Named(str(self._asked_for), f"--load {self.args.load} --ckpt-step {self.args.ckpt_step}")
+        path, words = str(self._asked_for), f"--load {self.args.load}"
+        if getattr(self.args, "ckpt_step", None):
+            return Named(path, f"{words} --ckpt-step {self._asked_step}")
+        # Another job's folder counts where it is ahead, and only once, since that job may still be running.
+        return Named(path, words, means_newest=self._asked_step <= resume.offered_step)
+
+    def is_own(self, note: dict[str, Any]) -> bool:
+        return note["is_fine_tuning"] or not self._is_fine_tuning
 
     def why_no_snapshots(self) -> str | None:
         return options.why_no_snapshots(self.args)
@@ -79,7 +91,7 @@ class MegatronAdapter(FrameworkAdapter):
         note = self.begin(args.iteration, start)
         if self.snapshot:
             self._count_from(self.snapshot)
-        elif not changes and not self._asked_for:
+        elif not changes:
             note = self._take_over_snapshot() or note
         is_wanted = changes or not (args.no_load_rng or args.finetune)
         self._owed_draws = note["draws"] if note and is_wanted else None

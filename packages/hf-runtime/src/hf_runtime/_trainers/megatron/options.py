@@ -20,7 +20,7 @@ _LAYOUT = """
     context_parallel_size expert_model_parallel_size expert_tensor_parallel_size use_distributed_optimizer
     num_distributed_optimizer_instances overlap_grad_reduce ddp_bucket_size ddp_num_buckets use_tp_pp_dp_mapping
     decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers pipeline_model_parallel_layout
-    num_layer_list noop_layers schedules_method fp16 bf16 finetune"""
+    num_layer_list noop_layers schedules_method fp16 bf16"""
 FOR_THE_FIRST_LOAD = {
     **dict.fromkeys(["finetune", "no_load_optim", "no_load_rng", "moe_use_upcycling"], False),
     **dict.fromkeys(["load", "ckpt_step", "pretrained_checkpoint", "override_ckpt_iteration", "lora_load"]),

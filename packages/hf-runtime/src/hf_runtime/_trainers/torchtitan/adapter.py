@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hf_runtime import _progress as progress
-from hf_runtime._checkpoint import devices
+from hf_runtime._checkpoint import devices, reporting
 from hf_runtime._checkpoint.state import randomness
 from hf_runtime._trainers import files, resume_state, weights
 from hf_runtime._trainers.framework import FrameworkAdapter, why_diverged
@@ -51,6 +51,18 @@ class TorchtitanAdapter(FrameworkAdapter):
 
     def why_no_snapshots(self) -> str | None:
         return None
+
+    def skips_finished_job(self) -> bool:
+        """Its last step holds only weights, which torchtitan would fail to resume from."""
+        last = self.root / f"step-{(steps := self.trainer.job_config.training.steps)}"
+        if self._load_step >= 0 or not self.on_first_rank(lambda: resume_state.first(last).get("is_export")):
+            return False
+        self.trainer.step = steps
+        if torch.distributed.get_rank() == 0:
+            reporting.announce(
+                f"This job has finished already, with {last}. To train again, use another folder."
+            )
+        return True
 
     def load(self, original: Any) -> bool:
         """In place of the manager's own."""

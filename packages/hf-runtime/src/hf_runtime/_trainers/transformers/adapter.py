@@ -25,7 +25,7 @@ class TrainerAdapter(Adapter):
         trainer, resume, snapshots = self.trainer, boundary.resume, None
         _check_settings(trainer, resume)
         for name in _READERS:
-            if boundary.snapshots and getattr(type(trainer), name) is not getattr(Trainer, name):
+            if boundary.snapshots and _reads_more(trainer, name):
                 problem = (
                     f"`{type(trainer).__name__}.{name}` reads a checkpoint's files, and a snapshot has none"
                 )
@@ -58,6 +58,12 @@ class TrainerAdapter(Adapter):
         self.trainer.accelerator.wait_for_everyone()
 
 
+def _reads_more(trainer: Any, name: str) -> bool:
+    """ms-swift's own methods only pass the call on, or leave it out for `resume_only_model`."""
+    overriding = (cls for cls in type(trainer).__mro__ if name in vars(cls) and cls is not Trainer)
+    return any((cls.__module__, cls.__name__) != ("swift.trainers.mixin", "SwiftMixin") for cls in overriding)
+
+
 def _check_settings(trainer: Any, resume: Resume) -> None:
     args = trainer.args
     if args.save_only_model and args.save_strategy != "no":
@@ -65,6 +71,10 @@ def _check_settings(trainer: Any, resume: Resume) -> None:
             "With `save_only_model`, periodic checkpoints lack the optimiser and the schedule, which start again "
             "after a crash",
             "Turn it off, and limit the disk's use with `save_total_limit`",
+        )
+    if getattr(args, "resume_only_model", False):
+        resume.refuse(
+            "With `resume_only_model`, a restart loses the optimiser", "Give those weights as the model"
         )
     if args.ignore_data_skip:
         resume.refuse("With `ignore_data_skip`, a resume repeats the samples of its epoch", "Turn it off")
