@@ -56,6 +56,7 @@ def test_a_day_of_faults_on_four_ranks(new_job, layout, kinds):
     assert job.output.count("from a snapshot in memory") >= len(kinds) - 1
     report = hf_spawn.read_report(job.folder / "logs")
     assert (report["outcome"], report["steps"], report["suspends"]) == ("succeeded", 12, 1)
+    assert report["program"] == str(SCRIPT[0])
     assert report["saves"] == len(list(job.folder.glob("out/iter_*")))
 
 

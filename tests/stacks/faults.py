@@ -33,11 +33,10 @@ def working_on(step):
             signal.raise_signal(signal.SIGUSR2 if kind == "suspend" else signal.SIGKILL)
 
 
-@torch.no_grad()
 def ends_with(parameters):
     digest = hashlib.sha256()
     for each in parameters:
-        local = getattr(each, "ds_tensor", each.to_local() if hasattr(each, "to_local") else each)
+        local = getattr(each, "ds_tensor", each.detach().to_local() if hasattr(each, "to_local") else each)
         assert local.isfinite().all()
         digest.update(local.detach().float().numpy().tobytes())
     _note(weights=digest.hexdigest())

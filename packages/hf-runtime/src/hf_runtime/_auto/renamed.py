@@ -28,8 +28,16 @@ def in_the_first_folder(
     job = [[word.replace(timed, "") for word in sys.argv], os.environ.get("SLURM_ARRAY_TASK_ID"), settings]
     name = f"_unfinished-{hashlib.sha256(ascii(job).encode()).hexdigest()[:16]}"
     pattern = f"{glob.escape(before)}{re.sub('[^/]+', '*', timed)}{glob.escape(after)}/{name}"
-    marks = [mark] if (mark := Path(own, name)).exists() else map(Path, glob.glob(pattern))
-    mark = min(marks, key=lambda each: each.stat().st_mtime_ns, default=mark)
+    # The ranks' times may differ too. Each marks its own folder, and all take the one that was marked first.
+    (mark := Path(own, name)).parent.mkdir(parents=True, exist_ok=True)
+    mark.open("a").close()
+    marks: list[tuple[int, str]] = []
+    for each in glob.glob(pattern):
+        with contextlib.suppress(FileNotFoundError):
+            marks.append((os.stat(each).st_mtime_ns, each))
+    if (earliest := Path(min(marks, default=(0, mark))[1])) != mark:
+        mark.unlink(missing_ok=True)
+        mark = earliest
     if (first := str(mark.parent).removeprefix(before).removesuffix(after)) != timed:
         for holder in holders:
             for key, value in list(vars(holder).items()):
@@ -43,9 +51,6 @@ def in_the_first_folder(
             reporting.announce(
                 f"Going on in {mark.parent}, where this job began. To start afresh, delete {mark}."
             )
-    if leads and not mark.exists():
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
     yield
     if leads:
         mark.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Everything that a launch asks for, already checked."""
 
 import importlib.util
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,8 +38,11 @@ class LaunchConfig:
 
     @property
     def program(self) -> str:
-        """Without its arguments, which may hold secrets."""
-        return self.command.target if isinstance(self.command, Script) else self.command[0]
+        """Without its arguments, which may hold secrets, but for a script that a module runs."""
+        if not isinstance(self.command, Script):
+            return self.command[0]
+        scripts = (each for each in self.command.args if each.endswith(".py") and os.path.isfile(each))
+        return next(scripts, self.command.target) if self.command.is_module else self.command.target
 
 
 def has_torch() -> bool:
