@@ -50,7 +50,7 @@ def failed(tmp_path_factory):
     ids=lambda each: each if isinstance(each, str) else "+".join(each),
 )
 def test_a_day_of_faults_on_four_ranks(new_job, layout, kinds):
-    program, faults = [*SCRIPT, *LAYOUTS[layout], *STEPS, *OUT], seeded_faults(layout, kinds, 12, 4)
+    program, faults = [*SCRIPT, *LAYOUTS[layout], *STEPS, *OUT], seeded_faults(layout, kinds, 4)
     job = new_job().run(*EVERY_STEP, *program, ranks=4, faults=faults, restarts=6)
     job.check_against(new_job("plain").run(*program, ranks=4), faults)
     assert job.output.count("from a snapshot in memory") >= len(kinds) - 1

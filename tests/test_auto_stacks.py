@@ -54,7 +54,7 @@ def case(stack, kinds, *marks):
     ],
 )
 def test_a_day_of_faults_on_two_ranks(new_job, assets, stack, kinds):
-    program, faults = STACKS[stack](assets), seeded_faults(stack, kinds, 12, 2)
+    program, faults = STACKS[stack](assets), seeded_faults(stack, kinds, 2)
     job = new_job().run(*EVERY_STEP, *program, ranks=2, faults=faults, restarts=6)
     job.check_against(new_job("plain").run(*program, ranks=2), faults)
     assert job.output.count("from a snapshot in memory") >= len(kinds) - 1

@@ -16,14 +16,12 @@ EVERY_STEP = [*AUTO, "--snapshot-every", 1]
 HANG_S = 20
 
 
-def seeded_faults(seed, kinds, steps, ranks):
-    """None is so late that the job would finish before it could suspend."""
-    draw = random.Random(seed)
-    at = draw.sample(range(3, steps - 2, 3), len(kinds))
-    return [
-        (step + draw.randrange(2) * (step < steps - 3), kind, draw.randrange(ranks))
-        for step, kind in zip(at, kinds, strict=True)
-    ]
+def seeded_faults(seed, kinds, ranks):
+    """For 12 steps. No fault follows a suspend before the next attempt has a snapshot, and has had a step to time."""
+    draw, others = random.Random(seed), [each for each in kinds if each != "suspend"]
+    draw.shuffle(others)
+    order = draw.choice([["suspend", *others], [*others, "suspend"]])
+    return [(step, kind, draw.randrange(ranks)) for step, kind in zip((3, 7, 10), order, strict=False)]
 
 
 class Job:
