@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
+from hf_runtime import _launcher
 from hf_runtime import _progress as progress
 from hf_runtime._checkpoint import devices, reporting
 from hf_runtime._checkpoint.background import start_save, wait_for_saves
@@ -15,7 +16,7 @@ from hf_runtime._checkpoint.gc_pause import gc_paused
 from hf_runtime._checkpoint.memory import file_rendezvous
 from hf_runtime._checkpoint.memory.rank.pinned import PinnedSnapshot
 from hf_runtime._checkpoint.memory.rank.reader import SnapshotReader
-from hf_runtime._checkpoint.memory.rank.writer import SnapshotWriter, writer_for
+from hf_runtime._checkpoint.memory.rank.writer import Outcome, SnapshotWriter, writer_for
 from hf_runtime._checkpoint.state.capture import capture, check, on_host
 from hf_runtime._checkpoint.storage.base import Storage
 from hf_runtime._checkpoint.storage.history import History, Point
@@ -31,7 +32,8 @@ _WARNINGS_SHOWN = 8
 
 
 class TieredStore:
-    def __init__(self, storage: Storage, retention: Retention) -> None:
+    def __init__(self, storage: Storage, retention: Retention, *, resumes_in_parts: bool = False) -> None:
+        self._resumes_in_parts = resumes_in_parts
         self.storage, self.disk = storage, DiskTier(storage, retention)
         self._buffers: list[Any] = []
         self._warned: set[str] = set()
@@ -60,7 +62,7 @@ class TieredStore:
                 self.disk.reached(step)
                 if rank == 0:  # or a restore would prefer those steps to this one
                     self.disk.mark_rolled_back()
-                if writer.take(step, captured, self.disk.retention, background=background):
+                if writer.take(step, captured, self.disk.retention, background=background) is Outcome.WHOLE:
                     progress.snapshotted(step)
                 if rank == 0 and (last is None or step < last.step) and writer.history:
                     with contextlib.suppress(OSError, CheckpointError):  # a snapshot needs no disk
@@ -146,6 +148,9 @@ class TieredStore:
         with progress.phase("restoring"):
             ranks = self.join()
             request = Request(ranks, state, step, partial, lambda new: _warn(_unheard(new, said), ranks.rank))
+            request.diverged_step = (
+                None if partial and not self._resumes_in_parts else _launcher.diverged_step()
+            )
             try:
                 with gc_paused():
                     step, source = restore([MemoryTier(self.storage, self.writer), self.disk], request)

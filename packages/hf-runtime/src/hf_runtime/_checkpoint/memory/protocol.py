@@ -130,10 +130,16 @@ class Keeper(Protocol):
     def adopt(self, key: Key, equal: list[int]) -> None:
         """Gives these chunks up for the ones that `offer` has returned."""
 
+    def seal(self, key: Key, numbers: list[int]) -> dict[int, bytes]:
+        """Begins the digests of these chunks of a draft. Returns all of its digests that are done."""
+
     def commit(self, key: Key, written: list[int], ranks: int, layout: bytes, digests: list[bytes]) -> None:
         """Only a snapshot from another node brings its `digests`."""
 
     def abandon(self, key: Key) -> None: ...
+
+    def free(self) -> list[int]:
+        """Gives the pages that no snapshot uses back to the system. Returns the extents that are gone."""
 
     def discard(self, key: Key) -> None:
         """It has changed, so no other is to count on its chunks either."""

@@ -19,21 +19,23 @@ class TrainerAdapter(Adapter):
         return search(self.trainer.args)
 
     def why_no_snapshots(self) -> str | None:
-        is_deepspeed = self.trainer.is_deepspeed_enabled
-        return "does not work with DeepSpeed under the Trainer. Leave it out" if is_deepspeed else None
+        return None
 
     def install(self, boundary: StepBoundary) -> None:
         trainer, resume, snapshots = self.trainer, boundary.resume, None
         _check_settings(trainer, resume)
-        if store := boundary.snapshots:
-            for name in (
-                each for each in _READERS if getattr(type(trainer), each) is not getattr(Trainer, each)
-            ):
-                resume.refuse(
-                    f"`{type(trainer).__name__}.{name}` reads a checkpoint's files, and a snapshot has none, so "
-                    "a resume from one loses whatever that method adds",
-                    "Leave `snapshot_every` out",
+        for name in _READERS:
+            if boundary.snapshots and _reads_more(trainer, name):
+                problem = (
+                    f"`{type(trainer).__name__}.{name}` reads a checkpoint's files, and a snapshot has none"
                 )
+                if resume.is_auto:
+                    boundary.go_without_snapshots(problem)
+                    resume.without_snapshot(takes_snapshots=False)
+                else:
+                    loss = "so a resume from one loses whatever that method adds"
+                    resume.refuse(f"{problem}, {loss}", "Leave `snapshot_every` out")
+        if store := boundary.snapshots:
             snapshots = TrainerSnapshots(
                 trainer, store, resume, store.newest(has_checkpoint=bool(resume.offered))
             )
@@ -56,6 +58,12 @@ class TrainerAdapter(Adapter):
         self.trainer.accelerator.wait_for_everyone()
 
 
+def _reads_more(trainer: Any, name: str) -> bool:
+    """ms-swift's own methods only pass the call on, or leave it out for `resume_only_model`."""
+    overriding = (cls for cls in type(trainer).__mro__ if name in vars(cls) and cls is not Trainer)
+    return any((cls.__module__, cls.__name__) != ("swift.trainers.mixin", "SwiftMixin") for cls in overriding)
+
+
 def _check_settings(trainer: Any, resume: Resume) -> None:
     args = trainer.args
     if args.save_only_model and args.save_strategy != "no":
@@ -63,6 +71,10 @@ def _check_settings(trainer: Any, resume: Resume) -> None:
             "With `save_only_model`, periodic checkpoints lack the optimiser and the schedule, which start again "
             "after a crash",
             "Turn it off, and limit the disk's use with `save_total_limit`",
+        )
+    if getattr(args, "resume_only_model", False):
+        resume.refuse(
+            "With `resume_only_model`, a restart loses the optimiser", "Give those weights as the model"
         )
     if args.ignore_data_skip:
         resume.refuse("With `ignore_data_skip`, a resume repeats the samples of its epoch", "Turn it off")

@@ -69,8 +69,15 @@ class Session(protocol.Keeper):
                 index.pool.next_round()
             index.pool.trim(rank, sizes)
         held = {each for holds in self._holds.values() for owner, each in holds if owner == rank}
+        return len(held | set(index.ids_of(rank))), self._tell_released()
+
+    def free(self) -> list[int]:
+        self._index.pool.trim(None, set())
+        return self._tell_released()
+
+    def _tell_released(self) -> list[int]:
         released, self._released[:] = self._released.copy(), []
-        return len(held | set(index.ids_of(rank))), released
+        return released
 
     def claim(
         self, key: Key, written: list[int], wanted: Wanted, sharing: Sharing
@@ -115,6 +122,12 @@ class Session(protocol.Keeper):
         self._index.drop(self._twins.values())
         self._twins.clear()
 
+    def seal(self, key: Key, numbers: list[int]) -> dict[int, bytes]:
+        chunks = self._drafts[key].chunks
+        if numbers:
+            self._index.seal(Held({number: chunks[number] for number in numbers}))
+        return {number: chunk.digest for number, chunk in chunks.items() if chunk.digest}
+
     def commit(self, key: Key, written: list[int], ranks: int, layout: bytes, digests: list[bytes]) -> None:
         self.claim(key, written, [], Sharing.PROVEN)
         index, draft = self._index, self._drafts.pop(key)
@@ -124,8 +137,6 @@ class Session(protocol.Keeper):
         index.snapshots[key] = draft
         if digests:
             draft.layout_digest = digests[-1]
-            for number in written:
-                draft.chunks[number].digest = digests[number]
         else:
             index.on_taken(*key, draft)
 
