@@ -21,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from megatron_bed import BED, FOR_A_CPU, OF_THE_USER, WHEEL, environment
 
 TARGET = 0.25
+STEADY_S = 4
 MODEL = [
     "--num-layers",
     "2",
@@ -92,8 +93,10 @@ def measure(script: Path, ranks: int, flags: list[str]) -> dict[str, float]:
             figures = {"start": stepped - began}
             if "--max-restarts=1" not in flags:
                 return figures
-            while len(named(job, "hf-ready")) < ranks:
+            ready_s = 0
+            while ready_s < STEADY_S:  # a standby looks for further imports every 2 s
                 time.sleep(1)
+                ready_s = ready_s + 1 if len(named(job, "hf-ready")) == ranks else 0
             figures |= {"ready": time.perf_counter() - stepped, "meanwhile": pace()}
             time.sleep(10)
             figures["afterwards"] = pace()

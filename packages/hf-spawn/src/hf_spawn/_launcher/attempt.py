@@ -266,6 +266,8 @@ class Attempt:
 
     def _start_standbys(self, server: ForkServer, sizes: deque[int]) -> None:
         """Once the ranks have taken a step or have stopped importing, so that their own start comes first."""
+        if any(page.page.is_importing for page in self.monitor.pages):
+            sizes.clear()
         sizes.append(sum(os.fstat(fd).st_size for _, fd in self._records))
         has_stepped = any(page.page.calls for page in self.monitor.pages)
         if not (sizes[-1] and (has_stepped or sizes.count(sizes[-1]) == _QUIET_LOOKS)):

@@ -53,6 +53,7 @@ class Page(ctypes.Structure):
         ("records_imports", ctypes.c_bool),  # the launcher sets it, for the sake of a standby
         ("halts_at_divergence", ctypes.c_bool),  # and this, for --on-divergence restart
         ("loss", ctypes.c_double),
+        ("is_importing", ctypes.c_bool),
         ("loss_step", ctypes.c_int64),  # or -1
         (
             "diverged_step",

@@ -38,14 +38,14 @@ class ImportRecorder:
             self._look_at_device(name)
             yield
             return
-        self._is_inside = True
+        self._is_inside = self._page.is_importing = True
         try:
             entry = self._guarded(self._begin, name, frame)
             yield
             if entry:
                 self._guarded(self._end, entry, frame)
         finally:
-            self._is_inside = False
+            self._is_inside = self._page.is_importing = False
 
     def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
