@@ -87,8 +87,8 @@ def measure(script: Path, ranks: int, flags: list[str]) -> dict[str, float]:
     began = time.perf_counter()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen([*command, *MODEL, *FOR_A_CPU, *OF_THE_USER], env=environment(), **pipes) as job:
+        (reader := threading.Thread(target=read)).start()
         try:
-            threading.Thread(target=read, daemon=True).start()
             stepped = next_step()
             figures = {"start": stepped - began}
             if "--max-restarts=1" not in flags:
@@ -107,6 +107,7 @@ def measure(script: Path, ranks: int, flags: list[str]) -> dict[str, float]:
             return figures | {"restart": next_step() - killed}
         finally:
             job.terminate()
+            reader.join()
 
 
 def main() -> None:
