@@ -16,6 +16,7 @@ LLAMA_FACTORY = "model_name_or_path: a/b\nstage: sft\ndo_train: true\nbf16: true
 SWIFT = "NPROC_PER_NODE=4 \\\nswift sft --model a/b --max_length 4096"
 MEGATRON = "NPROC_PER_NODE=8 megatron sft --model a/b --max_length 4096"
 AXOLOTL = "base_model: a/b\nsequence_len: 1024\n"
+OWN = "tune.py --per_device_train_batch_size 2 --max_length 512 --bf16"
 
 
 @pytest.fixture
@@ -115,6 +116,23 @@ def test_configs_are_found_from_the_folder_that_a_repository_is_run_in(read, tmp
     assert read(LLAMA_FACTORY + "deepspeed: examples/ds.json", "examples/job.yaml").layout.zero == 2
     setup = read("accelerate launch --config_file examples/launch.yaml src/train.py examples/job.yaml")
     assert (setup.devices, setup.framework, setup.layout.stack) == (4, "deepspeed", "llama-factory")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "python examples/run_dpo.py --per_device_train_batch_size 2 --max_length 512",
+        "model_name_or_path: a/b\nmax_length: 512\nuse_peft: true\nbeta: 0.01",
+        f"python {OWN} --num_generations 8",
+    ],
+)
+def test_preferences_and_rewards_are_not_costed_as_supervised(read, text):
+    with pytest.raises(InputError, match="only supervised"):
+        read(text)
+
+
+def test_a_supervised_job_that_looks_like_another_can_be_read(read):
+    assert read(f"python dpo/support_{OWN} --beta 0.9", values={"beta": "none"}).seq_len == 512
 
 
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):

@@ -21,6 +21,7 @@ _COMMANDS = {
     "axolotl": r"axolotl(?: |\.cli\.)(train)",
     "trl": r"trl(?: |/scripts/)(sft|dpo|grpo|kto|rloo|reward)(?:\.py)?",
 }
+_OTHER_METHOD = re.compile(r"(?<![a-z])(dpo|grpo|kto|orpo|cpo|ppo|rloo|simpo)(?![a-z])")
 _SUPERVISED = ("sft", "pt", "train")
 # Keys that tell a config, or the flags of any other program, in the order in which they are tried.
 _MARKS = {
@@ -140,13 +141,21 @@ def _program(words: list[str]) -> tuple[str, str, int] | None:
             if found := re.search(rf"(?:^|[ /]){command}$", " ".join(words[max(at - 1, 0) : at + 1])):
                 return stack, found[1], at + 1
         if word.endswith(".py") and "accelerate" in words and _is_yaml("".join(words[at + 1 : at + 2])):
-            return "", "train", at + 1
+            return "", _method_of(word), at + 1
         if re.fullmatch(f"{_TRAINERS_FLAG}(=.*)?", word):
             scripts = [
                 before for before in range(at) if words[before].endswith(".py") or words[before - 1] == "-m"
             ]
-            return "", "train", scripts[0] + 1 if scripts else 1
+            start = scripts[0] + 1 if scripts else 1
+            return "", _method_of(words[start - 1]), start
     return None
+
+
+def _method_of(program: str) -> str:
+    """As far as the name of a user's program tells."""
+    name = program.rpartition("/")[2].lower()
+    found = _OTHER_METHOD.search(name)
+    return found[1] if found and "sft" not in name else "train"
 
 
 def _arguments(words: list[str]) -> tuple[dict[str, Any], list[str]]:

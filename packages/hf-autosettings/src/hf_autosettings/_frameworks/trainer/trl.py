@@ -5,11 +5,17 @@ from hf_autosettings._frameworks.trainer.source import Source
 from hf_autosettings._frameworks.trainer.tuning import Tuning, engine_of, model_of
 
 _FREE = "*_file *_only_loss packing_strategy padding_free lora_task_type bnb_4bit_quant_* tokenizer_* max_*_samples"
+_NOT_SUPERVISED = ("beta", "dpo_beta", "max_prompt_length", "num_generations", "reward_funcs")
 _LENGTHS = ("max_length", "max_seq_length", "model_max_length", "block_size")
 
 
 def read(source: Source, given: Given) -> Tuning:
     keys, is_trl = source.keys, source.stack == "trl"
+    if key := next(filter(keys.has, _NOT_SUPERVISED), None):
+        raise keys.error(
+            f"its {key} shows that it trains on preferences or rewards, and only supervised training can be "
+            f"costed. If it does not, use --set {key}=none."
+        )
     model = model_of(keys, given, "model_name_or_path")
     seq_len = keys.size(*_LENGTHS, given=given.seq_len, default=1024 if is_trl else None, flag="--seq-len")
     tuning = Tuning(source, given, model, seq_len, engine_of(source), free=_FREE)
