@@ -135,6 +135,13 @@ def test_a_supervised_job_that_looks_like_another_can_be_read(read):
     assert read(f"python dpo/support_{OWN} --beta 0.9", values={"beta": "none"}).seq_len == 512
 
 
+@pytest.mark.parametrize("text", ["use_peft: true\nmax_length: null", "trl sft --max_length None"])
+def test_trl_without_truncation_needs_a_length(read, text):
+    with pytest.raises(InputError, match="Give --seq-len"):
+        read(text)
+    assert read(text, seq_len=9000).seq_len == 9000
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

@@ -17,7 +17,10 @@ def read(source: Source, given: Given) -> Tuning:
             f"costed. If it does not, use --set {key}=none."
         )
     model = model_of(keys, given, "model_name_or_path")
-    seq_len = keys.size(*_LENGTHS, given=given.seq_len, default=1024 if is_trl else None, flag="--seq-len")
+    usual_length = (
+        1024 if is_trl and "max_length" not in keys.values else None
+    )  # A null turns truncation off.
+    seq_len = keys.size(*_LENGTHS, given=given.seq_len, default=usual_length, flag="--seq-len")
     tuning = Tuning(source, given, model, seq_len, engine_of(source), free=_FREE)
     if not source.is_script and source.accelerate:  # Accelerate's config alone says nothing of the batch.
         tuning.usual_micro_batch = None
