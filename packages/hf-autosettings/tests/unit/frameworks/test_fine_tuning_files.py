@@ -142,6 +142,19 @@ def test_trl_without_truncation_needs_a_length(read, text):
     assert read(text, seq_len=9000).seq_len == 9000
 
 
+@pytest.mark.parametrize(
+    ("flags", "rank", "quantization"),
+    [
+        ("--use_peft_lora False", None, "none"),
+        ("--full_finetune", None, "none"),
+        ("--use_peft_lora True --use_4bit_quantization True --use_nested_quant True", 8, "nf4-dq"),
+    ],
+)
+def test_the_switches_of_pefts_and_qloras_examples_are_read(read, flags, rank, quantization):
+    layout = read(f"python {OWN} --lora_r 8 {flags}").layout
+    assert (layout.lora_rank, layout.quantization) == (rank, quantization)
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

@@ -6,6 +6,7 @@ from hf_autosettings._frameworks.trainer.tuning import Tuning, engine_of, model_
 
 _FREE = "*_file *_only_loss packing_strategy padding_free lora_task_type bnb_4bit_quant_* tokenizer_* max_*_samples"
 _NOT_SUPERVISED = ("beta", "dpo_beta", "max_prompt_length", "num_generations", "reward_funcs")
+_LORA_SWITCHES = ("use_peft", "use_lora", "use_peft_lora", "lora_enable", "enable_lora")
 _LENGTHS = ("max_length", "max_seq_length", "model_max_length", "block_size")
 
 
@@ -28,13 +29,15 @@ def read(source: Source, given: Given) -> Tuning:
     tuning.add_trainers_keys(checkpoints=is_trl)
     tuning.add_attention(keys.word("attn_implementation"))
     # A user's program has flags of its own for LoRA. These are the usual names.
-    if keys.on("use_peft", "use_lora", "lora_enable", default=not is_trl and keys.has("lora_r", "lora_rank")):
+    has_rank = not is_trl and keys.has("lora_r", "lora_rank")
+    if keys.on(*_LORA_SWITCHES, default=has_rank) and not keys.on("full_finetune"):
         modules = keys.words("lora_target_modules", "target_modules") or ["q_proj", "v_proj"] * is_trl
         dropout = keys.number("lora_dropout", default=0.05 * is_trl, zero_ok=True)
         rank = keys.integer("lora_r", "lora_rank", default=16 if is_trl else None)
         tuning.add_lora(rank, modules, dropout, keys.words("lora_modules_to_save"))
-    if bits := 4 * keys.on("load_in_4bit") or 8 * keys.on("load_in_8bit"):
-        tuning.add_bitsandbytes(bits, keys.on("use_bnb_nested_quant"))
+    for bits in (8, 4):
+        if keys.on(f"load_in_{bits}bit", f"use_{bits}bit_quantization"):
+            tuning.add_bitsandbytes(bits, keys.on("use_bnb_nested_quant", "use_nested_quant"))
     usual = "bf16" if is_trl and not keys.has("bf16") else "fp32"
     tuning.layout["dtype"] = tuning.mixed_precision() or usual
     if loaded := keys.word("dtype", "torch_dtype", default="float32" * is_trl):
