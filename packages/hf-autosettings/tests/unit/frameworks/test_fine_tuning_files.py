@@ -155,6 +155,12 @@ def test_the_switches_of_pefts_and_qloras_examples_are_read(read, flags, rank, q
     assert (layout.lora_rank, layout.quantization) == (rank, quantization)
 
 
+def test_checkpointing_only_some_layers_is_named(read):
+    flag = SWIFT + " --gradient_checkpointing_kwargs "
+    assert "every_n_layers" in " ".join(read(flag + """'{"every_n_layers": 4}'""").notes)
+    assert not read(flag + """'{"use_reentrant": false, "every_n_layers": 1}'""").notes
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

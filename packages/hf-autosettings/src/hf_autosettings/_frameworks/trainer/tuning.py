@@ -25,7 +25,7 @@ FREE = """
     max_grad_norm logging_* log_* save_* no_save_* *eval_* do_* report_to run_name project *wandb* swanlab* hub_* *_hub
     *_token resume_* overwrite_* ddp_timeout ddp_backend ddp_find_unused_parameters trust_remote_code *_revision tf32
     *template* system lora_alpha use_rslora *_best_model* greater_is_better label_names remove_unused_columns disable_tqdm
-    gradient_checkpointing_kwargs* neftune_* group_by_length streaming *_cache* *_workers local_rank early_stop*
+    neftune_* group_by_length streaming *_cache* *_workers local_rank early_stop*
 """
 OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch_fused", "adamw_apex_fused", "adamw_torch_npu_fused"), "adam"),
@@ -105,6 +105,11 @@ class Tuning:
     def add_trainers_keys(self, checkpoints: bool, optimizer_key: str = "optim") -> None:
         keys = self.keys
         checkpoints = keys.on("activation_checkpointing", "gradient_checkpointing", default=checkpoints)
+        for key in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
+            usual = {"every_n_layers": 1, "offload": False}
+            self.left_out += [
+                f"{key}.{name}" for name, value in keys.under(key).items() if value != usual.get(name, value)
+            ]
         optimizer = keys.word(optimizer_key, default="adamw_torch_fused")
         self.left_out += [f"{optimizer_key} {optimizer}"] * (optimizer not in OPTIMIZERS)
         self.layout |= {
