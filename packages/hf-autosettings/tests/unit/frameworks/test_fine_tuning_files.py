@@ -161,6 +161,12 @@ def test_checkpointing_only_some_layers_is_named(read):
     assert not read(flag + """'{"use_reentrant": false, "every_n_layers": 1}'""").notes
 
 
+def test_a_switch_is_turned_off_by_its_no_form(read):
+    setup = read("trl sft --no_gradient_checkpointing")
+    assert (setup.layout.recompute, setup.notes) == ("none", ())
+    assert read(SWIFT + " --no-gradient-checkpointing").layout.recompute == "none"
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

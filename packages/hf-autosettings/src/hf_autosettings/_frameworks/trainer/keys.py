@@ -23,6 +23,9 @@ class Keys(Settings):
         super().__init__(plain, source)
 
     def on(self, *keys: str, default: bool = False) -> bool:
+        """A switch that is on by default also has a `--no_` form."""
+        if not self.has(*keys) and any(self.flag(f"no_{key}", default=False) for key in keys):
+            return False
         word = str(self._find(keys, default)[1]).lower()
         return _TRUTHS[word] if word in _TRUTHS else self.flag(*keys, default=default)
 
