@@ -167,6 +167,15 @@ def test_a_switch_is_turned_off_by_its_no_form(read):
     assert read(SWIFT + " --no-gradient-checkpointing").layout.recompute == "none"
 
 
+def test_sharding_within_groups_is_read(read):
+    setup = read(AXOLOTL + "fsdp: [full_shard]\ndp_shard_size: 2\ndp_replicate_size: 4", devices=8)
+    assert (setup.layout.zero_group, setup.notes) == (2, ())
+    job = Job("qwen3-8b", device=H100, devices=16, global_batch=128, seq_len=4096, framework="fsdp")
+    best = search(job, zero=3, zero_group=8).layouts[0]
+    setup = read(emit(job, best).command, seq_len=4096)
+    assert (setup.layout, setup.notes) == (best.layout, ())
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

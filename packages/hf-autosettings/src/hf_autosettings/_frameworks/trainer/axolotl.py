@@ -1,6 +1,7 @@
 """axolotl's keys and defaults, as of release 0.19."""
 
 from hf_autosettings._frameworks.setup import Given
+from hf_autosettings._frameworks.trainer.engines import shards_of
 from hf_autosettings._frameworks.trainer.source import Source
 from hf_autosettings._frameworks.trainer.tuning import Spelling, Tuning, engine_of, model_of
 
@@ -35,6 +36,8 @@ def read(source: Source, given: Given) -> Tuning:
     tuning = Tuning(
         source, given, model_of(keys, given, "base_model"), seq_len, engine_of(source), free=_FREE
     )
+    if tuning.engine.is_fsdp and tuning.engine.layout:
+        tuning.engine.shards = shards_of(keys, "") or tuning.engine.shards
     tuning.spelling = Spelling("micro_batch_size", sync="")
     tuning.usual_micro_batch, tuning.takes_every_device = 1, True
     if keys.word("gradient_checkpointing") == "offload" or keys.on("activation_offloading"):

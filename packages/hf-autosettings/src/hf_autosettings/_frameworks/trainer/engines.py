@@ -50,6 +50,7 @@ class Engine:
     layout: dict[str, Any] = field(default_factory=dict)  # The dimensions that it decides.
     options: list[str] = field(default_factory=list)
     is_hybrid: bool = False  # It shards only within a node.
+    shards: int | None = None  # Or within groups of this many devices.
     preset: str = ""  # The name that stands for its config, which then cannot be edited.
     dtype: str | None = None
     batch: dict[str, int] = field(default_factory=dict)
@@ -120,6 +121,16 @@ def fsdp_engine(words: list[str], config: Mapping[str, Any], source: object) -> 
     return engine
 
 
+def shards_of(keys: Keys, *prefixes: str) -> int | None:
+    """The devices that share one copy, where a mesh is stated. The others are its replicas."""
+    names = [f"{prefix}dp_shard_size" for prefix in prefixes]
+    if not keys.has(*names):
+        return None
+    keys.accept(*(f"{prefix}dp_replicate_size" for prefix in prefixes))
+    size = keys.integer(*names, least=-1)
+    return size if size > 0 else None
+
+
 def accelerate_engine(values: Mapping[str, Any], source: object) -> Engine:
     keys = Keys(values, source)
     # The launcher's flags have the names of the config's sections' keys.
@@ -132,6 +143,7 @@ def accelerate_engine(values: Mapping[str, Any], source: object) -> Engine:
         engine = _accelerates_deepspeed(keys)
     elif "FSDP" in kind.upper() or keys.on("use_fsdp"):
         engine = fsdp_engine([], fsdp, source)
+        engine.shards = shards_of(keys, "parallelism_config_", "parallelism_config.parallelism_config_")
     else:
         keys.only_costs("distributed_type", "MULTI_GPU", "MULTI_NPU", "NO", False)
         engine = Engine()

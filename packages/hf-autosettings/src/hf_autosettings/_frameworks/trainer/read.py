@@ -39,6 +39,7 @@ def read_tuning(text: str, path: PathLike, given: Given) -> Setup:
     options = [
         word for word in tuning.options + engine.options if word != "frozen-vision" or tuning.model.vision
     ]
+    shards = engine.shards or (per_node if engine.is_hybrid else None)
     values: dict[str, Any] = {
         "stack": source.stack,
         "fused_norm": False,
@@ -49,7 +50,7 @@ def read_tuning(text: str, path: PathLike, given: Given) -> Setup:
         "cp_mode": "all_to_all" if cp > 1 else "ring",
         "micro_batch": micro_batch,
         "options": " ".join(options),
-        "zero_group": per_node if engine.is_hybrid and (per_node or processes) < processes else None,
+        "zero_group": shards if shards and shards < processes else None,
     }
     values["sync_each_batch"] = values["sync_each_batch"] and engine.is_fsdp and values.get("zero", 0) > 1
     layout = Layout(**values)
