@@ -176,6 +176,12 @@ def test_sharding_within_groups_is_read(read):
     assert (setup.layout, setup.notes) == (best.layout, ())
 
 
+def test_the_visible_devices_are_those_of_each_node(read, tmp_path):
+    (tmp_path / "sft.yaml").write_text(LLAMA_FACTORY)
+    setup = read("CUDA_VISIBLE_DEVICES=0,1,2,3 NNODES=2 llamafactory-cli train sft.yaml", devices=None)
+    assert (setup.devices, setup.global_batch) == (8, 64)
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

@@ -24,8 +24,8 @@ def read_tuning(text: str, path: PathLike, given: Given) -> Setup:
     source = read_source(text, path, given)
     tuning = _READERS.get(source.stack, trl.read)(source, given)
     keys, engine = source.keys, tuning.engine
-    processes, per_node = source.processes(given)
-    processes = processes or (source.visible if tuning.takes_every_device else None) or given.devices
+    processes, per_node = source.processes(given, tuning.takes_every_device)
+    processes = processes or given.devices
     if not processes:
         raise keys.error("it does not say how many devices it runs on. Give --devices.")
     pp, cp = tuning.layout.get("pp", 1), tuning.layout.get("cp", 1)

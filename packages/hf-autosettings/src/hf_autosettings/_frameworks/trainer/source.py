@@ -55,7 +55,7 @@ class Source:
         listed = next((self.environment[name] for name in names if name in self.environment), "")
         return listed.count(",") + 1 if re.fullmatch(r"\d+(,\d+)*", listed) else None
 
-    def processes(self, given: Given) -> tuple[int | None, int | None]:
+    def processes(self, given: Given, takes_every_device: bool = False) -> tuple[int | None, int | None]:
         """In all and on each node, as far as a launcher or its variables say."""
         launch = {
             name.lower(): self.environment.get(name) for name in ("NPROC_PER_NODE", "NNODES")
@@ -70,6 +70,8 @@ class Source:
                 "num_machines", default=1
             ) or 1
         if counts.word("nproc_per_node", default="auto") in ("auto", "gpu", "npu"):
+            if takes_every_device and self.visible:
+                return self.visible * counts.integer("nnodes", default=1), self.visible
             return None, None
         return counts.integer("nproc_per_node") * counts.integer("nnodes", default=1), counts.integer(
             "nproc_per_node"
