@@ -182,6 +182,10 @@ def test_the_visible_devices_are_those_of_each_node(read, tmp_path):
     assert (setup.devices, setup.global_batch) == (8, 64)
 
 
+def test_swifts_older_names_for_full_training_are_read(read):
+    assert read(SWIFT + " --sft_type full").layout.lora_rank is None
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

@@ -33,7 +33,7 @@ def is_lora(keys: Keys, default: str) -> bool:
     """Refuses what is not supervised training of a language model, or of a classifier."""
     keys.only_costs("task_type", "causal_lm", "seq_cls")
     keys.only_costs("freeze_llm", False)
-    key = "train_type" if keys.has("train_type") else "tuner_type"  # Its name before release 4.
+    key = next(filter(keys.has, ("sft_type", "train_type")), "tuner_type")  # Its names in releases 2 and 3.
     keys.only_costs(key, "lora", "full")
     return keys.word(key, default=default) == "lora"
 
