@@ -186,6 +186,10 @@ def test_swifts_older_names_for_full_training_are_read(read):
     assert read(SWIFT + " --sft_type full").layout.lora_rank is None
 
 
+def test_a_quantisation_that_the_models_config_lacks_is_named(read):
+    assert "gptq" in " ".join(read(SWIFT + " --quant_method gptq --quant_bits 4").notes)
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

@@ -99,5 +99,7 @@ def _add_stored_quantization(tuning: Tuning) -> None:
     elif method == "bitsandbytes":
         bits = 8 if stored.flag("load_in_8bit", default=False) else 4
         tuning.add_bitsandbytes(bits, stored.flag("bnb_4bit_use_double_quant", default=False))
+    elif (stated := str(keys.values.get("quant_method")).lower()) in ("gptq", "awq"):
+        tuning.left_out.append(f"quant_method {stated}, which the model's config does not show")
     elif named := next(filter(_QUANTISED_NAME.search, names), None):
         tuning.left_out.append(f"any quantisation of {named}")
