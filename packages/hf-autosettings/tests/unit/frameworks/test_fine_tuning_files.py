@@ -190,6 +190,13 @@ def test_a_quantisation_that_the_models_config_lacks_is_named(read):
     assert "gptq" in " ".join(read(SWIFT + " --quant_method gptq --quant_bits 4").notes)
 
 
+@pytest.mark.parametrize("flag", ["--config ", "--config="])
+def test_a_programs_config_may_follow_a_flag(read, tmp_path, flag):
+    (tmp_path / "recipe.yaml").write_text("model_name_or_path: a/b\nmax_length: 700")
+    setup = read(f"accelerate launch --num_processes 4 src/sft.py {flag}recipe.yaml")
+    assert (setup.devices, setup.seq_len) == (4, 700)
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

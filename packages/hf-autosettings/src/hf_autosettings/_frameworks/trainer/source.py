@@ -31,7 +31,7 @@ _MARKS = {
     "hf-trainer": "per_device_train_batch_size|model_name_or_path|distributed_type",
 }
 _TRAINERS_FLAG = r"--(?:per[-_]device[-_]train[-_]batch[-_]size|finetuning_type)"
-_WITH_A_CONFIG = r"accelerate launch .{0,500}\.py \S+\.ya?ml"
+_WITH_A_CONFIG = r"accelerate launch .{0,500}\.py (?:--config[ =])?\S+\.ya?ml"
 _MEGATRONS_KEY = r"(?m)^(micro_batch_size|global_batch_size|\w+_model_parallel_size) *:"
 _CONFIGS = (".yaml", ".yml", ".json")
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.S)
@@ -142,7 +142,7 @@ def _program(words: list[str]) -> tuple[str, str, int] | None:
         for stack, command in _COMMANDS.items():
             if found := re.search(rf"(?:^|[ /]){command}$", " ".join(words[max(at - 1, 0) : at + 1])):
                 return stack, found[1], at + 1
-        if word.endswith(".py") and "accelerate" in words and _is_yaml("".join(words[at + 1 : at + 2])):
+        if word.endswith(".py") and "accelerate" in words and _starts_with_a_config(words[at + 1 : at + 3]):
             return "", _method_of(word), at + 1
         if re.fullmatch(f"{_TRAINERS_FLAG}(=.*)?", word):
             scripts = [
@@ -151,6 +151,10 @@ def _program(words: list[str]) -> tuple[str, str, int] | None:
             start = scripts[0] + 1 if scripts else 1
             return "", _method_of(words[start - 1]), start
     return None
+
+
+def _starts_with_a_config(words: list[str]) -> bool:
+    return _is_yaml(next((word for word in words if word != "--config"), ""))
 
 
 def _method_of(program: str) -> str:
