@@ -197,6 +197,21 @@ def test_a_programs_config_may_follow_a_flag(read, tmp_path, flag):
     assert (setup.devices, setup.seq_len) == (4, 700)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("trl sft --accelerate_config zero3 --num_processes 4", ("deepspeed", 3, 4)),
+        ("model_name_or_path: a/b\naccelerate_config: fsdp2", ("fsdp", 3, 8)),
+        ("trl sft --accelerate_config launch.yaml", ("fsdp", 3, 6)),
+        ("trl sft --nproc_per_node 3", ("fsdp", 0, 3)),
+    ],
+)
+def test_what_trl_hands_to_its_launcher_is_read(read, tmp_path, text, expected):
+    (tmp_path / "launch.yaml").write_text("distributed_type: FSDP\nnum_processes: 6")
+    setup = read(text, devices=None)
+    assert (setup.framework, setup.layout.zero, setup.devices, setup.notes) == (*expected, ())
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

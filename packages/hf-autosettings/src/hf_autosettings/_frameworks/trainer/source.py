@@ -27,7 +27,7 @@ _SUPERVISED = ("sft", "pt", "train")
 _MARKS = {
     "axolotl": "base_model",
     "llama-factory": "finetuning_type|cutoff_len|stage",
-    "trl": "use_peft|dataset_text_field|assistant_only_loss",
+    "trl": "use_peft|dataset_text_field|assistant_only_loss|accelerate_config",
     "hf-trainer": "per_device_train_batch_size|model_name_or_path|distributed_type",
 }
 _TRAINERS_FLAG = r"--(?:per[-_]device[-_]train[-_]batch[-_]size|finetuning_type)"

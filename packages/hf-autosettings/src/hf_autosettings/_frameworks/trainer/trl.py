@@ -1,6 +1,7 @@
 """TRL's keys and defaults, as of release 1.21, and those of a user's own program on the Trainer."""
 
 from hf_autosettings._frameworks.setup import Given
+from hf_autosettings._frameworks.trainer.engines import Engine
 from hf_autosettings._frameworks.trainer.source import Source
 from hf_autosettings._frameworks.trainer.tuning import Tuning, engine_of, model_of
 
@@ -8,6 +9,29 @@ _FREE = "*_file *_only_loss packing_strategy padding_free lora_task_type bnb_4bi
 _NOT_SUPERVISED = ("beta", "dpo_beta", "max_prompt_length", "num_generations", "reward_funcs")
 _LORA_SWITCHES = ("use_peft", "use_lora", "use_peft_lora", "lora_enable", "enable_lora")
 _LENGTHS = ("max_length", "max_seq_length", "model_max_length", "block_size")
+
+# The configs for Accelerate that it ships. Unless they say otherwise, they start eight processes in bf16.
+_PRESETS: dict[str, dict[str, object]] = {
+    **{f"zero{stage}": {"distributed_type": "DEEPSPEED", "zero_stage": stage} for stage in (1, 2, 3)},
+    **{f"fsdp{version}": {"distributed_type": "FSDP"} for version in (1, 2)},
+    "multi_gpu": {},
+    "single_gpu": {"num_processes": 1},
+}
+
+
+def _launched_engine(source: Source) -> Engine:
+    """Its command hands the keys that it does not know to torchrun, or to Accelerate's launcher."""
+    keys, name = source.keys, source.keys.word("accelerate_config")
+    if name in _PRESETS:
+        source.accelerate = {"num_processes": 8, "mixed_precision": "bf16"} | _PRESETS[name]
+    elif name:
+        source.accelerate = keys.under("accelerate_config")
+    source.accelerate |= {key: keys.values[key] for key in ("num_processes", "num_machines") if keys.has(key)}
+    source.ranks |= {key: keys.values[key] for key in ("nproc_per_node", "nnodes") if keys.has(key)}
+    engine = engine_of(source)
+    if name in _PRESETS:
+        engine.preset = f"TRL's {name}"
+    return engine
 
 
 def read(source: Source, given: Given) -> Tuning:
@@ -22,8 +46,11 @@ def read(source: Source, given: Given) -> Tuning:
         1024 if is_trl and "max_length" not in keys.values else None
     )  # A null turns truncation off.
     seq_len = keys.size(*_LENGTHS, given=given.seq_len, default=usual_length, flag="--seq-len")
-    tuning = Tuning(source, given, model, seq_len, engine_of(source), free=_FREE)
-    if not source.is_script and source.accelerate:  # Accelerate's config alone says nothing of the batch.
+    engine = _launched_engine(source) if is_trl else engine_of(source)
+    tuning = Tuning(source, given, model, seq_len, engine, free=_FREE)
+    if (
+        not (source.is_script or is_trl) and source.accelerate
+    ):  # Accelerate's config says nothing of the batch.
         tuning.usual_micro_batch = None
     tuning.takes_every_device = is_trl and not source.is_script
     tuning.add_trainers_keys(checkpoints=is_trl)
