@@ -212,6 +212,12 @@ def test_what_trl_hands_to_its_launcher_is_read(read, tmp_path, text, expected):
     assert (setup.framework, setup.layout.zero, setup.devices, setup.notes) == (*expected, ())
 
 
+@pytest.mark.parametrize("line", ["gradient_checkpointing: unsloth", "activation_offloading: legacy"])
+def test_axolotls_other_words_for_offloading_are_read(read, line):
+    layout = read(AXOLOTL + line).layout
+    assert layout.recompute == "full" and "offload-activations" in layout.options
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

@@ -40,7 +40,8 @@ def read(source: Source, given: Given) -> Tuning:
         tuning.engine.shards = shards_of(keys, "") or tuning.engine.shards
     tuning.spelling = Spelling("micro_batch_size", sync="")
     tuning.usual_micro_batch, tuning.takes_every_device = 1, True
-    if keys.word("gradient_checkpointing") == "offload" or keys.on("activation_offloading"):
+    offloads = keys.word("activation_offloading") in ("legacy", "disk") or keys.on("activation_offloading")
+    if offloads or keys.word("gradient_checkpointing") in ("offload", "offload_disk", "unsloth"):
         tuning.options.append("offload-activations")
         keys.values["gradient_checkpointing"] = True
     tuning.add_trainers_keys(checkpoints=False, optimizer_key="optimizer")
