@@ -16,6 +16,7 @@ LLAMA_FACTORY = "model_name_or_path: a/b\nstage: sft\ndo_train: true\nbf16: true
 SWIFT = "NPROC_PER_NODE=4 \\\nswift sft --model a/b --max_length 4096"
 MEGATRON = "NPROC_PER_NODE=8 megatron sft --model a/b --max_length 4096"
 AXOLOTL = "base_model: a/b\nsequence_len: 1024\n"
+OWN = "tune.py --per_device_train_batch_size 2 --max_length 512 --bf16"
 
 
 @pytest.fixture
@@ -115,6 +116,106 @@ def test_configs_are_found_from_the_folder_that_a_repository_is_run_in(read, tmp
     assert read(LLAMA_FACTORY + "deepspeed: examples/ds.json", "examples/job.yaml").layout.zero == 2
     setup = read("accelerate launch --config_file examples/launch.yaml src/train.py examples/job.yaml")
     assert (setup.devices, setup.framework, setup.layout.stack) == (4, "deepspeed", "llama-factory")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "python examples/run_dpo.py --per_device_train_batch_size 2 --max_length 512",
+        "model_name_or_path: a/b\nmax_length: 512\nuse_peft: true\nbeta: 0.01",
+        f"python {OWN} --num_generations 8",
+    ],
+)
+def test_preferences_and_rewards_are_not_costed_as_supervised(read, text):
+    with pytest.raises(InputError, match="only supervised"):
+        read(text)
+
+
+def test_a_supervised_job_that_looks_like_another_can_be_read(read):
+    assert read(f"python dpo/support_{OWN} --beta 0.9", values={"beta": "none"}).seq_len == 512
+
+
+@pytest.mark.parametrize("text", ["use_peft: true\nmax_length: null", "trl sft --max_length None"])
+def test_trl_without_truncation_needs_a_length(read, text):
+    with pytest.raises(InputError, match="Give --seq-len"):
+        read(text)
+    assert read(text, seq_len=9000).seq_len == 9000
+
+
+@pytest.mark.parametrize(
+    ("flags", "rank", "quantization"),
+    [
+        ("--use_peft_lora False", None, "none"),
+        ("--full_finetune", None, "none"),
+        ("--use_peft_lora True --use_4bit_quantization True --use_nested_quant True", 8, "nf4-dq"),
+    ],
+)
+def test_the_switches_of_pefts_and_qloras_examples_are_read(read, flags, rank, quantization):
+    layout = read(f"python {OWN} --lora_r 8 {flags}").layout
+    assert (layout.lora_rank, layout.quantization) == (rank, quantization)
+
+
+def test_checkpointing_only_some_layers_is_named(read):
+    flag = SWIFT + " --gradient_checkpointing_kwargs "
+    assert "every_n_layers" in " ".join(read(flag + """'{"every_n_layers": 4}'""").notes)
+    assert not read(flag + """'{"use_reentrant": false, "every_n_layers": 1}'""").notes
+
+
+def test_a_switch_is_turned_off_by_its_no_form(read):
+    setup = read("trl sft --no_gradient_checkpointing")
+    assert (setup.layout.recompute, setup.notes) == ("none", ())
+    assert read(SWIFT + " --no-gradient-checkpointing").layout.recompute == "none"
+
+
+def test_sharding_within_groups_is_read(read):
+    setup = read(AXOLOTL + "fsdp: [full_shard]\ndp_shard_size: 2\ndp_replicate_size: 4", devices=8)
+    assert (setup.layout.zero_group, setup.notes) == (2, ())
+    job = Job("qwen3-8b", device=H100, devices=16, global_batch=128, seq_len=4096, framework="fsdp")
+    best = search(job, zero=3, zero_group=8).layouts[0]
+    setup = read(emit(job, best).command, seq_len=4096)
+    assert (setup.layout, setup.notes) == (best.layout, ())
+
+
+def test_the_visible_devices_are_those_of_each_node(read, tmp_path):
+    (tmp_path / "sft.yaml").write_text(LLAMA_FACTORY)
+    setup = read("CUDA_VISIBLE_DEVICES=0,1,2,3 NNODES=2 llamafactory-cli train sft.yaml", devices=None)
+    assert (setup.devices, setup.global_batch) == (8, 64)
+
+
+def test_swifts_older_names_for_full_training_are_read(read):
+    assert read(SWIFT + " --sft_type full").layout.lora_rank is None
+
+
+def test_a_quantisation_that_the_models_config_lacks_is_named(read):
+    assert "gptq" in " ".join(read(SWIFT + " --quant_method gptq --quant_bits 4").notes)
+
+
+@pytest.mark.parametrize("flag", ["--config ", "--config="])
+def test_a_programs_config_may_follow_a_flag(read, tmp_path, flag):
+    (tmp_path / "recipe.yaml").write_text("model_name_or_path: a/b\nmax_length: 700")
+    setup = read(f"accelerate launch --num_processes 4 src/sft.py {flag}recipe.yaml")
+    assert (setup.devices, setup.seq_len) == (4, 700)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("trl sft --accelerate_config zero3 --num_processes 4", ("deepspeed", 3, 4)),
+        ("model_name_or_path: a/b\naccelerate_config: fsdp2", ("fsdp", 3, 8)),
+        ("trl sft --accelerate_config launch.yaml", ("fsdp", 3, 6)),
+        ("trl sft --nproc_per_node 3", ("fsdp", 0, 3)),
+    ],
+)
+def test_what_trl_hands_to_its_launcher_is_read(read, tmp_path, text, expected):
+    (tmp_path / "launch.yaml").write_text("distributed_type: FSDP\nnum_processes: 6")
+    setup = read(text, devices=None)
+    assert (setup.framework, setup.layout.zero, setup.devices, setup.notes) == (*expected, ())
+
+
+@pytest.mark.parametrize("line", ["gradient_checkpointing: unsloth", "activation_offloading: legacy"])
+def test_axolotls_other_words_for_offloading_are_read(read, line):
+    layout = read(AXOLOTL + line).layout
+    assert layout.recompute == "full" and "offload-activations" in layout.options
 
 
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):

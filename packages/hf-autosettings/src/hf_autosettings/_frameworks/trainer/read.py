@@ -24,8 +24,8 @@ def read_tuning(text: str, path: PathLike, given: Given) -> Setup:
     source = read_source(text, path, given)
     tuning = _READERS.get(source.stack, trl.read)(source, given)
     keys, engine = source.keys, tuning.engine
-    processes, per_node = source.processes(given)
-    processes = processes or (source.visible if tuning.takes_every_device else None) or given.devices
+    processes, per_node = source.processes(given, tuning.takes_every_device)
+    processes = processes or given.devices
     if not processes:
         raise keys.error("it does not say how many devices it runs on. Give --devices.")
     pp, cp = tuning.layout.get("pp", 1), tuning.layout.get("cp", 1)
@@ -39,6 +39,7 @@ def read_tuning(text: str, path: PathLike, given: Given) -> Setup:
     options = [
         word for word in tuning.options + engine.options if word != "frozen-vision" or tuning.model.vision
     ]
+    shards = engine.shards or (per_node if engine.is_hybrid else None)
     values: dict[str, Any] = {
         "stack": source.stack,
         "fused_norm": False,
@@ -49,7 +50,7 @@ def read_tuning(text: str, path: PathLike, given: Given) -> Setup:
         "cp_mode": "all_to_all" if cp > 1 else "ring",
         "micro_batch": micro_batch,
         "options": " ".join(options),
-        "zero_group": per_node if engine.is_hybrid and (per_node or processes) < processes else None,
+        "zero_group": shards if shards and shards < processes else None,
     }
     values["sync_each_batch"] = values["sync_each_batch"] and engine.is_fsdp and values.get("zero", 0) > 1
     layout = Layout(**values)
@@ -98,5 +99,7 @@ def _add_stored_quantization(tuning: Tuning) -> None:
     elif method == "bitsandbytes":
         bits = 8 if stored.flag("load_in_8bit", default=False) else 4
         tuning.add_bitsandbytes(bits, stored.flag("bnb_4bit_use_double_quant", default=False))
+    elif (stated := str(keys.values.get("quant_method")).lower()) in ("gptq", "awq"):
+        tuning.left_out.append(f"quant_method {stated}, which the model's config does not show")
     elif named := next(filter(_QUANTISED_NAME.search, names), None):
         tuning.left_out.append(f"any quantisation of {named}")

@@ -21,16 +21,17 @@ _COMMANDS = {
     "axolotl": r"axolotl(?: |\.cli\.)(train)",
     "trl": r"trl(?: |/scripts/)(sft|dpo|grpo|kto|rloo|reward)(?:\.py)?",
 }
+_OTHER_METHOD = re.compile(r"(?<![a-z])(dpo|grpo|kto|orpo|cpo|ppo|rloo|simpo)(?![a-z])")
 _SUPERVISED = ("sft", "pt", "train")
 # Keys that tell a config, or the flags of any other program, in the order in which they are tried.
 _MARKS = {
     "axolotl": "base_model",
     "llama-factory": "finetuning_type|cutoff_len|stage",
-    "trl": "use_peft|dataset_text_field|assistant_only_loss",
+    "trl": "use_peft|dataset_text_field|assistant_only_loss|accelerate_config",
     "hf-trainer": "per_device_train_batch_size|model_name_or_path|distributed_type",
 }
 _TRAINERS_FLAG = r"--(?:per[-_]device[-_]train[-_]batch[-_]size|finetuning_type)"
-_WITH_A_CONFIG = r"accelerate launch .{0,500}\.py \S+\.ya?ml"
+_WITH_A_CONFIG = r"accelerate launch .{0,500}\.py (?:--config[ =])?\S+\.ya?ml"
 _MEGATRONS_KEY = r"(?m)^(micro_batch_size|global_batch_size|\w+_model_parallel_size) *:"
 _CONFIGS = (".yaml", ".yml", ".json")
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.S)
@@ -54,7 +55,7 @@ class Source:
         listed = next((self.environment[name] for name in names if name in self.environment), "")
         return listed.count(",") + 1 if re.fullmatch(r"\d+(,\d+)*", listed) else None
 
-    def processes(self, given: Given) -> tuple[int | None, int | None]:
+    def processes(self, given: Given, takes_every_device: bool = False) -> tuple[int | None, int | None]:
         """In all and on each node, as far as a launcher or its variables say."""
         launch = {
             name.lower(): self.environment.get(name) for name in ("NPROC_PER_NODE", "NNODES")
@@ -69,6 +70,8 @@ class Source:
                 "num_machines", default=1
             ) or 1
         if counts.word("nproc_per_node", default="auto") in ("auto", "gpu", "npu"):
+            if takes_every_device and self.visible:
+                return self.visible * counts.integer("nnodes", default=1), self.visible
             return None, None
         return counts.integer("nproc_per_node") * counts.integer("nnodes", default=1), counts.integer(
             "nproc_per_node"
@@ -139,14 +142,26 @@ def _program(words: list[str]) -> tuple[str, str, int] | None:
         for stack, command in _COMMANDS.items():
             if found := re.search(rf"(?:^|[ /]){command}$", " ".join(words[max(at - 1, 0) : at + 1])):
                 return stack, found[1], at + 1
-        if word.endswith(".py") and "accelerate" in words and _is_yaml("".join(words[at + 1 : at + 2])):
-            return "", "train", at + 1
+        if word.endswith(".py") and "accelerate" in words and _starts_with_a_config(words[at + 1 : at + 3]):
+            return "", _method_of(word), at + 1
         if re.fullmatch(f"{_TRAINERS_FLAG}(=.*)?", word):
             scripts = [
                 before for before in range(at) if words[before].endswith(".py") or words[before - 1] == "-m"
             ]
-            return "", "train", scripts[0] + 1 if scripts else 1
+            start = scripts[0] + 1 if scripts else 1
+            return "", _method_of(words[start - 1]), start
     return None
+
+
+def _starts_with_a_config(words: list[str]) -> bool:
+    return _is_yaml(next((word for word in words if word != "--config"), ""))
+
+
+def _method_of(program: str) -> str:
+    """As far as the name of a user's program tells."""
+    name = program.rpartition("/")[2].lower()
+    found = _OTHER_METHOD.search(name)
+    return found[1] if found and "sft" not in name else "train"
 
 
 def _arguments(words: list[str]) -> tuple[dict[str, Any], list[str]]:
