@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from spawn_jobs import needs_torch, wait_until
+from spawn_jobs import free_port, needs_torch, wait_until
 
 FORKED_OR_NOT = pytest.mark.parametrize("mode", [[], ["--no-preload"]], ids=["forked", "fresh"])
 TOP = "import os, sys\nready = sorted({'first', 'second', 'third'} & set(sys.modules))\n"
@@ -158,3 +158,21 @@ def test_an_error_in_an_import_reads_as_under_python(jobs):
     assert (
         fresh.output in jobs.launch("--max-restarts", 1, "train.py").wait(1).output.partition("hf-spawn:")[0]
     )
+
+
+STORE = """
+import psutil, torch.distributed as dist
+store = dist.TCPStore(os.environ["MASTER_ADDR"], port := int(os.environ["MASTER_PORT"]))
+listens = lambda process: any(each.laddr.port == port for each in process.net_connections())
+(server,) = filter(listens, psutil.Process().parent().children(recursive=True))
+print("store", store.add("attempts", 1), server.ppid(), server.ppid() != os.getppid())
+sys.exit(attempt < 2)
+"""
+
+
+@needs_torch
+def test_each_attempt_gets_an_empty_store_from_one_process_that_has_imported_torch(jobs):
+    flags = ["--no-preload", "--no-standby", "--max-restarts", 2, "--master-port", free_port()]
+    lines = jobs.run(STORE, *flags, ranks=1, torch=True).wait(0).starting("store")
+    assert lines == [lines[0]] * 3
+    assert lines[0].split()[1::2] == ["1", "True"]
