@@ -218,6 +218,10 @@ def test_axolotls_other_words_for_offloading_are_read(read, line):
     assert layout.recompute == "full" and "offload-activations" in layout.options
 
 
+def test_axolotl_is_not_advised_to_offload_without_checkpointing(read):
+    assert read(AXOLOTL + "gradient_checkpointing: offload").editing.limits["recompute"] == ["full"]
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

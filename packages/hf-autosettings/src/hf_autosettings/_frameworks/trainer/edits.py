@@ -21,7 +21,9 @@ def limits(tuning: Tuning, layout: Layout) -> dict[str, list[Any]]:
     stages = {2, 3} if tuning.engine.is_fsdp else {1, 2} | ({3} if layout.quantization == "none" else set())
     is_fixed = not layout.zero or (tuning.engine.preset and not _has_siblings(tuning))
     pins["zero"] = [layout.zero] if is_fixed else sorted(stages | {layout.zero})
-    if "recompute" in tuning.engine.layout:
+    # axolotl offloads only what its checkpointing saves.
+    is_tied = tuning.source.stack == "axolotl" and "offload-activations" in tuning.options
+    if "recompute" in tuning.engine.layout or is_tied:
         pins["recompute"] = [layout.recompute]
     if not tuning.spelling.sync:
         pins["sync_each_batch"] = [layout.sync_each_batch]
