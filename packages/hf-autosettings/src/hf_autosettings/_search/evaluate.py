@@ -24,6 +24,7 @@ from hf_autosettings._search.space import outlines, recompute_kinds, with_pipeli
 from hf_autosettings._search.splits import deepest
 from hf_autosettings._spec.columns import Amount, Array, Layouts
 from hf_autosettings._spec.layout import FULL, NONE, SELECTIVE, encode
+from hf_autosettings._spec.stacks import has_option
 
 _FIRST_OUTLINES, _GROWTH, _MOST_OUTLINES = 48, 8, 1536  # At once.
 _OF_THE_MOST_FREE = 0.75  # The margin where none is safe. The last quarter is dearly bought.
@@ -127,10 +128,11 @@ def _variants(build: Builder, to_beat_s: float | None) -> Iterator[Space]:
         yield (space := costed(with_recompute(build.branch(), kinds)))
         kinds, too_big = list(pins["recompute"]), np.arange(len(build.rows))
     else:
-        # Recompute only ever adds time, so it is of use only to a layout that is not safe without.
+        # Recompute adds time, so it is of use only to a layout that is not safe without. Where activations
+        # are offloaded, it also saves their traffic.
         yield (space := costed(build.filled()))
         wanted = ~space.estimates.safe & (space.estimates.step_time_s <= (to_beat_s or np.inf))
-        too_big = np.flatnonzero(wanted)
+        too_big = np.flatnonzero(wanted | has_option(space.layouts, "offload-activations"))
         if to_beat_s and not len(too_big):
             return
         with suppress(NoLegalLayout):

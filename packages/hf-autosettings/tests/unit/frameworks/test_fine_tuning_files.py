@@ -222,6 +222,15 @@ def test_axolotl_is_not_advised_to_offload_without_checkpointing(read):
     assert read(AXOLOTL + "gradient_checkpointing: offload").editing.limits["recompute"] == ["full"]
 
 
+def test_recompute_is_tried_where_it_saves_offloading():
+    job = Job("qwen3-8b", device=H100, devices=2, global_batch=16, seq_len=4096, framework="fsdp")
+    pins = {"lora_rank": 8, "options": "offload-activations"}
+    assert (
+        search(job, **pins).layouts[0].step_time_s
+        == search(job, recompute="full", **pins).layouts[0].step_time_s
+    )
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"
