@@ -231,6 +231,14 @@ def test_recompute_is_tried_where_it_saves_offloading():
     )
 
 
+@pytest.mark.parametrize("framework", ["fsdp", "deepspeed"])
+def test_emitted_adapters_read_back(read, framework):
+    job = Job("qwen3-8b", device=H100, devices=8, global_batch=16, seq_len=2048, framework=framework)
+    best = search(job, zero=3, lora_rank=16, lora_targets="q v", options="lora-dropout").layouts[0]
+    setup = read(emit(job, best).command, seq_len=2048)
+    assert setup.layout == best.layout and "--quantization" in " ".join(setup.notes)
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"

@@ -7,9 +7,11 @@ from typing import Any
 from hf_autosettings._frameworks.launch import as_value, launcher_of, training_command
 from hf_autosettings._frameworks.settings import flattened
 from hf_autosettings._frameworks.setup import Given
+from hf_autosettings._frameworks.trainer.flags import PEFT_FILE
 from hf_autosettings._frameworks.trainer.keys import Keys, parse_config
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import MIB, PathLike
+from hf_autosettings._input.notes import Caution
 from hf_autosettings._shell.interpreter import Script
 from hf_autosettings._shell.unknowns import shown, unknowns_in, without_marks
 
@@ -193,6 +195,12 @@ def _quotient(value: Any, text: str, script: Script) -> Any:
     return result
 
 
+def _written_adapters(files: Keys) -> dict[str, Any]:
+    """The keys that stand for the config of PEFT's that `--emit` has a script write."""
+    config = parse_config(files.file("adapters' config", PEFT_FILE), PEFT_FILE)
+    return {key if key.startswith("lora_") else f"lora_{key}": value for key, value in config.items()}
+
+
 def _from_script(text: str, path: PathLike, given: Given, changes: dict[str, str]) -> Source:
     command = training_command(
         text, given.values, path, lambda words: {"program"} if _program(words) else set(), "a trainer's flags"
@@ -208,7 +216,8 @@ def _from_script(text: str, path: PathLike, given: Given, changes: dict[str, str
     config = config or next((word for word in others if word.lower().endswith(_CONFIGS)), None)
     values = dict(flattened(parse_config(files.file("config", str(config)), config))) if config else {}
     overrides = dict(word.split("=", 1) for word in others if re.match(r"[a-z_.]+=", word))
-    keys = Keys(values | overrides | flags | changes, path)
+    adapters = _written_adapters(files) if f"cat > {PEFT_FILE} <<" in text else {}
+    keys = Keys(adapters | values | overrides | flags | changes, path)
     environment = command.script.environments.get(tuple(command.words), {})
     environment |= dict(word.split("=", 1) for word in before if re.match(r"[A-Z_]+=", word))
     environment |= {name: value for name, value in given.values.items() if name.isupper()}
@@ -224,5 +233,7 @@ def _from_script(text: str, path: PathLike, given: Given, changes: dict[str, str
             )
     stray += [what for word in others for what in unknowns_in(word)]
     notes = [type(note)(shown(note)) for note in command.doubts_with(stray)]
+    if adapters:
+        notes.append(Caution("A quantisation in your program is not seen. For one, give --quantization."))
     typed = frozenset(flags) if not config else None
     return Source(stack or _stack_of(keys), keys, typed, True, ranks, accelerate, environment, notes)
