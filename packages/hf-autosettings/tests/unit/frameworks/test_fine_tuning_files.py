@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -237,6 +238,12 @@ def test_emitted_adapters_read_back(read, framework):
     best = search(job, zero=3, lora_rank=16, lora_targets="q v", options="lora-dropout").layouts[0]
     setup = read(emit(job, best).command, seq_len=2048)
     assert setup.layout == best.layout and "--quantization" in " ".join(setup.notes)
+
+
+def test_the_stage_is_edited_where_accelerate_holds_it(read):
+    setup = read(f"accelerate launch --use_deepspeed --zero_stage 3 {OWN}")
+    edits = setup.editing.edits(setup.layout, replace(setup.layout, zero=2), setup.global_batch)
+    assert "in Accelerate's config, set zero_stage to 2" in edits
 
 
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):

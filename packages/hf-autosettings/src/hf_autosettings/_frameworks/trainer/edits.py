@@ -64,7 +64,7 @@ def edits(tuning: Tuning, old: Layout, new: Layout, global_batch: int) -> list[s
         if _has_siblings(tuning):
             after["deepspeed"] = f"zero{new.zero}"
         elif not tuning.engine.is_fsdp:
-            in_config["zero_optimization.stage"] = new.zero
+            changes.append(f"{tuning.engine.stage_key} to {new.zero}")
         else:
             strategy = {0: "NO_SHARD", 2: "SHARD_GRAD_OP", 3: "FULL_SHARD"}[new.zero]
             changes.append(f"shard with FSDP's {strategy}, as --emit fsdp shows")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hf_autosettings._frameworks.settings import Settings
@@ -52,6 +52,7 @@ class Engine:
     is_hybrid: bool = False  # It shards only within a node.
     shards: int | None = None  # Or within groups of this many devices.
     preset: str = ""  # The name that stands for its config, which then cannot be edited.
+    stage_key: str = "in DeepSpeed's config, set zero_optimization.stage"  # How an edit names its stage.
     dtype: str | None = None
     batch: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -168,4 +169,6 @@ def _accelerates_deepspeed(keys: Keys) -> Engine:
         for part in ("optimizer", "param")
     }
     keys.accept(*spellings(STEPS))  # The Trainer's own counts.
-    return deepspeed_engine(config | devices, keys.source)
+    return replace(
+        deepspeed_engine(config | devices, keys.source), stage_key="in Accelerate's config, set zero_stage"
+    )
