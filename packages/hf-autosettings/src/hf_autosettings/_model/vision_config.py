@@ -60,7 +60,9 @@ def read_vision(outer: Fields, language_hidden: int, known: bool, fix: str) -> t
         [(residuals, attention if layer in full else windowed, mlp) for layer in range(layers)],
         (Projector(hidden, norm, merged, widths),) * projectors,
     )
-    assumed = [f"Images are {pixels} pixels square, and the vision encoder is trained, not frozen."]
+    assumed = [
+        f"Images are {pixels} pixels square, and the vision encoder is trained unless a layout has frozen-vision."
+    ]
     if not known:
         assumed.append("The vision encoder is built from its keys alone, with a projector like LLaVA's.")
     return Vision(encoder, hidden, patches, patches // merged), assumed + judge_unread(config, known, fix=fix)

@@ -246,6 +246,13 @@ def test_the_stage_is_edited_where_accelerate_holds_it(read):
     assert "in Accelerate's config, set zero_stage to 2" in edits
 
 
+def test_a_frozen_vision_encoder_is_not_said_to_be_trained(tmp_path):
+    (tmp_path / "job.yaml").write_text(LLAMA_FACTORY)
+    job = f"--model qwen2.5-vl-7b --device {H100} --devices 1"
+    told = cli("search", "--from-script", tmp_path / "job.yaml", *job.split())
+    assert "frozen-vision" in told.prose and "not frozen" not in told.prose
+
+
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):
     config = {**read(SWIFT).model.config, "quantization_config": {"quant_method": "gptq", "bits": 8}}
     assert read(SWIFT, model=config).layout.quantization == "gptq8"
