@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -216,6 +217,40 @@ def test_what_trl_hands_to_its_launcher_is_read(read, tmp_path, text, expected):
 def test_axolotls_other_words_for_offloading_are_read(read, line):
     layout = read(AXOLOTL + line).layout
     assert layout.recompute == "full" and "offload-activations" in layout.options
+
+
+def test_axolotl_is_not_advised_to_offload_without_checkpointing(read):
+    assert read(AXOLOTL + "gradient_checkpointing: offload").editing.limits["recompute"] == ["full"]
+
+
+def test_recompute_is_tried_where_it_saves_offloading():
+    job = Job("qwen3-8b", device=H100, devices=2, global_batch=16, seq_len=4096, framework="fsdp")
+    pins = {"lora_rank": 8, "options": "offload-activations"}
+    assert (
+        search(job, **pins).layouts[0].step_time_s
+        == search(job, recompute="full", **pins).layouts[0].step_time_s
+    )
+
+
+@pytest.mark.parametrize("framework", ["fsdp", "deepspeed"])
+def test_emitted_adapters_read_back(read, framework):
+    job = Job("qwen3-8b", device=H100, devices=8, global_batch=16, seq_len=2048, framework=framework)
+    best = search(job, zero=3, lora_rank=16, lora_targets="q v", options="lora-dropout").layouts[0]
+    setup = read(emit(job, best).command, seq_len=2048)
+    assert setup.layout == best.layout and "--quantization" in " ".join(setup.notes)
+
+
+def test_the_stage_is_edited_where_accelerate_holds_it(read):
+    setup = read(f"accelerate launch --use_deepspeed --zero_stage 3 {OWN}")
+    edits = setup.editing.edits(setup.layout, replace(setup.layout, zero=2), setup.global_batch)
+    assert "in Accelerate's config, set zero_stage to 2" in edits
+
+
+def test_a_frozen_vision_encoder_is_not_said_to_be_trained(tmp_path):
+    (tmp_path / "job.yaml").write_text(LLAMA_FACTORY)
+    job = f"--model qwen2.5-vl-7b --device {H100} --devices 1"
+    told = cli("search", "--from-script", tmp_path / "job.yaml", *job.split())
+    assert "frozen-vision" in told.prose and "not frozen" not in told.prose
 
 
 def test_a_checkpoint_that_is_already_quantised_is_costed_so(read):

@@ -21,7 +21,9 @@ def limits(tuning: Tuning, layout: Layout) -> dict[str, list[Any]]:
     stages = {2, 3} if tuning.engine.is_fsdp else {1, 2} | ({3} if layout.quantization == "none" else set())
     is_fixed = not layout.zero or (tuning.engine.preset and not _has_siblings(tuning))
     pins["zero"] = [layout.zero] if is_fixed else sorted(stages | {layout.zero})
-    if "recompute" in tuning.engine.layout:
+    # axolotl offloads only what its checkpointing saves.
+    is_tied = tuning.source.stack == "axolotl" and "offload-activations" in tuning.options
+    if "recompute" in tuning.engine.layout or is_tied:
         pins["recompute"] = [layout.recompute]
     if not tuning.spelling.sync:
         pins["sync_each_batch"] = [layout.sync_each_batch]
@@ -62,7 +64,7 @@ def edits(tuning: Tuning, old: Layout, new: Layout, global_batch: int) -> list[s
         if _has_siblings(tuning):
             after["deepspeed"] = f"zero{new.zero}"
         elif not tuning.engine.is_fsdp:
-            in_config["zero_optimization.stage"] = new.zero
+            changes.append(f"{tuning.engine.stage_key} to {new.zero}")
         else:
             strategy = {0: "NO_SHARD", 2: "SHARD_GRAD_OP", 3: "FULL_SHARD"}[new.zero]
             changes.append(f"shard with FSDP's {strategy}, as --emit fsdp shows")
