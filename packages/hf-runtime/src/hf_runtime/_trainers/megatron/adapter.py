@@ -39,9 +39,8 @@ class MegatronAdapter(FrameworkAdapter):
         self._asked_for = None
         if args.load and not args.finetune:
             step = getattr(args, "ckpt_step", None)
-            self._asked_step = step or (
-                not is_same(args.load, self.root) and checkpoints.tracked(Path(args.load))
-            )
+            last = None if is_same(args.load, self.root) else checkpoints.tracked(Path(args.load))
+            self._asked_step: int = step or last or 0
             if self._asked_step:
                 self._asked_for = checkpoints.folder_of(Path(args.load).absolute(), self._asked_step)
         self._owed_draws: dict[str, Any] | None = None
