@@ -13,7 +13,7 @@ _LENGTHS = ("max_length", "max_seq_length", "model_max_length", "block_size")
 # The configs for Accelerate that it ships. Unless they say otherwise, they start eight processes in bf16.
 _PRESETS: dict[str, dict[str, object]] = {
     **{f"zero{stage}": {"distributed_type": "DEEPSPEED", "zero_stage": stage} for stage in (1, 2, 3)},
-    **{f"fsdp{version}": {"distributed_type": "FSDP"} for version in (1, 2)},
+    **{name: {"distributed_type": "FSDP"} for name in ("fsdp1", "fsdp2")},
     "multi_gpu": {},
     "single_gpu": {"num_processes": 1},
 }
