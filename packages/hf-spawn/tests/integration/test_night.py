@@ -152,6 +152,15 @@ def test_a_slow_command_holds_up_nothing_and_gets_the_jobs_text_only_as_json(job
     assert not (jobs.folder / "hacked").exists()
 
 
+def test_a_command_in_the_background_outlives_the_attempt(jobs):
+    command = "(until test -e again; do sleep 0.05; done; touch paged) &"
+    source = (
+        "Path('again' if attempt > 1 else 'other').touch()\nwait_for('paged') if attempt > 1 else sys.exit(1)"
+    )
+    once = f"test -e once || {{ touch once; {command} }}"
+    jobs.run(source, "--max-restarts", 2, "--on-incident", once, ranks=1).wait(0)
+
+
 def test_a_failing_command_is_named_and_the_job_goes_on(jobs):
     flags = ["--max-restarts", 1, "--on-incident", "echo no pager; exit 3"]
     job = jobs.run("if attempt: wait_for('enough')\nsys.exit(not attempt)", *flags, ranks=1)

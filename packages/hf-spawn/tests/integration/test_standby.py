@@ -77,6 +77,11 @@ def test_a_script_behind_a_module_that_runs_it_has_its_imports_made(jobs):
         ("first.C.size = 2", "import first; x = first.C.size", 2, "the script changes first.C.size first"),
         ("first.D['a'] = 2", "import first; x = first.D['a']", 2, "the script changes first.D.a first"),
         ("os.environ['X'] = str(len(sys.argv))", "import os; x = os.environ['X']", 2, "changes X first"),
+        ("if os.path.exists('no'): sys.argv.append('-r')", "x = 0", 0, "line 4 of the script changes"),
+        ("os.environ['X'] = 'a' if os.path.exists('no') else 'b'", "x = 0", 0, "changes its variables"),
+        ("import logging; logging.root.setLevel(5)", "x = 0", 0, "the script changes"),
+        ("import signal; signal.signal(signal.SIGUSR1, print)", "x = 0", 0, "a signal's handler"),
+        ("", "import os; x = os.system('true')", 0, "importing second starts a process"),
         ("import random; random.seed(1)", "import random; x = random.randrange(99)", 17, "random state"),
         ("from first import f", "import first; first.f = lambda: 2; x = 0", 0, "second replaces first.f"),
         (
@@ -139,6 +144,30 @@ def test_a_standby_is_dropped_when_a_file_that_it_has_read_changes(jobs, mode, n
 
     assert restarted(job, change) == "[] 0"
     assert f"{name} has changed" in job.output
+
+
+@pytest.mark.parametrize(
+    "look", ["os.path.realpath('latest')", "os.path.getsize('app/rows')", "os.listdir(sys.path[0])"]
+)
+def test_a_standby_is_dropped_when_what_a_users_module_has_looked_at_changes(jobs, look):
+    jobs.write("", "app/rows", prelude="")
+    (link := jobs.folder / "latest").symlink_to("step-1")
+    job = start(jobs, "import first\nresult = 0", first=f"import os, sys; x = {look}")
+
+    def change():
+        link.unlink()
+        link.symlink_to("step-2")
+        (jobs.folder / "app/rows").write_text("more")
+        (jobs.folder / "app/step-2").touch()
+
+    assert restarted(job, change) == "[] 0"
+
+
+@needs_torch
+def test_an_import_does_not_get_ahead_of_the_scripts_choice_of_precision(jobs):
+    choose = "import torch; torch.set_float32_matmul_precision({!r})"
+    source = f"{choose.format('medium')}\nimport first\nresult = torch.get_float32_matmul_precision()"
+    assert restarted(start(jobs, source, torch=True, first=choose.format("highest"))) == "[] highest"
 
 
 def test_a_job_restarts_although_its_standby_was_killed(jobs):

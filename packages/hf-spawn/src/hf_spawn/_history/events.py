@@ -1,6 +1,7 @@
 """The lines of events.jsonl, and the contents of live.json. Both are stored formats."""
 
 import dataclasses
+import re
 import types
 import typing
 from dataclasses import dataclass, field
@@ -208,3 +209,8 @@ def _convert(kind: Any, value: Any) -> Any:
     if origin is dict:
         return {key: _convert(arguments[1], each) for key, each in value.items() if key in _KEYS_OF_TABLES}
     return value
+
+
+def without_particulars(message: str) -> str:
+    """Numbers, paths and quoted words differ from one time to the next, although the error is the same."""
+    return re.sub(r"""'[^']*'|"[^"]*"|(?<!\S)[^\s/\d]*[/\d]\S*""", "*", message)

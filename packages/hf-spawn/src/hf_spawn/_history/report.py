@@ -1,7 +1,6 @@
 """From a history to the answer: where the time went, and what each incident cost."""
 
 import os
-import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from hf_spawn._history.events import (
     Started,
     Straggled,
     Straggler,
+    without_particulars,
 )
 from hf_spawn._history.files import History
 from hf_spawn._history.ledger import merged
@@ -180,13 +180,13 @@ def _incidents(attempts: list[_Attempt], lost_s: list[float]) -> list[dict[str, 
 
 
 def _summary(incidents: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """By host, rank and error, the costliest first. Errors that differ only in their numbers are one."""
+    """By host, rank and error, the costliest first. Errors that differ only in their particulars are one."""
     rows: dict[object, dict[str, Any]] = {}
     for number, each in enumerate(incidents, 1):
         error = each["message"].partition("\n")[0][:_LONGEST_ERROR]
         who = {key: each[key] for key in ("host", "rank", "kind")}
         new = {**who, "error": error, "count": 0, "lost_s": 0.0, "first_incident": number}
-        row = rows.setdefault((*who.values(), re.sub(r"0x[0-9a-f]+|\d+", "0", error)), new)
+        row = rows.setdefault((*who.values(), without_particulars(error)), new)
         row.update(count=row["count"] + 1, lost_s=round(row["lost_s"] + each["lost_s"], 4))
     return sorted(rows.values(), key=lambda row: -row["lost_s"])
 

@@ -1,11 +1,10 @@
 """Which nodes are taken for bad, from one failure to the next. Pure, and plain JSON, since all nodes share it."""
 
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from hf_spawn._history.events import HostVerdict
+from hf_spawn._history.events import HostVerdict, without_particulars
 from hf_spawn._protocol.results import NodeResult, RankExit
 
 _STRIKES = 2
@@ -112,7 +111,8 @@ def _undecided(retry: Retry) -> str:
     lacking = "no spare can try it" if retry.suspect else "no one rank had it first"
     return (
         f"the loss was not finite at step {retry.step} twice, and {lacking}. "
-        f"The cause is either the hardware of {where}, or the data or the model"
+        f"The cause is either the hardware of {where}, or the data or the model. "
+        f"If step {retry.step - 1} left a weight far too large, go back to an earlier checkpoint"
     )
 
 
@@ -157,4 +157,4 @@ def _device_fault(result: NodeResult) -> Suspect | None:
 def _signature(cause: RankExit) -> str:
     if cause.kind in ("hang", "divergence"):
         return f"{cause.kind} {cause.step}"
-    return re.sub(r"0x[0-9a-f]+|\d+", "0", cause.message.partition("\n")[0])[:_LONGEST_SIGNATURE]
+    return without_particulars(cause.message.partition("\n")[0])[:_LONGEST_SIGNATURE]

@@ -19,6 +19,8 @@ _LIMIT_S = 300
 _LAST_WAIT_S = 2.0  # the end of a container would take the last call with it
 # The launcher reaps any child, so the status comes through a pipe.
 _SHELL = '/bin/sh -c "$0" >&2; echo $?'
+# What the command leaves in the background would be swept up with the attempt.
+_AND_WAIT = "\n\nset -- $?; wait; exit $1"
 
 
 class Notifier:
@@ -40,7 +42,7 @@ class Notifier:
                 source, json.dumps({**asdict(incident), "lost_s": round(lost_s, 4)}).encode() + b"\n", 0
             )
             child = subprocess.Popen(
-                [*limit, "/bin/sh", "-c", _SHELL, self._command],
+                [*limit, "/bin/sh", "-c", _SHELL, self._command + _AND_WAIT],
                 stdin=source,
                 stdout=subprocess.PIPE,
                 stderr=output,

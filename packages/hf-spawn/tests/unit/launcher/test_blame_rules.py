@@ -38,6 +38,7 @@ def bad(ruling):
         ([("ab", 1, "ECC"), ("ab", None, "lost contact"), ("ab", 1, "ECC")], ""),
         ([("ab", 1, "ECC")] * 2 + [("ac", 1, "Stale file handle")], "b"),
         ([("ab", 1, "index 7")] * 2 + [("ac", 1, "index 8")] * 5, ""),
+        ([("ab", 1, "no /tmp/xq: 'a'")] * 2 + [("ac", 1, "no /tmp/k_z: 'b c'")] * 5, ""),
         ([("ab", 1, "bug")] * 2 + [("ac", 0, "bug")] * 5, ""),
         ([("ab", 1, "bug")] * 2 + [("ac", 1, "bug")] + [("ac", 0, "ECC")] * 2, "a"),
     ],

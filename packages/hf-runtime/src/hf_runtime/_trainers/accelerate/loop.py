@@ -45,7 +45,7 @@ class Loop:
         self._before_done_passes: dict[str, Any] = {}
         self._done_loops: list[Any] = []
         self._saved_in: list[Any] | None = None  # the script's outermost loop, as it stood at the save
-        self._loss = StepLoss()
+        self._loss = StepLoss(is_scaled=accelerator.mixed_precision == "fp16")
         around(accelerator, "backward", self._backward)
         around(accelerator, "accumulate", self._accumulate)
         around(accelerator, "save_state", self._save)

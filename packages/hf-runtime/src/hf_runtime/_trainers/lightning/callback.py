@@ -66,7 +66,10 @@ class SuspendHooks:
         if listener().backend.takes_signals:
             # Lightning has added a handler since, which would end each rank at once and unsaved.
             signal.signal(signal.SIGTERM, self._handler)
-        self._told_step, self._loss = trainer.global_step, StepLoss()
+        self._told_step, self._loss = (
+            trainer.global_step,
+            StepLoss(is_scaled=trainer.precision.startswith("16")),
+        )
         reporting.restored(trainer.global_step or None, first_rank=trainer.is_global_zero)
         if not (self.snapshots and self.snapshots.has_resumed):
             if trainer.ckpt_path:

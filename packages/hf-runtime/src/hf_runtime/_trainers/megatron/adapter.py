@@ -22,6 +22,7 @@ from hf_runtime._checkpoint.state import randomness
 from hf_runtime._notice.listener import listener
 from hf_runtime._trainers import files, weights
 from hf_runtime._trainers.framework import FrameworkAdapter
+from hf_runtime._trainers.loss import StepLoss
 from hf_runtime._trainers.megatron import checkpoints, options
 from hf_runtime._trainers.patch import around_all, callers
 from hf_runtime._trainers.resume import Named, Resume, Search, is_same
@@ -47,6 +48,7 @@ class MegatronAdapter(FrameworkAdapter):
         self._on_whole: Callable[[], None] | None = None
         self._has_stepped = False
         self._model: Any = None
+        self._loss = StepLoss(is_scaled=args.fp16)
 
     def checkpoints(self) -> Search:
         return checkpoints.search(self.root, is_fine_tuning=self._is_fine_tuning)
@@ -136,8 +138,8 @@ class MegatronAdapter(FrameworkAdapter):
         if self._has_stepped:
             self.reached(step)
         result, self._has_stepped = original(forward, data, model, *args, **kwargs), True
-        losses, is_skipped = result[:2]  # only the last stage has them, and fp16 may overflow at will
-        progress.reached(step + 1, None if is_skipped else losses.get("lm loss"))
+        self._loss.add(result[0].get("lm loss"))  # only the last stage has one
+        self._loss.reached(step + 1)
         if step + 1 >= self.args.train_iters:
             finished()
         return result

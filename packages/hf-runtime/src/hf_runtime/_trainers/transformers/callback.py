@@ -48,7 +48,7 @@ class SuspendCallback(TrainerCallback):
         self._weights = trained_weights.Weights(trainer)
         self._schedule: Schedule | None = None
         self._forget(None)
-        self._loss = StepLoss()
+        self._loss = StepLoss(is_scaled=trainer.args.fp16)
         around(trainer, "training_step", self._train)
         around(trainer, "_inner_training_loop", self._choose_source)
         around(trainer, "set_initial_training_values", self._plan)

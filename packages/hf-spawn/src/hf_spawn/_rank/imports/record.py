@@ -27,11 +27,13 @@ class Import:
 
 def stamp(path: str) -> str:
     """Changes when the file or the folder's listing does."""
+    target = ""
     try:
-        found = os.lstat(os.path.realpath(path)) if os.path.islink(path) else os.lstat(path)
+        target = os.path.realpath(path) if os.path.islink(path) else ""
+        found = os.lstat(target or path)
     except (OSError, ValueError):
-        return ""
-    return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+        return target
+    return f"{target} {found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
 def append(fd: int, entry: Import) -> None:

@@ -14,6 +14,7 @@ from hf_spawn._protocol.progress_page import Page
 from hf_spawn._rank.imports import record
 from hf_spawn._rank.imports.hook import around_imports
 from hf_spawn._rank.imports.record import Import
+from hf_spawn._rank.imports.script_text import first_varying_line
 from hf_spawn._rank.imports.state import State, is_installed
 
 _STEPS = 2  # imports are recorded until the end of this step
@@ -79,6 +80,9 @@ class ImportRecorder:
                 break
             self._caution = self._caution or f"the script changes {change.name} first"
         self._follow_variables([each.f_code for each in scripts])
+        for each in scripts if self._state else ():
+            if (line := first_varying_line(each.f_code.co_filename)) and line <= each.f_lineno:
+                self._bar(f"line {line} of the script changes its variables or arguments first")
         self._latest, self._stop_at, self._calls = name, "", self._page.calls
         return Import(
             name, list(map(str, sys.path)), list(sys.argv), dict(self._variables), dict(self._stamps)

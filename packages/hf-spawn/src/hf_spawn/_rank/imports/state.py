@@ -1,8 +1,10 @@
 """What code can change in a process for a later import to see."""
 
+import logging
 import operator
 import os
 import random
+import signal
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -105,6 +107,8 @@ def _names(module: object) -> dict[str, Any]:
 
 def _settings() -> dict[str, object]:
     found: dict[str, object] = {"the working folder": os.getcwd(), "Python's random state": random.getstate()}
+    found["a signal's handler"] = [signal.getsignal(number) for number in sorted(signal.valid_signals())]
+    found["the root logger"] = (logging.root.level, list(logging.root.handlers))
     if numpy_random := sys.modules.get("numpy.random"):
         _, key, *position = numpy_random.get_state()
         found["NumPy's random state"] = (key.tobytes(), position)
@@ -112,4 +116,18 @@ def _settings() -> dict[str, object]:
         assert torch
         found["torch's random state"] = torch.default_generator.get_state().tolist()
         found["torch's defaults"] = (torch.get_default_dtype(), torch.is_grad_enabled())
+        cudnn = torch.backends.cudnn
+        found["torch's choice of kernels"] = (
+            cudnn.benchmark,
+            cudnn.deterministic,
+            torch.get_deterministic_debug_mode(),
+        )
+        found["torch's precision"] = [_precision(each) for each in (torch.backends.cuda.matmul, cudnn)]
     return found
+
+
+def _precision(backend: Any) -> object:
+    """Newer releases raise for the older name once the newer one has been set."""
+    if hasattr(getattr(backend, "conv", backend), "fp32_precision"):
+        return getattr(backend, "conv", backend).fp32_precision, backend.fp32_precision
+    return backend.allow_tf32
