@@ -1,6 +1,7 @@
 """A restart finds its imports made, and behaves as if they had not been."""
 
 import os
+import shutil
 import signal
 import sys
 
@@ -114,6 +115,13 @@ def test_a_standby_stops_short_of_the_device_inside_an_import(jobs):
     restarted(job, lambda: seen.extend((jobs.folder / "app.log").read_text().split()))
     assert seen == ["second", "third", "second"]
     assert job.starting("hf-spawn: a restart has to import first: importing first initialises CUDA")
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_checkout_may_ask_git_for_its_commit_ahead_as_megatron_does(jobs):
+    first = "import subprocess; subprocess.run(['git', 'rev-parse', 'HEAD'], capture_output=True)"
+    job = start(jobs, "import first\nresult = 0", first=first)
+    assert (restarted(job), "has to import" in job.output) == ("['first'] 0", False)
 
 
 def test_a_standby_takes_no_step(jobs):

@@ -1,6 +1,7 @@
 """Watches a standby's imports: what they read, and what they must not do while the job runs."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import shutil  # noqa: F401  # it asks on import what os.stat supports
@@ -33,6 +34,7 @@ _UNSEEN = {
     **dict.fromkeys(("os.kill", "os.killpg"), "sends a signal"),
     "sqlite3.connect": "opens a database",
 }
+_QUESTIONS = {("git", "rev-parse"), ("git", "describe")}  # Megatron asks for its commit
 _LOOKS = ("stat", "lstat", "readlink")  # these raise no audit event
 _REMOVALS = ("os.remove", "os.rmdir", "os.truncate", "shutil.rmtree")
 
@@ -57,10 +59,7 @@ class Guard:
             "socket.bind": self._bind,
             **dict.fromkeys(_REMOVALS, self._remove),
             **{event: lambda *_, what=what: hold(what) for event, what in _REACH_OUT.items()},
-            **{
-                event: lambda *_, what=what: hold(what) if _is_the_users() else None
-                for event, what in _UNSEEN.items()
-            },
+            **{event: functools.partial(self._reach_unseen, what) for event, what in _UNSEEN.items()},
         }
         handlers = self._handlers
 
@@ -149,6 +148,11 @@ class Guard:
         self._remove(source, *folders)
         if not str(target).endswith(".pyc"):
             self._open(target, None, os.O_WRONLY)
+
+    def _reach_unseen(self, what: str, *args: Any) -> None:
+        words = args[1] if args[1:] and isinstance(args[1], list | tuple) else ()
+        if _is_the_users() and tuple(map(str, words[:2])) not in _QUESTIONS:
+            self._hold(what)
 
     def _bind(self, _: object, address: Any) -> None:
         if not isinstance(address, tuple) or address[1]:
