@@ -148,7 +148,7 @@ def room_goes_after_the_call():
     from hf_runtime._checkpoint.memory import arena, cgroup
 
     model, optimizer, state = build()
-    cgroup.exceeded_limit = lambda _: (
+    cgroup.exceeded_limit = lambda *_: (
         None if threading.current_thread() is threading.main_thread() else 1 << 30
     )
     CHECKPOINTER.snapshot(1, state, background=True)

@@ -13,6 +13,7 @@ import hf_spawn
 from hf_autosettings._trials.process import TrialProcess
 from hf_dist_npu._checks.expected import expect
 from hf_runtime._manager import state_file
+from hf_runtime._trainers.resume import Named, Resume, Search
 from public_json import SAMPLES, ask, run
 
 NEW = {"later_text": "x", "later_number": 7, "later_null": None, "later_list": [1], "later_object": {"a": {}}}
@@ -67,7 +68,15 @@ def history():
     return hf_spawn.read_report("history-1")
 
 
+def after_a_named_step():
+    resume = Resume(Search(Path("named-1"), True, [], had_whole=False), exact=True)
+    resume.consider(Named("named-1", "--load out --ckpt-step 3"))
+    assert resume.offered_step == 3
+    return resume.start
+
+
 READERS = {
+    "named-1/_named.json": after_a_named_step,
     "history-1/events.jsonl": history,
     "history-1/live.json": history,
     STATE: status,
@@ -89,6 +98,7 @@ def test_every_sample_is_covered():
         TABLE,
         "runs-2.csv",
         "runs-3.csv",
+        "runs-4.csv",
     }
 
 

@@ -94,7 +94,10 @@ def recording_launcher():
         yield
         inside.pop()
 
-    calls = {"progress": lambda step=None: told.append((inside[-1], step)), "finished": lambda _: None}
+    calls = {
+        "progress": lambda step=None, loss=None: told.append((inside[-1], step)),
+        "finished": lambda _: None,
+    }
     return types.SimpleNamespace(__version__="0.3.0", phase=phase, **calls), told
 
 
