@@ -1,5 +1,6 @@
 """Strikes a training script at the steps that FAULTS lists, each once, and records what the script did."""
 
+import atexit
 import hashlib
 import json
 import os
@@ -8,6 +9,8 @@ import time
 from pathlib import Path
 
 _last = None
+# A thread of gloo's that still holds the last collective's tensors as Python shuts down aborts the process.
+atexit.register(time.sleep, 0.5)
 
 
 def _note(**event):
