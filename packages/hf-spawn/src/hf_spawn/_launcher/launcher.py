@@ -433,9 +433,10 @@ class Launcher:
         self._unreaped |= {process.pid for process in survivors if not self._interrupt}
 
     def _own_processes(self) -> list[psutil.Process]:
+        everyone = descendants(os.getpid())  # first, or a child that a foreign one starts now would be ours
         roots = self._foreign_processes | self._notifier.processes
         foreign = roots | {p for root in roots for p in descendants(root.pid)}
-        return [process for process in descendants(os.getpid()) if process not in foreign]
+        return [process for process in everyone if process not in foreign]
 
     def _end_fork_server(self, kept: Collection[int] = ()) -> None:
         if self._server:
