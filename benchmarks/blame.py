@@ -178,6 +178,8 @@ def main() -> int:
                 if outcome != "right":
                     report = f"rank {cause.get('rank')}: {cause.get('message')}"
                     print(f"{outcome}: job {number}, attempt {attempt}: {incident}\n  {report}", flush=True)
+                    for path in root.glob(f"{number}/logs0/*/attempt_{attempt}/failure.json"):
+                        print(f"  {json.loads(path.read_text())}", flush=True)
 
     print("| Incident | Right | Nobody named | Wrong |\n|---|---|---|---|")
     for kind in (*kinds, "all"):

@@ -125,9 +125,7 @@ def train_on_device(groups: list[dist.ProcessGroup]) -> None:
 
 
 def train() -> None:
-    is_quick = incident["gloo_times_out"] and not incident["library"]
-    timeout = datetime.timedelta(seconds=timeout_s if is_quick else 1800)
-    dist.init_process_group("gloo", timeout=timeout)
+    dist.init_process_group("gloo")
     print("joined")
     model: torch.nn.Module = torch.nn.Linear(8, 8)
     groups = []
@@ -136,11 +134,17 @@ def train() -> None:
     elif workload == "collectives":  # as tensor and data parallelism have them
         ranks = list(range(world))
         for members in [ranks[start : start + 2] for start in ranks[::2]] + [ranks[::2], ranks[1::2]]:
-            group = dist.new_group(members, timeout=timeout)
+            group = dist.new_group(members)
             groups += [group] * (rank in members)
     if incident["library"]:
         train_on_device(groups)
-    for step, batch in enumerate(DataLoader(Shards(), num_workers=int(how == "worker"))):
+    batches = iter(DataLoader(Shards(), num_workers=int(how == "worker")))
+    for step in range(len(Shards())):
+        # No sooner, or a busy machine's slow start would be an incident that was not drawn.
+        if step == incident["step"] and incident["gloo_times_out"]:
+            for group in [*groups, None]:
+                dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=timeout_s), group)
+        batch = next(batches)
         compute(step)
         output = model(batch)
         if how == "in the backward pass" and is_due(step):
