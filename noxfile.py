@@ -57,8 +57,10 @@ TEST_TOOLS = [
     "axe-playwright-python",
     "expecttest",
     "kubernetes-validate",
+    "s3fs",
 ]
 KUBERNETES = "1.34"
+SEAWEEDFS = "seaweedfs=4.18"
 # Its wheel has Megatron-LM's argument parser, which judges the flags that the planner emits.
 MEGATRON_PARSER = "0.19.2"
 # Likewise for torchtitan: the release of the flags, with the parser that it needs, and that of the recipes.
@@ -161,10 +163,31 @@ def torchtitan_parsers(session: nox.Session) -> Path:
     return folder
 
 
+def from_conda_forge(session: nox.Session, program: str, *packages: str) -> list[str]:
+    """What to add to PATH for this program."""
+    if shutil.which(program):
+        return []
+    folder = session.cache_dir.resolve() / packages[0].replace("=", "-")
+    if not (folder / "bin" / program).exists():
+        if not (conda := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)):
+            session.warn(f"Some tests need {program}. Put it on PATH, or install micromamba or conda.")
+            return []
+        channel = ["--override-channels", "-c", "conda-forge"]
+        session.run(conda, "create", "-y", "-p", folder, *channel, *packages, silent=True, external=True)
+    return [str(folder / "bin")]
+
+
+def with_s3_server(session: nox.Session, *others: str) -> str:
+    """A PATH."""
+    weed = from_conda_forge(session, "weed", SEAWEEDFS)
+    return os.pathsep.join([str(together(session)), os.environ["PATH"], *weed, *others])
+
+
 def stacks(session: nox.Session) -> dict[str, str]:
     return {
         "HF_TEST_MEGATRON": str(megatron_parser(session)),
         "HF_TEST_TORCHTITAN": str(torchtitan_parsers(session)),
+        "PATH": with_s3_server(session),
     }
 
 
@@ -304,26 +327,8 @@ def slurm(session: nox.Session) -> None:
 @nox.session(python=False)
 def kubernetes(session: nox.Session) -> None:
     """The example manifests under a real API server and Job controller, from conda-forge. Needs root."""
-    folder = session.cache_dir.resolve() / f"kubernetes-{KUBERNETES}"
-    if not shutil.which("kube-apiserver") and not (folder / "bin/kube-apiserver").exists():
-        if not (conda := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)):
-            session.error(
-                "Install micromamba or conda, or put kube-apiserver, kube-controller-manager, kubectl and etcd on PATH."
-            )
-        packages = [f"kubernetes-server={KUBERNETES}", f"kubernetes-client={KUBERNETES}", "etcd"]
-        session.run(
-            conda,
-            "create",
-            "-y",
-            "-p",
-            folder,
-            "--override-channels",
-            "-c",
-            "conda-forge",
-            *packages,
-            silent=True,
-        )
-    path = os.pathsep.join([str(together(session)), os.environ["PATH"], str(folder / "bin")])
+    packages = [f"kubernetes-server={KUBERNETES}", f"kubernetes-client={KUBERNETES}", "etcd"]
+    path = with_s3_server(session, *from_conda_forge(session, "kube-apiserver", *packages))
     run_together(session, "pytest", "packages/hf-runtime", "-m", "kubernetes", *session.posargs, PATH=path)
 
 
@@ -349,7 +354,7 @@ def bench(session: nox.Session) -> None:
     }
     for name in session.posargs or sorted(names):
         options: list[str | Path] = []
-        env = {}
+        env = {"PATH": with_s3_server(session)}
         if name == "goodput":  # Its peer is to use our torch.
             env["PYTHONPATH"] = str(folder := session.cache_dir.resolve() / "nvidia-resiliency-ext")
             peer = ["nvidia-resiliency-ext==0.4.1", "defusedxml", "nvidia-ml-py", "pynvml"]

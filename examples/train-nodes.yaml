@@ -1,5 +1,6 @@
 # A Kubernetes Job on several nodes. When one pod is evicted, all ranks save, all pods exit 75, and new pods resume.
-# Set the image, the script's arguments, and a volume claim that every node can write. Needs Kubernetes 1.31 or later.
+# The nodes share no volume: checkpoints go to a bucket. Set the image, the script's arguments and the bucket, and
+# put AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any AWS_ENDPOINT_URL in a Secret. Needs Kubernetes 1.31 or later.
 apiVersion: v1
 kind: Service
 metadata:
@@ -44,16 +45,19 @@ spec:
           workingDir: /data
           # hf-spawn takes its node rank and the address of pod 0 from the pod.
           command: [hf-spawn, --max-restarts, "3", --step-timeout, auto, --log-dir, /data/logs]
-          args: [--nproc-per-node, "8", /app/train.py]
+          args: [--nproc-per-node, "8", /app/train.py, --checkpoints, "s3://checkpoints/train"]
           env:
             - {name: PET_NNODES, value: "2"}
+          envFrom:
+            - secretRef: {name: train-bucket}
           resources:
             limits: {nvidia.com/gpu: 8}
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: shm, mountPath: /dev/shm}
       volumes:
+        # The logs and the job's history go with the pod. A volume claim here would keep them.
         - name: data
-          persistentVolumeClaim: {claimName: train-data}
+          emptyDir: {}
         - name: shm
           emptyDir: {medium: Memory}

@@ -68,6 +68,16 @@ def warnings_logged():
         logging.getLogger("hf_runtime").removeHandler(handler)
 
 
+def flip_a_bit(path, at=None):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if at is None else at] ^= 1
+    path.write_bytes(data)
+
+
+def cut_short(path, size=20):
+    path.write_bytes(path.read_bytes()[:size])
+
+
 def tensor_bytes(folder):
     return sum(path.stat().st_size for path in folder.glob("step-*/*.distcp"))
 

@@ -1,5 +1,6 @@
 """A real Kubernetes control plane in namespaces of its own, and a kubelet for it that runs pods as processes."""
 
+import base64
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import runtime_s3
 from runtime_harness import environment, until
 
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin"
@@ -52,7 +54,7 @@ NAMESPACES = ["unshare", "--uts", "--net", "--ipc", "--pid", "--fork", "--kill-c
 
 class Cluster:
     def __init__(self, folder, stack):
-        tools = ("kube-apiserver", "kube-controller-manager", "kubectl", "etcd", "openssl", "ip")
+        tools = ("kube-apiserver", "kube-controller-manager", "kubectl", "etcd", "openssl", "ip", "weed")
         if (missing := [tool for tool in tools if not shutil.which(tool, path=PATH)]) or os.geteuid():
             pytest.fail(f"This needs root and {missing or tools}. `nox -s kubernetes` installs Kubernetes.")
         (folder / "kubeconfig").write_text(json.dumps(KUBECONFIG))
@@ -66,6 +68,8 @@ class Cluster:
         self._enter = ["nsenter", f"--target={plane.pid}", "--net"]
         until(lambda: (folder / "ready").exists() or plane.poll() is not None)
         assert plane.poll() is None, (folder / "log").read_text()[-3000:]
+        (folder / "s3").mkdir()
+        self.bucket = stack.enter_context(runtime_s3.server(folder / "s3", "10.9.0.1", self._enter))
 
     def call(self, *command, stdin=None):
         words = [*self._enter, *map(str, command)]
@@ -80,9 +84,11 @@ class Kubelet:
     def __init__(self, cluster, namespace, folder, app, edit):
         self.cluster, self.namespace, self.folder = cluster, namespace, folder
         self.statuses = {}
-        self._paths, self._edit = {"/data": folder, "/app": app}, edit
+        self._app, self._edit = app, edit
         self._running, self._told, self._addresses = {}, set(), {}
         cluster.call("kubectl", "create", "namespace", namespace)
+        literals = (f"--from-literal={key}={value}" for key, value in cluster.bucket.items())
+        self.kubectl("create", "secret", "generic", "train-bucket", *literals)
 
     def kubectl(self, *words, stdin=None):
         return self.cluster.call("kubectl", "--namespace", self.namespace, *words, stdin=stdin)
@@ -141,12 +147,18 @@ class Kubelet:
         hostname, address = spec.get("hostname", name), f"10.9.0.{10 + len(self._running)}"
         self._publish(pod, hostname, address)
         words = [*container["command"], *container["args"], container["workingDir"]]
-        for inside, outside in self._paths.items():
+        (own := self.folder / name).mkdir()
+        is_claimed = any("persistentVolumeClaim" in volume for volume in spec["volumes"])
+        for inside, outside in {"/data": self.folder if is_claimed else own, "/app": self._app}.items():
             words = [
                 word.replace(inside, str(outside), 1) if word.startswith(inside) else word for word in words
             ]
         *command, folder = words
         variables = {each["name"]: _value(each, pod) for each in container.get("env", [])}
+        variables |= {"HOME": own, "TMPDIR": own}
+        for source in container.get("envFrom", []):
+            secret = json.loads(self.kubectl("get", "secret", source["secretRef"]["name"], "--output=json"))
+            variables |= {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
         with (self.folder / f"{name}.log").open("w") as log:
             self._running[name] = process = subprocess.Popen(
                 [

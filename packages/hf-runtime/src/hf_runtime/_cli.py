@@ -15,6 +15,7 @@ from pathlib import Path
 from hf_runtime import __version__, _environment
 from hf_runtime._backends.slurm import Slurm
 from hf_runtime._checkpoint import listing
+from hf_runtime._checkpoint.storage import open_storage
 from hf_runtime._errors import CheckpointError, ClusterError
 from hf_runtime._files import NewerFormatError
 from hf_runtime._manager import lifecycle, status, supervisor
@@ -150,6 +151,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _location(text: str) -> str:
+    try:
+        open_storage(text)
+    except ValueError as error:  # argparse would repeat the text, with any password in it
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
 def _examples(lines: Sequence[str]) -> str:
     return "examples:\n" + "\n".join(f"  {line}" for line in lines)
 
@@ -174,7 +183,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.set_defaults(action=action)
         if name in ("checkpoints", "export"):
-            command.add_argument("directory", metavar="DIR", help="the folder of a Checkpointer")
+            command.add_argument(
+                "directory", type=_location, metavar="DIR", help="the folder or URL of a Checkpointer"
+            )
         else:
             command.add_argument(
                 "--state-dir",

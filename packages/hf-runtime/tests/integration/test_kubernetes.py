@@ -60,6 +60,7 @@ def test_an_eviction_saves_is_no_failure_and_the_next_pods_resume(
             "OMP_NUM_THREADS=1",
             *(str(2 // nodes) if word == "8" else word for word in command),
             *STEPS,
+            *(["--checkpoints", f"s3://checkpoints/evicted-{evicted}"] * (nodes > 1)),
         ]
 
     def wait(done):
@@ -81,6 +82,9 @@ def test_an_eviction_saves_is_no_failure_and_the_next_pods_resume(
     assert (job["status"].get("failed", 0), job["status"]["succeeded"]) == (0, nodes)
     assert int(re.findall(r"resumed after step (\d+)", kubelet.log())[0]) >= 20
     assert last_line in kubelet.log()
+    if nodes > 1:
+        assert "from the checkpoint s3://checkpoints/" in kubelet.log()
+        return  # its history has gone with the pod
     watch = subprocess.run(
         ["hf-watch", "report", tmp_path / "logs", "--json"], env={"PATH": PATH}, capture_output=True
     )

@@ -1,6 +1,7 @@
 """Work that finishes in a thread. The errors of saves reach the caller, or else the exit status."""
 
 import contextlib
+import importlib
 import logging
 import os
 import sys
@@ -42,6 +43,7 @@ def start_save(location: str, write: Callable[[], None]) -> None:
 
         # Unlike `atexit`, this also runs at the end of a `multiprocessing` child.
         Finalize(None, _fail_if_unsaved, exitpriority=-100)
+        before_pools_close(lambda: None)
         _guarded_pid = os.getpid()
 
     def write_or_tell() -> None:
@@ -65,13 +67,24 @@ def wait_for_saves(location: str | None = None) -> None:
             raise save.error
 
 
+def before_pools_close(action: Callable[[], object]) -> None:
+    """At exit, once the saves are done, and while the pools of threads that a store's client needs still work."""
+    importlib.import_module("concurrent.futures.thread")  # the last to register is the first to run
+    threading._register_atexit(action)  # type: ignore[attr-defined]
+    threading._register_atexit(_join_saves)  # type: ignore[attr-defined]
+
+
+def _join_saves() -> None:
+    for _, save in _pending:
+        save.join()
+
+
 def _fail_if_unsaved() -> None:
     try:
         wait_for_saves()
     except Exception as error:  # noqa: BLE001 - an exit handler cannot raise
         _log.error("Exiting with status 1, because the last background save failed. %s", error)
-        for _, save in _pending:
-            save.join()
+        _join_saves()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()

@@ -1,5 +1,6 @@
 """The public `Checkpointer`."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -10,6 +11,8 @@ from hf_runtime import _progress as progress
 from hf_runtime._checkpoint import reporting
 from hf_runtime._checkpoint.background import wait_for_saves
 from hf_runtime._checkpoint.storage import open_storage
+from hf_runtime._checkpoint.storage.base import Storage
+from hf_runtime._checkpoint.storage.objects import DeniedError
 from hf_runtime._checkpoint.storage.retention import Retention
 from hf_runtime._errors import CheckpointError, as_integer
 
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Checkpointer:
-    """Saves and restores a job's state in `directory`.
+    """Saves and restores a job's state in `directory`, which is a folder or a URL such as `s3://bucket/run`.
 
     It keeps the last `keep` steps (None: all), and every multiple of `keep_every`. All ranks make the same
     calls. `state` is a dict of models, optimisers, objects with `state_dict` and `load_state_dict`,
@@ -33,7 +36,14 @@ class Checkpointer:
             raise ValueError(f"`keep` must be at least 1, or None to keep every checkpoint, not {keep}.")
         if keep_every is not None and as_integer(keep_every, "`keep_every`") < 1:
             raise ValueError(f"`keep_every` must be a number of steps from 1 up, or None, not {keep_every}.")
-        self.directory, self._retention = self._storage.folder, Retention(keep, keep_every)
+        self.directory, self._retention = (
+            self._storage.folder or str(self._storage),
+            Retention(keep, keep_every),
+        )
+        try:
+            self._why_read_only = _check(self._storage)
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot keep checkpoints in {self._storage}: {error}.") from None
 
     @functools.cached_property
     def _store(self) -> "TieredStore":
@@ -41,7 +51,7 @@ class Checkpointer:
             from hf_runtime._checkpoint.tiered import TieredStore
         except ModuleNotFoundError as error:
             raise CheckpointError(f"Checkpointer needs torch 2.6 or later: {error}.") from error
-        return TieredStore(self._storage, self._retention)
+        return TieredStore(self._storage, self._retention, why_read_only=self._why_read_only)
 
     def save(self, step: int, state: Mapping[str, Any], *, background: bool = False) -> None:
         """Returns when the checkpoint is on disk; with `background`, when `state` has been copied."""
@@ -79,6 +89,18 @@ class Checkpointer:
         step, line = self._store.restore(state, step, partial=partial, said=set())
         reporting.restored(step, first_rank=self._store.join().rank == 0, is_resume=not partial, line=line)
         return step
+
+
+def _check(storage: Storage) -> str:
+    """Why it cannot be written to, if there are checkpoints that the script may only want to read."""
+    try:
+        storage.check(will_write=True)
+    except DeniedError as error:
+        with contextlib.suppress(DeniedError):
+            if storage.entries():
+                return str(error)
+        raise
+    return ""
 
 
 def _as_step(step: Any) -> int:

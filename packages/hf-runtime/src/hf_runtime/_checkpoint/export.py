@@ -18,6 +18,7 @@ from hf_runtime._checkpoint.state.source import HELD
 from hf_runtime._checkpoint.state.tree import dotted
 from hf_runtime._checkpoint.storage import manifest as manifests
 from hf_runtime._checkpoint.storage.base import Entry
+from hf_runtime._checkpoint.storage.checksums import DamagedError
 from hf_runtime._checkpoint.storage.tensor_files import Reader
 from hf_runtime._checkpoint.tensors import Stored
 from hf_runtime._errors import CheckpointError, missing_step
@@ -39,10 +40,10 @@ def export(directory: str, step: int | None, model: str | None, output: Path) ->
             manifest = manifests.read_manifest(entry)
             problem = manifest.objection
             if step is not None or not problem:
-                manifests.verify_files(entry, manifest)
-                weights, not_finite = _read(entry, manifest, model)
+                manifests.verify_files(source := manifests.for_reading(entry, manifest), manifest)
+                weights, not_finite = _read(source, manifest, model)
                 problem = problem or manifests.why_not_finite(not_finite)
-        except manifests.DamagedError as error:
+        except DamagedError as error:
             problem = str(error)
         else:
             if step is not None or not problem:

@@ -1,14 +1,13 @@
 """`hf-runtime checkpoints`: the steps in a folder, their sizes and their health."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 from hf_runtime._checkpoint.storage import open_storage
 from hf_runtime._checkpoint.storage.base import MANIFEST_FILE, Entry
+from hf_runtime._checkpoint.storage.checksums import DamagedError
 from hf_runtime._checkpoint.storage.history import History, Point, parting
 from hf_runtime._checkpoint.storage.manifest import (
-    DamagedError,
     last_points,
     rank_file,
     read_manifest,
@@ -23,9 +22,10 @@ EMPTY = "holds no checkpoint of a `Checkpointer`. A trainer's own are not read b
 
 def summarize(directory: str, *, verify: bool) -> dict[str, Any]:
     """Without `verify`, it compares each file's size and reads only the manifests."""
-    rows = [_describe(entry, verify) for entry in found_in(directory)]
+    entries = found_in(directory)
+    rows = entries[0].storage.each(lambda entry: _describe(entry, verify), entries) if entries else []
     resumes_from = next((row["step"] for row in rows if row["health"] == "ok"), None)
-    last = last_points(readable(found_in(directory)).values(), None) if resumes_from is not None else []
+    last = last_points(readable(entries).values(), None) if resumes_from is not None else []
     return {
         "directory": str(directory),
         "verified": verify,
@@ -36,11 +36,8 @@ def summarize(directory: str, *, verify: bool) -> dict[str, Any]:
 
 
 def found_in(directory: str) -> list[Entry]:
-    try:
-        storage = open_storage(directory)
-    except ValueError as error:
-        raise CheckpointError(str(error)) from None
-    if not storage.folder.is_dir():
+    (storage := open_storage(directory)).check(will_write=False)
+    if storage.folder and not storage.folder.is_dir():
         raise CheckpointError(f"{directory} is not a folder. Name the one that Checkpointer was given")
     if rank_file(0) in storage.names():
         raise CheckpointError(f"{directory} is a single checkpoint. Name the folder above it")
@@ -60,9 +57,8 @@ def _describe(entry: Entry, verify: bool) -> dict[str, Any]:
         manifest = read_manifest(entry)
         row["size_bytes"] = sum(int(each["bytes"]) for each in manifest.files.values())
         row["ranks"], row["saved_at"] = manifest.ranks, manifest.saved_at
-        row["saved_at"] = (
-            row["saved_at"] or Path(str(entry), MANIFEST_FILE).stat().st_mtime
-        )  # versions 1 and 2
+        if not manifest.saved_at and (folder := entry.storage.folder):  # versions 1 and 2
+            row["saved_at"] = (folder / entry.name / MANIFEST_FILE).stat().st_mtime
         row["job"] = manifest.point.history.job or None
         verify_files(entry, manifest, sizes_only=not verify)
     except DamagedError as error:

@@ -32,8 +32,15 @@ _WARNINGS_SHOWN = 8
 
 
 class TieredStore:
-    def __init__(self, storage: Storage, retention: Retention, *, resumes_in_parts: bool = False) -> None:
-        self._resumes_in_parts = resumes_in_parts
+    def __init__(
+        self,
+        storage: Storage,
+        retention: Retention,
+        *,
+        resumes_in_parts: bool = False,
+        why_read_only: str = "",
+    ) -> None:
+        self._resumes_in_parts, self._why_read_only = resumes_in_parts, why_read_only
         self.storage, self.disk = storage, DiskTier(storage, retention)
         self._buffers: list[Any] = []
         self._warned: set[str] = set()
@@ -45,7 +52,7 @@ class TieredStore:
 
     def join(self) -> Ranks:
         if self._ranks is None or self._ranks.outdated:
-            self._ranks = Ranks.of_world(self.storage.folder)
+            self._ranks = Ranks.of_world(self.writer.secrets)
         return self._ranks
 
     def catch_up(self) -> None:
@@ -90,7 +97,7 @@ class TieredStore:
             return distinct, any(gone_back), writer.history or History.new()
 
         def lock() -> None:
-            file_rendezvous.wait_for_all(self.storage.folder)
+            file_rendezvous.wait_for_all(self.storage)
             self.storage.lock()
 
         def copy() -> None:
@@ -152,6 +159,8 @@ class TieredStore:
                 None if partial and not self._resumes_in_parts else _launcher.diverged_step()
             )
             try:
+                if not partial:
+                    ranks.gather_apply(self._check_writable)
                 with gc_paused():
                     step, source = restore([MemoryTier(self.storage, self.writer), self.disk], request)
                 if not partial:  # afterwards, since placeholders have their real values only now
@@ -162,6 +171,10 @@ class TieredStore:
         if step is None:
             return None, f"There is no step to restore in {where}."
         return step, f"Restored {'part of ' * partial}step {step} from {source}."
+
+    def _check_writable(self) -> None:
+        if self._why_read_only:
+            raise CheckpointError(f"{self._why_read_only}. To only read, restore with partial=True")
 
     def _warn_once(self, warnings: list[str]) -> None:
         _warn(_unheard(warnings, self._warned))

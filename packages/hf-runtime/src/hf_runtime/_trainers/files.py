@@ -63,3 +63,8 @@ def _is_whole_safetensors(path: Path) -> bool:
             return False
     ends = (entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
     return bool(size == 8 + length + max(ends, default=0))
+
+
+def is_url(place: object) -> bool:
+    """Also once a stack has taken it for a path, as in /work/s3:/bucket."""
+    return bool(re.search(r"://|(^|/)(s3a?|gc?s|az|abfss?|oss|obs|hdfs):/", str(place)))

@@ -12,6 +12,7 @@ from hf_runtime._checkpoint import reporting
 from hf_runtime._checkpoint.collective.ranks import Ranks
 from hf_runtime._checkpoint.storage.manifest import why_not_finite
 from hf_runtime._notice.listener import start
+from hf_runtime._peers.secrets import Secrets
 from hf_runtime._peers.tree import World
 from hf_runtime._trainers import resume_state, rng
 from hf_runtime._trainers.base import Adapter, StepBoundary
@@ -43,7 +44,7 @@ class FrameworkAdapter(Adapter):
 
     @functools.cached_property
     def _ranks(self) -> Ranks:
-        return Ranks.of_world(self.root)
+        return Ranks.of_world(lambda: Secrets(self.root))
 
     def install(self, boundary: StepBoundary) -> None:
         self.boundary, self.resume, self._is_outdated = boundary, boundary.resume, True

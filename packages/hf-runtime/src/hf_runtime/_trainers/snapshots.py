@@ -115,7 +115,7 @@ class SnapshotStore:
         """The trainer starts from something else, so no later attempt may resume from these."""
 
         def clear_folder() -> None:
-            file_rendezvous.wait_for_all(self.directory)
+            file_rendezvous.wait_for_all(self._store.storage)
             for entry in self._store.storage.entries():
                 if is_outdated and entry not in self._store.disk.unsound:
                     self._store.storage.remove(entry)

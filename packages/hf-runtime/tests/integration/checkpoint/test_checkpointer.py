@@ -12,7 +12,9 @@ import time
 import pytest
 
 from hf_runtime import Checkpointer, CheckpointError
+from runtime_checkpoint_kit import cut_short, flip_a_bit
 from runtime_harness import environment, join_world, on_ranks, python, run, torch_context, unshare
+from runtime_s3 import InBucket
 
 torch = pytest.importorskip("torch")
 np = pytest.importorskip("numpy")
@@ -92,61 +94,60 @@ def test_a_resumed_run_is_the_uninterrupted_one_bit_for_bit(tmp_path, step, back
     assert losses == expected
 
 
-def test_plain_values_come_back_whatever_their_shape_was(tmp_path):
+def test_plain_values_come_back_whatever_their_shape_was(place):
     state = {
         "a.b": torch.ones(2),
         "a": {"b": torch.zeros(3), 4: None},
         "empty": {},
         "t": (1, [torch.ones(0)]),
     }
-    Checkpointer(tmp_path).save(np.int64(1), {**state, "array": np.arange(3), "text": "é"})
+    Checkpointer(place).save(np.int64(1), {**state, "array": np.arange(3), "text": "é"})
     tensor, array = torch.zeros(2), np.zeros(3, dtype=int)
     restored = {"a.b": tensor, "a": {"stale": 1}, "array": array}
-    assert Checkpointer(tmp_path).restore(restored) == 1
+    assert Checkpointer(place).restore(restored) == 1
     assert (tensor.tolist(), array.tolist(), restored.pop("text")) == ([1, 1], [0, 1, 2], "é")
     assert repr([restored[key] for key in state]) == repr(list(state.values()))
 
 
-def test_a_state_without_tensors_is_a_checkpoint(tmp_path):
-    Checkpointer(tmp_path).save(5, {"epoch": 2})
+def test_a_state_without_tensors_is_a_checkpoint(place):
+    Checkpointer(place).save(5, {"epoch": 2})
     state = {"epoch": 0}
-    assert (Checkpointer(tmp_path).restore(state), state) == (5, {"epoch": 2})
+    assert (Checkpointer(place).restore(state), state) == (5, {"epoch": 2})
 
 
-def test_only_the_last_few_steps_and_the_users_own_files_are_kept(tmp_path):
-    (tmp_path / "notes").touch()
-    saved(tmp_path, 8, 9, 10, 10, 11, keep=2)
-    assert steps_in(tmp_path) == ["10.1", "11", "notes"]
+def test_only_the_last_few_steps_and_the_users_own_files_are_kept(place):
+    (place / "notes").touch()
+    saved(place, 8, 9, 10, 10, 11, keep=2)
+    assert steps_in(place) == ["10.1", "11", "notes"]
 
 
-def test_a_run_that_forgot_to_restore_deletes_no_later_step(tmp_path, caplog):
-    saved(tmp_path, 100, 1, 2, keep=1)
-    assert steps_in(tmp_path) == ["100", "2"]
+def test_a_run_that_forgot_to_restore_deletes_no_later_step(place, caplog):
+    saved(place, 100, 1, 2, keep=1)
+    assert steps_in(place) == ["100", "2"]
     assert "will prefer the later" in caplog.text
 
 
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
+def remove(path):
+    path.unlink()
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "rank-0.pickle", "manifest.json"])
-@pytest.mark.parametrize("damage", [flip_a_bit, os.unlink, lambda path: os.truncate(path, 20)])
-def test_a_damaged_checkpoint_is_skipped_with_a_warning(tmp_path, caplog, name, damage):
-    saved(tmp_path, 1, 2)
-    damage(tmp_path / "step-00000002" / name)
+@pytest.mark.parametrize("damage", [flip_a_bit, remove, cut_short])
+def test_a_damaged_checkpoint_is_skipped_with_a_warning(place, caplog, name, damage):
+    saved(place, 1, 2)
+    damage(place / "step-00000002" / name)
     state = {"weight": torch.zeros(100)}
-    assert (Checkpointer(tmp_path).restore(state), set(state["weight"].tolist())) == (1, {1})
-    assert "Skipping the damaged checkpoint" in caplog.text
+    assert (Checkpointer(place).restore(state), set(state["weight"].tolist())) == (1, {1})
+    is_uncommitted = (name, damage, isinstance(place, InBucket)) == ("manifest.json", remove, True)
+    assert ("Skipping the damaged checkpoint" in caplog.text) != is_uncommitted
 
 
-def test_a_damaged_checkpoint_does_not_count_as_one_kept(tmp_path):
-    checkpointer = saved(tmp_path, 1, 2, keep=2)
-    flip_a_bit(tmp_path / "step-00000002/.metadata")
+def test_a_damaged_checkpoint_does_not_count_as_one_kept(place):
+    checkpointer = saved(place, 1, 2, keep=2)
+    flip_a_bit(place / "step-00000002/.metadata")
     checkpointer.restore({})
     checkpointer.save(3, {})
-    assert "1" in steps_in(tmp_path)
+    assert "1" in steps_in(place)
 
 
 def test_when_no_checkpoint_opens_that_is_an_error(tmp_path):
@@ -157,12 +158,12 @@ def test_when_no_checkpoint_opens_that_is_an_error(tmp_path):
         Checkpointer(tmp_path).restore({})
 
 
-def test_a_newer_format_is_refused_and_not_skipped(tmp_path):
-    saved(tmp_path, 1, 2)
-    manifest = tmp_path / "step-00000002/manifest.json"
+def test_a_newer_format_is_refused_and_not_skipped(place):
+    saved(place, 1, 2)
+    manifest = place / "step-00000002/manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     with pytest.raises(CheckpointError, match=r"version 99.*Upgrade"):
-        Checkpointer(tmp_path).restore({})
+        Checkpointer(place).restore({})
 
 
 @pytest.mark.parametrize(
@@ -173,12 +174,12 @@ def test_a_newer_format_is_refused_and_not_skipped(tmp_path):
         (lambda: {"model": nn.Linear(2, 3), "ema": nn.Linear(2, 3)}, r"but not \['ema'\]"),
     ],
 )
-def test_a_checkpoint_of_something_else_is_refused_before_anything_changes(tmp_path, other, message):
-    Checkpointer(tmp_path).save(1, {"model": nn.Linear(2, 3)})
+def test_a_checkpoint_of_something_else_is_refused_before_anything_changes(place, other, message):
+    Checkpointer(place).save(1, {"model": nn.Linear(2, 3)})
     state = other()
     before = state["model"].weight.clone()
     with pytest.raises(CheckpointError, match=message):
-        Checkpointer(tmp_path).restore(state)
+        Checkpointer(place).restore(state)
     assert torch.equal(state["model"].weight, before)
 
 
@@ -186,7 +187,7 @@ def test_a_checkpoint_of_something_else_is_refused_before_anything_changes(tmp_p
     ("call", "error"),
     [
         (lambda folder: Checkpointer(folder, keep=0), ValueError),
-        (lambda folder: Checkpointer("s3://bucket"), ValueError),
+        (lambda folder: Checkpointer("s3://key:secret@bucket"), ValueError),
         (lambda folder: Checkpointer(folder).save(-1, {}), ValueError),
         (lambda folder: Checkpointer(folder).save({}, 1), TypeError),
         (lambda folder: Checkpointer(folder).save(1, nn.Linear(1, 1)), TypeError),
@@ -221,10 +222,10 @@ def test_a_full_disk_leaves_the_last_good_one_whole_and_stops_go_suspend(tmp_pat
     assert done.stdout == "True ['.lock', 'step-00000001']\n" * 2 + "1\n"
 
 
-def test_a_normal_exit_finishes_a_background_save(tmp_path):
-    code = f"import torch; Checkpointer('{tmp_path}').save(1, {{'w': torch.ones(9)}}, background=True)"
+def test_a_normal_exit_finishes_a_background_save(place):
+    code = f"import torch; Checkpointer('{place}').save(1, {{'w': torch.ones(9)}}, background=True)"
     run(python(code))
-    assert Checkpointer(tmp_path).restore({}) == 1
+    assert Checkpointer(place).restore({}) == 1
 
 
 def shard(model):
@@ -257,14 +258,14 @@ def restore_and_train(rank, folder, wrap, steps):
 
 
 @pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, shard], ids=["ddp", "fsdp2"])
-def test_a_job_resumes_exactly_on_as_many_ranks_and_with_the_same_weights_on_others(tmp_path, wrap):
+def test_a_job_resumes_exactly_on_as_many_ranks_and_with_the_same_weights_on_others(place, wrap):
     if wrap is shard and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch cannot train with FSDP2 on a CPU")
-    first = on_ranks(2, train_and_save, tmp_path, wrap)
+    first = on_ranks(2, train_and_save, place, wrap)
     assert first[0][1] != first[1][1], "the ranks should see different data"
-    assert on_ranks(2, restore_and_train, tmp_path, wrap, 2) == first
+    assert on_ranks(2, restore_and_train, place, wrap, 2) == first
     for size in (1, 3):
-        assert [tensors for tensors, _ in on_ranks(size, restore_and_train, tmp_path, shard, 0)] == [
+        assert [tensors for tensors, _ in on_ranks(size, restore_and_train, place, shard, 0)] == [
             first[0][0]
         ] * size
 
@@ -286,8 +287,8 @@ def one_rank_goes_wrong(rank, folder):
     return errors, Checkpointer(folder).restore(state), state["model"].weight.mean().item()
 
 
-def test_one_ranks_trouble_is_every_ranks_and_one_ranks_values_stay_its_own(tmp_path):
-    for rank, ((steps, unpicklable), step, weight) in enumerate(on_ranks(2, one_rank_goes_wrong, tmp_path)):
+def test_one_ranks_trouble_is_every_ranks_and_one_ranks_values_stay_its_own(place):
+    for rank, ((steps, unpicklable), step, weight) in enumerate(on_ranks(2, one_rank_goes_wrong, place)):
         assert "different steps: [0, 1]" in steps
         assert "on rank 1" in unpicklable
         assert (step, weight) == (1, rank)

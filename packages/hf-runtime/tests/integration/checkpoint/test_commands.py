@@ -2,14 +2,13 @@
 
 import json
 import math
-import os
 import signal
 import sys
 
 import pytest
 
 from hf_runtime import Checkpointer, _cli
-from runtime_checkpoint_kit import mesh_of, nn, torch
+from runtime_checkpoint_kit import cut_short, flip_a_bit, mesh_of, nn, torch
 from runtime_harness import on_ranks, run
 
 
@@ -36,20 +35,18 @@ def four_steps(folder):
     for step in (1, 2, 3, 4):
         nn.init.constant_(model.weight, math.nan if step == 4 else step)
         checkpointer.save(step, {"model": model})
-    with (folder / "step-00000002/__0_0.distcp").open("r+b") as file:
-        file.seek(5000)
-        file.write(b"x")
-    os.truncate(folder / "step-00000003/__0_0.distcp", 5000)
+    flip_a_bit(folder / "step-00000002/__0_0.distcp", 5000)
+    cut_short(folder / "step-00000003/__0_0.distcp", 5000)
 
 
-def test_checkpoints_lists_sizes_and_health_without_torch(tmp_path, command):
-    four_steps(tmp_path)
+def test_checkpoints_lists_sizes_and_health_without_torch(place, command):
+    four_steps(place)
     code = "import sys; sys.modules['torch'] = None; from hf_runtime._cli import main; sys.exit(main())"
-    quick = json.loads(run([sys.executable, "-c", code, "checkpoints", tmp_path, "--json"], status=1).stdout)
+    quick = json.loads(run([sys.executable, "-c", code, "checkpoints", place, "--json"], status=1).stdout)
     assert [each["health"] for each in quick["checkpoints"]] == ["ok", "ok", "damaged", "not-finite"]
-    files = [path for path in (tmp_path / "step-00000001").iterdir() if path.name != "manifest.json"]
+    files = [path for path in (place / "step-00000001").iterdir() if path.name != "manifest.json"]
     assert quick["checkpoints"][0]["size_bytes"] == sum(path.stat().st_size for path in files)
-    text = command("checkpoints", tmp_path, "--verify", status=1)
+    text = command("checkpoints", place, "--verify", status=1)
     assert (text.count("damaged: __0_0.distcp has changed"), "sound step is 1." in text) == (2, True)
 
 
@@ -60,15 +57,15 @@ def test_a_wrong_folder_is_named(tmp_path, command):
     assert "folder above it" in command("checkpoints", tmp_path / "step-00000001", status=2)
 
 
-def test_export_takes_the_newest_sound_step_or_the_one_asked_for(tmp_path, command, load_file):
-    four_steps(tmp_path)
+def test_export_takes_the_newest_sound_step_or_the_one_asked_for(place, tmp_path, command, load_file):
+    four_steps(place)
     output = tmp_path / "model.safetensors"
-    assert command("export", tmp_path, "--output", output).count("Skipping") == 3
+    assert command("export", place, "--output", output).count("Skipping") == 3
     assert load_file(output)["weight"].unique().tolist() == [1]
-    assert "has changed" in command("export", tmp_path, "--step", 2, "--output", output, status=2)
-    assert "no step 7" in command("export", tmp_path, "--step", 7, "--output", output, status=2)
-    assert "folder that exists" in command("export", tmp_path, "--output", tmp_path / "no/file", status=2)
-    assert "is not finite" in command("export", tmp_path, "--step", 4, "--output", output)
+    assert "has changed" in command("export", place, "--step", 2, "--output", output, status=2)
+    assert "no step 7" in command("export", place, "--step", 7, "--output", output, status=2)
+    assert "folder that exists" in command("export", place, "--output", tmp_path / "no/file", status=2)
+    assert "is not finite" in command("export", place, "--step", 4, "--output", output)
     assert load_file(output)["weight"].isnan().all()
 
 

@@ -104,8 +104,8 @@ def round_trips(rank, folder, seeds):
 
 
 @pytest.mark.parametrize("count", [60, pytest.param(600, marks=pytest.mark.stress)])
-def test_random_states_on_four_ranks_come_back_bit_for_bit(tmp_path, count):
-    assert on_ranks(4, round_trips, tmp_path, range(count)) == [[]] * 4
+def test_random_states_on_four_ranks_come_back_bit_for_bit(place, count):
+    assert on_ranks(4, round_trips, place, range(count)) == [[]] * 4
 
 
 def stage(names, seed, mesh=None):
@@ -140,10 +140,10 @@ def restore_one_stage(rank, folder):
     return refusal(Checkpointer(folder).restore, {"model": stage({"0": 0}, 0)})
 
 
-def test_stages_that_reuse_names_get_their_own_weights_and_are_refused_in_another_layout(tmp_path):
+def test_stages_that_reuse_names_get_their_own_weights_and_are_refused_in_another_layout(place):
     for message in [
-        *on_ranks(4, stages_with_local_names, tmp_path),
-        *on_ranks(2, restore_one_stage, tmp_path),
+        *on_ranks(4, stages_with_local_names, place),
+        *on_ranks(2, restore_one_stage, place),
     ]:
         assert "different values for model.0.weight" in message
 
@@ -188,9 +188,9 @@ def lose_a_layer(rank, folder):
     return message, warnings
 
 
-def test_a_pipeline_with_global_names_is_cut_anew(tmp_path):
+def test_a_pipeline_with_global_names_is_cut_anew(place):
     saved = {}
-    for layers in on_ranks(4, save_cut, tmp_path, [[[0, 1], [4]], [[2], [3, 5]]]):
+    for layers in on_ranks(4, save_cut, place, [[[0, 1], [4]], [[2], [3, 5]]]):
         saved |= layers
     new_cuts = {
         4: [([[[0]], [[1, 2]], [[3]], [[4, 5]]], False), ([[[0], [1], [2, 3]], [[4, 5]]], True)],
@@ -198,9 +198,9 @@ def test_a_pipeline_with_global_names_is_cut_anew(tmp_path):
         1: [([[[0, 1, 2, 3, 4, 5]]], False)],
     }
     for size, all_cuts in new_cuts.items():
-        for by_rank in zip(*on_ranks(size, restore_cuts, tmp_path, all_cuts), strict=True):
+        for by_rank in zip(*on_ranks(size, restore_cuts, place, all_cuts), strict=True):
             assert {name: each for layers in by_rank for name, each in layers.items()} == saved
-    message, warnings = on_ranks(2, lose_a_layer, tmp_path)[0]
+    message, warnings = on_ranks(2, lose_a_layer, place)[0]
     assert "only one of the two has model.1.layer5.bias" in message
     assert "2 entries, such as model.1.layer5.bias" in warnings[0]
 
@@ -246,11 +246,11 @@ def two_dimensional(rank, folder, dp, tp, is_saving):
     return {name: whole(each) for name, each in model.named_parameters()}
 
 
-def test_fsdp_over_tensor_parallelism_is_split_anew(tmp_path):
-    expected = on_ranks(4, two_dimensional, tmp_path, 2, 2, True)[0]
-    assert on_ranks(2, two_dimensional, tmp_path, 1, 2, False) == [expected] * 2
+def test_fsdp_over_tensor_parallelism_is_split_anew(place):
+    expected = on_ranks(4, two_dimensional, place, 2, 2, True)[0]
+    assert on_ranks(2, two_dimensional, place, 1, 2, False) == [expected] * 2
     state = {"model": nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8))}
-    Checkpointer(tmp_path).restore(state)
+    Checkpointer(place).restore(state)
     assert {name: each.tolist() for name, each in state["model"].named_parameters()} == expected
 
 
@@ -267,8 +267,8 @@ def odd_dtensors(rank, folder):
     return messages
 
 
-def test_dtensors_that_make_no_whole_are_refused_where_one_is_needed(tmp_path):
-    for uneven, unreduced, half in on_ranks(2, odd_dtensors, tmp_path):
+def test_dtensors_that_make_no_whole_are_refused_where_one_is_needed(place):
+    for uneven, unreduced, half in on_ranks(2, odd_dtensors, place):
         assert "x is a DTensor whose piece has shape (1,)" in uneven
         assert "cannot be split anew" in unreduced
         assert "lacks part of half0" in half
@@ -278,9 +278,9 @@ def save_own_values(rank, folder):
     Checkpointer(folder).save(1, {"count": rank, "table": torch.full((4,), float(rank)), f"only{rank}": 1})
 
 
-def test_on_other_ranks_values_that_differed_are_named_and_weights_are_refused(tmp_path, caplog):
-    on_ranks(2, save_own_values, tmp_path)
-    assert "different values for table" in refusal(Checkpointer(tmp_path).restore, {"count": 5})
+def test_on_other_ranks_values_that_differed_are_named_and_weights_are_refused(place, caplog):
+    on_ranks(2, save_own_values, place)
+    assert "different values for table" in refusal(Checkpointer(place).restore, {"count": 5})
     state = {"count": 5}
-    assert (Checkpointer(tmp_path).restore(state, partial=True), state) == (1, {"count": 0})
+    assert (Checkpointer(place).restore(state, partial=True), state) == (1, {"count": 0})
     assert "count differed between the 2 ranks" in caplog.text

@@ -19,7 +19,7 @@ import pytest
 
 from hf_runtime import Checkpointer
 from hf_runtime._checkpoint.storage import retry
-from runtime_checkpoint_kit import nn, refusal, torch
+from runtime_checkpoint_kit import cut_short, nn, refusal, torch
 from runtime_harness import is_alive, on_ranks, python, run, started, unshare
 
 
@@ -44,62 +44,62 @@ def steps_in(folder):
     return sorted(float(path.name.removeprefix("step-")) for path in folder.glob("step-*"))
 
 
-def test_multiples_of_keep_every_are_never_pruned(tmp_path):
-    save(Checkpointer(tmp_path, keep=2, keep_every=4), [*range(1, 11), 8])
-    assert steps_in(tmp_path) == [4, 8.1, 9, 10]
-    assert restored(tmp_path, step=4) == (4, 4)
-    assert "no step 5; it has [4, 8, 9, 10]" in refusal(restored, tmp_path, step=5)
+def test_multiples_of_keep_every_are_never_pruned(place):
+    save(Checkpointer(place, keep=2, keep_every=4), [*range(1, 11), 8])
+    assert steps_in(place) == [4, 8.1, 9, 10]
+    assert restored(place, step=4) == (4, 4)
+    assert "no step 5; it has [4, 8, 9, 10]" in refusal(restored, place, step=5)
     with pytest.raises(ValueError, match="keep_every"):
-        Checkpointer(tmp_path, keep_every=0)
+        Checkpointer(place, keep_every=0)
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
-def test_diverged_steps_displace_no_good_one_and_are_passed_over(tmp_path, caplog, value):
-    save(Checkpointer(tmp_path, keep=1), [1])
+def test_diverged_steps_displace_no_good_one_and_are_passed_over(place, caplog, value):
+    save(Checkpointer(place, keep=1), [1])
     for step in (1, 2, 3):
-        save(Checkpointer(tmp_path, keep=1), [step], value)
-    assert steps_in(tmp_path) == [1, 3]
+        save(Checkpointer(place, keep=1), [step], value)
+    assert steps_in(place) == [1, 3]
     caplog.clear()
-    assert restored(tmp_path) == (1, 1)
+    assert restored(place) == (1, 1)
     assert "model.weight is not finite" in caplog.text
-    assert repr(restored(tmp_path, step=3)) == repr((3, value))
-    save(Checkpointer(tmp_path, keep=1), [2, 4])
-    assert (steps_in(tmp_path), "will prefer" in caplog.text) == ([4], False)
+    assert repr(restored(place, step=3)) == repr((3, value))
+    save(Checkpointer(place, keep=1), [2, 4])
+    assert (steps_in(place), "will prefer" in caplog.text) == ([4], False)
 
 
-def test_only_diverged_steps_are_an_error_that_says_how_to_load_one(tmp_path):
-    save(Checkpointer(tmp_path), [1], math.nan)
-    assert "only restore(step=1) loads it" in refusal(restored, tmp_path)
+def test_only_diverged_steps_are_an_error_that_says_how_to_load_one(place):
+    save(Checkpointer(place), [1], math.nan)
+    assert "only restore(step=1) loads it" in refusal(restored, place)
 
 
-def test_infinite_masks_and_scores_and_an_overflowing_sum_are_no_divergence(tmp_path):
+def test_infinite_masks_and_scores_and_an_overflowing_sum_are_no_divergence(place):
     model = nn.Linear(300, 300).half()
     nn.init.constant_(model.weight, 60_000)
     model.register_buffer("mask", torch.full((2,), -math.inf))
     model.frozen = nn.Parameter(torch.full((2,), -math.inf), requires_grad=False)
     state = {"model": model, "best": torch.tensor(math.inf), "history": torch.full((3,), math.nan)}
-    Checkpointer(tmp_path).save(1, state)
-    assert Checkpointer(tmp_path).restore(state) == 1
+    Checkpointer(place).save(1, state)
+    assert Checkpointer(place).restore(state) == 1
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("name", ["float4_e2m1fn_x2", "float8_e5m2", "complex32"])
-def test_weights_of_a_type_without_arithmetic_come_back(tmp_path, name):
+def test_weights_of_a_type_without_arithmetic_come_back(place, name):
     if not hasattr(torch, name):
         pytest.skip(f"this torch has no {name}")
     saved, live = (torch.arange(8, dtype=torch.uint8) * factor for factor in (1, 0))
     states = [{"w": nn.Parameter(each.view(getattr(torch, name)), False)} for each in (saved, live)]
-    Checkpointer(tmp_path).save(1, states[0])
-    assert (Checkpointer(tmp_path).restore(states[1]), live.tolist()) == (1, list(range(8)))
+    Checkpointer(place).save(1, states[0])
+    assert (Checkpointer(place).restore(states[1]), live.tolist()) == (1, list(range(8)))
 
 
 @pytest.mark.parametrize("hold", [nn.Module.state_dict, lambda model: model.weight.detach().requires_grad_()])
-def test_weights_outside_a_module_can_diverge_too_but_their_buffers_cannot(tmp_path, hold):
+def test_weights_outside_a_module_can_diverge_too_but_their_buffers_cannot(place, hold):
     for step, value in enumerate([1, math.inf]):
         model = model_of(value)["model"]
         model.register_buffer("history", torch.full((2,), math.nan))
-        Checkpointer(tmp_path, keep=1).save(step, {"x": hold(model)})
-    assert Checkpointer(tmp_path).restore({}) == 0
+        Checkpointer(place, keep=1).save(step, {"x": hold(model)})
+    assert Checkpointer(place).restore({}) == 0
 
 
 def one_shard_diverges(rank, folder):
@@ -112,49 +112,49 @@ def one_shard_diverges(rank, folder):
     return checkpointer.restore(state)
 
 
-def test_one_ranks_shard_is_enough_to_pass_over_a_step(tmp_path):
-    assert on_ranks(2, one_shard_diverges, tmp_path) == [1, 1]
+def test_one_ranks_shard_is_enough_to_pass_over_a_step(place):
+    assert on_ranks(2, one_shard_diverges, place) == [1, 1]
 
 
-def test_after_a_rollback_and_a_save_the_abandoned_steps_are_passed_over_but_kept(tmp_path):
-    checkpointer = Checkpointer(tmp_path)
+def test_after_a_rollback_and_a_save_the_abandoned_steps_are_passed_over_but_kept(place):
+    checkpointer = Checkpointer(place)
     save(checkpointer, [10, 20, 30])
     checkpointer.restore(model_of(0), step=10)
-    assert restored(tmp_path) == (30, 30), "looking at a step changes nothing"
+    assert restored(place) == (30, 30), "looking at a step changes nothing"
     save(checkpointer, [15])
-    assert (restored(tmp_path), restored(tmp_path, step=30)) == ((15, 15), (30, 30))
+    assert (restored(place), restored(place, step=30)) == ((15, 15), (30, 30))
 
 
-def test_a_damaged_step_that_is_asked_for_is_not_replaced_by_another(tmp_path):
-    save(Checkpointer(tmp_path), [1, 2])
-    os.truncate(tmp_path / "step-00000002/__0_0.distcp", 9)
-    assert "Choose another step" in refusal(restored, tmp_path, step=2)
+def test_a_damaged_step_that_is_asked_for_is_not_replaced_by_another(place):
+    save(Checkpointer(place), [1, 2])
+    cut_short(place / "step-00000002/__0_0.distcp")
+    assert "Choose another step" in refusal(restored, place, step=2)
 
 
-def test_partial_loads_only_the_keys_asked_for_and_needs_no_other_class(tmp_path):
+def test_partial_loads_only_the_keys_asked_for_and_needs_no_other_class(place):
     code = f"""
         import torch
         class Config: pass
         state = {{"a": {{"x": 1, "y": 2}}, "b": {{"z": 3}}, "config": Config()}}
-        Checkpointer({str(tmp_path)!r}).save(1, state)
+        Checkpointer({str(place)!r}).save(1, state)
     """
     run(python(code))
     state, random_state = {"a": {"x": 0}, "b": {}}, torch.get_rng_state()
-    assert Checkpointer(tmp_path).restore(state, partial=True) == 1
+    assert Checkpointer(place).restore(state, partial=True) == 1
     assert state == {"a": {"x": 1}, "b": {"z": 3}}
     assert torch.equal(random_state, torch.get_rng_state())
-    assert "__main__.Config whose class" in refusal(Checkpointer(tmp_path).restore, {})
-    assert "but not ['w']" in refusal(Checkpointer(tmp_path).restore, {"a": {"w": 0}}, partial=True)
+    assert "__main__.Config whose class" in refusal(Checkpointer(place).restore, {})
+    assert "but not ['w']" in refusal(Checkpointer(place).restore, {"a": {"w": 0}}, partial=True)
 
 
-def test_keys_of_a_manifest_that_are_not_known_are_ignored(tmp_path):
-    save(Checkpointer(tmp_path), [1])
-    path = tmp_path / "step-00000001/manifest.json"
+def test_keys_of_a_manifest_that_are_not_known_are_ignored(place):
+    save(Checkpointer(place), [1])
+    path = place / "step-00000001/manifest.json"
     manifest = json.loads(path.read_text())
     for each in (manifest, *manifest["files"].values()):
         each["note"] = "x"
     path.write_text(json.dumps(manifest))
-    assert restored(tmp_path) == (1, 1)
+    assert restored(place) == (1, 1)
 
 
 def test_a_second_job_may_read_but_not_write_until_the_first_is_dead(tmp_path, caplog):
@@ -202,12 +202,12 @@ def fork_over_garbage(rank, folder):
     return worker.exitcode
 
 
-def test_a_forked_worker_survives_collecting_a_dropped_checkpointer(tmp_path):
-    assert on_ranks(2, fork_over_garbage, tmp_path) == [0, 0]
+def test_a_forked_worker_survives_collecting_a_dropped_checkpointer(place):
+    assert on_ranks(2, fork_over_garbage, place) == [0, 0]
 
 
-def test_a_save_and_a_restore_leave_no_tensor_for_the_garbage_collector(tmp_path):
-    state, checkpointer = model_of(1), Checkpointer(tmp_path)
+def test_a_save_and_a_restore_leave_no_tensor_for_the_garbage_collector(place):
+    state, checkpointer = model_of(1), Checkpointer(place)
     weight = weakref.ref(state["model"].weight)
     checkpointer.save(0, model_of(0))  # imports make garbage of their own
     gc.disable()
@@ -281,7 +281,7 @@ def test_a_read_error_is_retried_and_then_raised_but_never_taken_for_damage(
     assert f"failed 5 times with [Errno {number}]" in refusal(restored, tmp_path)
 
 
-def test_a_background_save_touches_no_device(tmp_path, monkeypatch):
+def test_a_background_save_touches_no_device(place, monkeypatch):
     """A new thread's device is 0, and torch's writer would synchronise it."""
     from torch.distributed.checkpoint import filesystem
 
@@ -290,7 +290,7 @@ def test_a_background_save_touches_no_device(tmp_path, monkeypatch):
     monkeypatch.setattr(
         filesystem, "_get_device_module", lambda _: touched.append(threading.current_thread())
     )
-    checkpointer = Checkpointer(tmp_path)
+    checkpointer = Checkpointer(place)
     checkpointer.save(1, {"x": torch.ones(8)}, background=True)
     checkpointer.wait()
-    assert (touched, steps_in(tmp_path)) == ([], [1])
+    assert (touched, steps_in(place)) == ([], [1])

@@ -90,17 +90,17 @@ def test_one_step_of_two_jobs_is_no_choice_and_the_commands_say_so(tmp_path):
     assert "different jobs" in run([*CLI, "export", tmp_path, "--output", tmp_path / "w"], status=2).stderr
 
 
-def test_a_run_continues_checkpoints_that_record_no_history(tmp_path):
-    Job(tmp_path).saves("old", 1, 2)
-    for path in tmp_path.glob("*/manifest.json"):
+def test_a_run_continues_checkpoints_that_record_no_history(place):
+    Job(place).saves("old", 1, 2)
+    for path in place.glob("*/manifest.json"):
         manifest = json.loads(path.read_text())
         path.write_text(
             json.dumps({key: manifest[key] for key in manifest if key not in ("job", "continues")})
         )
-    job = Job(tmp_path, keep=2)
+    job = Job(place, keep=2)
     assert job.resumes() == (2, "old")
     job.saves("new", 3)
-    assert (Job(tmp_path).resumes(), steps_in(tmp_path)) == ((3, "new"), ["2", "3"])
+    assert (Job(place).resumes(), steps_in(place)) == ((3, "new"), ["2", "3"])
 
 
 def test_an_old_step_that_is_copied_back_parts_nothing(tmp_path):
@@ -138,30 +138,30 @@ def exporting_job(rank, folder):
     for step in range(1, 7):
         keeps_all.save(step, {"model": model})
     keeps_all.snapshot(7, {"model": model})
-    before, whole = sorted(folder.iterdir()), nn.Linear(4, 4)
+    before, whole = steps_in(folder), nn.Linear(4, 4)
     assert Checkpointer(folder).restore({"model": whole}, partial=True) == 7
     assert whole.weight.equal(model.weight.full_tensor())
     if rank == 0:
-        assert sorted(folder.iterdir()) == before
+        assert (steps_in(folder), list(folder.glob(".incomplete*"))) == (before, [])
     assert Checkpointer(folder).restore({"model": model}) == 7
 
 
 @needs_fsdp_on_cpu
-def test_reading_with_another_keep_deletes_nothing_then_or_when_the_job_fails(tmp_path):
-    on_ranks(2, exporting_job, tmp_path)
-    until(lambda: not list(tmp_path.glob(".*")))  # the ranks were killed, so their keeper writes
-    assert steps_in(tmp_path) == list("1234567")
+def test_reading_with_another_keep_deletes_nothing_then_or_when_the_job_fails(place):
+    on_ranks(2, exporting_job, place)
+    until(
+        lambda: {each.name for each in place.glob(".*")} <= {".created"}
+    )  # the ranks were killed, so their keeper writes
+    assert steps_in(place) == list("1234567")
 
 
-def test_a_last_snapshot_is_written_whatever_the_folder_holds(tmp_path):
-    fails = python(f"import torch; Checkpointer('{tmp_path}').snapshot(9, {{'owner': 'a'}}); os._exit(3)")
-    Job(tmp_path).saves("b", 9, 1000)
-    assert f"saved as {tmp_path}/step-00000009.1" in run(fails, status=3).stderr
-    with started(
-        python(f"(kept := Checkpointer('{tmp_path}')).save(2000, {{}}); print(); input()")
-    ) as healthy:
+def test_a_last_snapshot_is_written_whatever_the_folder_holds(place):
+    fails = python(f"import torch; Checkpointer('{place}').snapshot(9, {{'owner': 'a'}}); os._exit(3)")
+    Job(place).saves("b", 9, 1000)
+    assert f"saved as {place}/step-00000009.1" in run(fails, status=3).stderr
+    with started(python(f"(kept := Checkpointer('{place}')).save(2000, {{}}); print(); input()")) as healthy:
         healthy.stdout.readline()
         said = run(fails, status=3).stderr
     (aside,) = re.findall(r"saved as (\S+)/step-00000009, apart .* another job \(process", said)
     assert Checkpointer(aside).restore(state := {}) == 9
-    assert (state, steps_in(tmp_path)) == ({"owner": "a"}, ["1000", "2000", "9", "9.1"])
+    assert (state, steps_in(place)) == ({"owner": "a"}, ["1000", "2000", "9", "9.1"])

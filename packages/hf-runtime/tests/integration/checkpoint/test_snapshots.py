@@ -144,8 +144,8 @@ def lopsided_job(rank, folder):
         return checkpointer.restore({}), warnings
 
 
-def test_snapshots_of_only_some_ranks_are_not_passed_over_in_silence(tmp_path):
-    (step, (warning,)), other = on_ranks(2, lopsided_job, tmp_path)
+def test_snapshots_of_only_some_ranks_are_not_passed_over_in_silence(place):
+    (step, (warning,)), other = on_ranks(2, lopsided_job, place)
     assert (step, other) == (None, (None, []))
     assert "step 4 is passed over: rank 1 had not finished" in warning
 
@@ -175,8 +175,8 @@ def looking_back_job(rank, folder):
     assert "no step 6; it has [7]" in refusal(checkpointer.restore, {}, step=6)
 
 
-def test_a_partial_restore_is_a_rollback_just_if_the_job_goes_on_from_there(tmp_path):
-    on_ranks(1, looking_back_job, tmp_path)
+def test_a_partial_restore_is_a_rollback_just_if_the_job_goes_on_from_there(place):
+    on_ranks(1, looking_back_job, place)
 
 
 def warning_job(rank, folder):
@@ -191,8 +191,8 @@ def warning_job(rank, folder):
     return [" ".join(each.split()[:4]) for each in warnings]
 
 
-def test_each_warning_of_any_rank_is_given_once(tmp_path):
-    first, second = on_ranks(2, warning_job, tmp_path)
+def test_each_warning_of_any_rank_is_given_once(place):
+    first, second = on_ranks(2, warning_job, place)
     assert sorted(first + second) == ["`state` holds a DataLoader", "loader has begun no"]
 
 
@@ -217,8 +217,8 @@ def viewing_job(rank, folder):
     return list(folder.glob("step-*"))
 
 
-def test_views_of_one_tensor_and_changed_shapes_come_back_from_memory(tmp_path):
-    assert on_ranks(1, viewing_job, tmp_path) == [[]]
+def test_views_of_one_tensor_and_changed_shapes_come_back_from_memory(place):
+    assert on_ranks(1, viewing_job, place) == [[]]
 
 
 def sharded_job(rank, folder):
@@ -276,10 +276,8 @@ def replicated_job(rank, folder):
     return held, oct(shared_file().st_mode), checkpointer._store._buffers, values
 
 
-def test_replicas_are_held_once_and_a_background_save_reads_the_same_memory(tmp_path):
-    assert on_ranks(2, replicated_job, tmp_path) == [
-        (2, "0o100600", [], (7 + rank, [6])) for rank in range(2)
-    ]
+def test_replicas_are_held_once_and_a_background_save_reads_the_same_memory(place):
+    assert on_ranks(2, replicated_job, place) == [(2, "0o100600", [], (7 + rank, [6])) for rank in range(2)]
 
 
 def deleting_job(rank, folder):

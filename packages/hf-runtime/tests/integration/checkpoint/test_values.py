@@ -16,12 +16,12 @@ from runtime_checkpoint_kit import Sums, Tracker, by_name, nn, refusal, torch
 numpy = pytest.importorskip("numpy")
 
 
-@pytest.fixture(params=["save", "snapshot"])
-def round_trip(request, tmp_path):
-    checkpointer = Checkpointer(tmp_path)
+@pytest.fixture(params=["save", "snapshot", "s3"])
+def round_trip(request):
+    checkpointer = Checkpointer(request.getfixturevalue("bucket" if request.param == "s3" else "tmp_path"))
 
     def run(saved, live, **options):
-        getattr(checkpointer, request.param)(1, saved)
+        (checkpointer.snapshot if request.param == "snapshot" else checkpointer.save)(1, saved)
         assert checkpointer.restore(live, **options) == 1
         return live
 
@@ -81,11 +81,11 @@ def in_attribute(view):
 @pytest.mark.parametrize(
     "hold", [Shard, Pair, in_attribute, lambda view: types.SimpleNamespace(data=view, empty=view[:0])]
 )
-def test_views_in_objects_take_only_their_own_bytes(tmp_path, hold):
+def test_views_in_objects_take_only_their_own_bytes(place, hold):
     flat, state = torch.randn(2**16), {}
-    Checkpointer(tmp_path).save(1, {"shards": [hold(view) for view in flat.chunk(16)]})
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 1.5 * flat.nbytes
-    Checkpointer(tmp_path).restore(state)
+    Checkpointer(place).save(1, {"shards": [hold(view) for view in flat.chunk(16)]})
+    assert sum(path.stat().st_size for path in place.rglob("*")) < 1.5 * flat.nbytes
+    Checkpointer(place).restore(state)
     assert torch.equal(torch.cat([each.data for each in state["shards"]]), flat)
 
 
@@ -140,13 +140,13 @@ def test_an_object_that_began_with_the_live_model_gets_its_own(round_trip):
     )
 
 
-def test_a_class_that_is_gone_is_refused_before_anything_changes(tmp_path, monkeypatch):
-    Checkpointer(tmp_path).save(1, {"x": Shard(torch.ones(2)), "y": torch.ones(2)})
+def test_a_class_that_is_gone_is_refused_before_anything_changes(place, monkeypatch):
+    Checkpointer(place).save(1, {"x": Shard(torch.ones(2)), "y": torch.ones(2)})
     monkeypatch.delattr(sys.modules[__name__], "Shard")
     state = {"y": torch.zeros(2)}
-    assert "Shard whose class" in refusal(Checkpointer(tmp_path).restore, state)
+    assert "Shard whose class" in refusal(Checkpointer(place).restore, state)
     assert state["y"].tolist() == [0, 0]
-    assert Checkpointer(tmp_path).restore(state, partial=True) == 1
+    assert Checkpointer(place).restore(state, partial=True) == 1
 
 
 def random_views(plan, buffer):

@@ -4,11 +4,11 @@ import errno
 import pickle
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from hf_runtime._checkpoint.storage.checksums import DamagedError
 from hf_runtime._checkpoint.storage.retry import system_error
 from hf_runtime._errors import CheckpointError, ClusterError
 from hf_runtime._peers.secrets import Secrets
@@ -32,11 +32,11 @@ class Ranks:
         self.size: int = group.size
 
     @classmethod
-    def of_world(cls, directory: Path) -> "Ranks":
+    def of_world(cls, secrets: Callable[[], Secrets]) -> "Ranks":
         world = World()
         store = private_store(dist.group.WORLD, "checkpoint") if world.size > 1 else None
         try:
-            ranks = cls(tree := Tree.join(store, Secrets(directory), world.rank, world.size))
+            ranks = cls(tree := Tree.join(store, secrets(), world.rank, world.size))
         except ClusterError as error:
             raise CheckpointError(str(error)) from None
         weakref.finalize(ranks, tree.close)
@@ -90,7 +90,10 @@ class Ranks:
         text = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
         is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
         where = f" (on rank {self.rank})" if name_rank and self.size > 1 else ""
-        return (DiskFullError if is_full else CheckpointError)(text.rstrip(".") + where)
+        kind = (
+            DamagedError if isinstance(error, DamagedError) else DiskFullError if is_full else CheckpointError
+        )
+        return kind(text.rstrip(".") + where)
 
 
 def _attempt(step: Callable[[], Any]) -> tuple[Any, BaseException | None]:

@@ -15,7 +15,8 @@ from hf_runtime._checkpoint.state.parts.optimizer import by_label, is_saved_opti
 from hf_runtime._checkpoint.state.source import NeedsAllRanksError, Source, unclaimed
 from hf_runtime._checkpoint.state.targets import Targets
 from hf_runtime._checkpoint.storage.base import Entry
-from hf_runtime._checkpoint.storage.manifest import DamagedError, Manifest, verify_files
+from hf_runtime._checkpoint.storage.checksums import DamagedError
+from hf_runtime._checkpoint.storage.manifest import Manifest, verify_files
 from hf_runtime._checkpoint.storage.tensor_files import Reader
 from hf_runtime._checkpoint.tensors import Stored
 from hf_runtime._errors import CheckpointError

@@ -1,5 +1,6 @@
 """One save. Every process takes each step. A process writes its own rank's state, or snapshots of several."""
 
+import functools
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from hf_runtime._checkpoint.storage import checksums, tensor_files
 from hf_runtime._checkpoint.storage.base import Entry, Storage
 from hf_runtime._checkpoint.storage.history import Point
 from hf_runtime._checkpoint.storage.manifest import rank_file, write_manifest
+from hf_runtime._checkpoint.storage.retry import with_retries
 from hf_runtime._errors import CheckpointError
 
 _Findings = tuple[list[replicas.Offer], str | None, int]
@@ -73,6 +75,7 @@ class Save:
             return storage.begin(point.step)
 
         def commit() -> Entry:
+            storage.confirm(entry, sealed)
             write_manifest(entry, point, sealed, time.time() - began_at, self.not_finite)
             return entry if self._is_aside else storage.commit(entry)
 
@@ -82,8 +85,8 @@ class Save:
             ranks.gather_apply(lambda: check and check())
             return ranks.on_rank_0(commit)
         except CheckpointError as error:
-            ranks.on_rank_0(lambda: storage.delete(scratch.name) if scratch else None)
-            if not isinstance(error, DiskFullError):
+            ranks.on_rank_0(lambda: storage.abandon(scratch) if scratch else None)
+            if not (isinstance(error, DiskFullError) and storage.folder):
                 raise
             folder = next(each for each in (storage.folder, *storage.folder.parents) if each.exists())
             raise DiskFullError(
@@ -110,5 +113,6 @@ class Save:
                 sealed.update(files)
             sealed.update(tensor_files.write_index(entry, self._wholes, everywhere))
 
-        self._ranks.gather_apply(lambda: [write_share(*each) for each in self._shares.items()], write_index)
+        writes = [functools.partial(write_share, *each) for each in self._shares.items()]
+        self._ranks.gather_apply(lambda: list(map(with_retries, writes)), write_index)
         return sealed

@@ -1,117 +1,121 @@
-"""Lets processes whose job has ended meet and talk through its checkpoint folder, which is all that they share."""
+"""Lets processes whose job has ended meet and talk through its checkpoints' store, which is all that they share."""
 
 import contextlib
 import itertools
-import os
 import pickle
-import shutil
-import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
+from hf_runtime._checkpoint.storage.base import Storage
+from hf_runtime._checkpoint.storage.notes import Heartbeat, if_possible
+from hf_runtime._checkpoint.storage.retry import with_retries
 from hf_runtime._errors import CheckpointError
 
 _PREFIX = ".last-snapshot-"
-_POLL_S = 0.02
-_HEARTBEAT_S = 1.0
+_HEARTBEAT_S = 2.0
 _SILENCE_S = 30.0
 
 
 class Group:
     """Gathers and scatters as a `Tree` does."""
 
-    def __init__(self, folder: Path, members: list[str], name: str) -> None:
+    def __init__(self, storage: Storage, folder: str, members: list[str], name: str) -> None:
         self.rank, self.size = members.index(name), len(members)
-        self._folder, self._members, self._numbers = folder, members, itertools.count()
+        self._storage, self._folder, self._members, self._numbers = (
+            storage,
+            folder,
+            members,
+            itertools.count(),
+        )
 
     def gather(self, data: bytes) -> list[bytes]:
         number = next(self._numbers)
         if self.rank:
-            _put(self._folder / f"{number}-{self.rank}", data)
+            self._storage.put(f"{self._folder}/{number}-{self.rank}", data)
             return [data]
-        return [data, *(self._get(f"{number}-{rank}", rank) for rank in range(1, self.size))]
+        return [
+            data,
+            *self._storage.each(lambda rank: self._get(f"{number}-{rank}", rank), range(1, self.size)),
+        ]
 
     def scatter(self, by_rank: list[bytes]) -> bytes:
         number = next(self._numbers)
         if self.rank:
             return self._get(f"{number}-{self.rank}", 0)
-        for rank in range(1, self.size):
-            _put(self._folder / f"{number}-{rank}", by_rank[rank])
+        self._storage.each(
+            lambda rank: self._storage.put(f"{self._folder}/{number}-{rank}", by_rank[rank]),
+            range(1, self.size),
+        )
         return by_rank[0]
 
     def _get(self, name: str, sender: int) -> bytes:
-        while True:
-            is_alive = _is_fresh(self._folder / f"{self._members[sender]}.alive")
-            if name in os.listdir(self._folder):  # NFS would remember a failed open
-                return (self._folder / name).read_bytes()
+        storage = self._storage
+        for _ in _polls():
+            is_alive = _is_fresh(storage, f"{self._folder}/{self._members[sender]}.alive")
+            may_open = not storage.folder or name in storage.names(
+                self._folder
+            )  # NFS remembers a failed open
+            if may_open and (data := storage.find(f"{self._folder}/{name}")) is not None:
+                return data
             if not is_alive:
-                raise CheckpointError("another node stopped while it was being written")
-            time.sleep(_POLL_S)
+                break
+        raise CheckpointError("another node stopped while it was being written")
 
 
 @contextlib.contextmanager
 def attend(
-    directory: Path, topic: str, name: str, offer: Any, is_enough: Callable[[list[Any], float], bool]
+    storage: Storage, topic: str, name: str, offer: Any, is_enough: Callable[[list[Any], float], bool]
 ) -> Iterator[tuple[Group, list[Any]] | None]:
     """The group and its members' offers. None for one who comes too late."""
-    folder, done = directory / f"{_PREFIX}{topic}", threading.Event()
-    folder.mkdir(0o700, exist_ok=True)
-    (alive := folder / f"{name}.alive").touch()
-
-    def beat() -> None:
-        while not done.wait(_HEARTBEAT_S):
-            with contextlib.suppress(OSError):
-                os.utime(alive)
-
-    threading.Thread(target=beat, daemon=True).start()
+    folder, offers = f"{_PREFIX}{topic}", dict[str, Any]()
+    beat = Heartbeat(storage, f"{folder}/{name}.alive", lambda: repr(time.time()).encode(), _HEARTBEAT_S)
     try:
-        _put(folder / f"{name}.offer", pickle.dumps(offer))
-        offers, began = {}, time.monotonic()
-        while "members" not in (names := os.listdir(folder)):
-            for each in names:
-                if each.endswith(".offer") and each[:-6] not in offers:
-                    offers[each[:-6]] = pickle.loads((folder / each).read_bytes())
-            if is_enough(list(offers.values()), time.monotonic() - began):
-                (draft := folder / f"{name}.members").mkdir()
-                (draft / "offers").write_bytes(pickle.dumps(offers))
-                with contextlib.suppress(OSError):  # only the first rename succeeds
-                    draft.rename(folder / "members")
+        storage.put(f"{folder}/{name}.offer", pickle.dumps(offer))
+        for waited_s in _polls():
+            if "members" in (names := storage.names(folder)) and storage.find(f"{folder}/members/offers"):
                 break
-            time.sleep(_POLL_S)
-        offers = pickle.loads((folder / "members" / "offers").read_bytes())
-        yield (Group(folder, list(offers), name), list(offers.values())) if name in offers else None
+            new = [each[:-6] for each in names if each.endswith(".offer") and each[:-6] not in offers]
+            found = storage.each(storage.get, (f"{folder}/{each}.offer" for each in new))
+            offers.update(zip(new, map(pickle.loads, found), strict=True))
+            if is_enough(list(offers.values()), waited_s):
+                storage.put_first(f"{folder}/members/offers", pickle.dumps(dict(sorted(offers.items()))))
+                break
+        offers = pickle.loads(storage.get(f"{folder}/members/offers"))
+        yield (Group(storage, folder, list(offers), name), list(offers.values())) if name in offers else None
     finally:
-        done.set()
-        alive.unlink(missing_ok=True)
-        if not _is_attended(folder):
-            shutil.rmtree(folder, ignore_errors=True)
+        beat.stop()
+        with if_possible():
+            if not _is_attended(storage, folder):
+                storage.delete(folder)
 
 
-def wait_for_all(directory: Path) -> None:
+def wait_for_all(storage: Storage) -> None:
     """Until no meeting is under way. It clears away those whose members were killed."""
-    for folder in directory.glob(f"{_PREFIX}*"):
-        while _is_attended(folder):
-            time.sleep(_POLL_S)
-        shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):  # whoever goes on to use the store says what is wrong with it
+        for folder in (name for name in storage.names() if name.startswith(_PREFIX)):
+            next(_ for _ in _polls() if not _is_attended(storage, folder))
+            with if_possible():
+                storage.delete(folder)
 
 
-def _is_attended(folder: Path) -> bool:
-    try:
-        return any(_is_fresh(folder / name) for name in os.listdir(folder) if name.endswith(".alive"))
-    except OSError:
-        return False
+def _polls() -> Iterator[float]:
+    """The time so far. The pauses grow, since a store may count each request."""
+    began_at = time.monotonic()
+    while True:
+        yield (waited_s := time.monotonic() - began_at)
+        time.sleep(min(0.02 + waited_s / 20, 1.0))
 
 
-def _is_fresh(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:  # opening it makes NFS ask the server
-            return abs(time.time() - os.fstat(file.fileno()).st_mtime) < _SILENCE_S
-    except OSError:
-        return False
+def _is_attended(storage: Storage, folder: str) -> bool:
+    return any(
+        _is_fresh(storage, f"{folder}/{name}") for name in storage.names(folder) if name.endswith(".alive")
+    )
 
 
-def _put(path: Path, data: bytes) -> None:
-    (draft := path.with_name(f"{path.name}.part")).write_bytes(data)
-    draft.rename(path)
+def _is_fresh(storage: Storage, name: str) -> bool:
+    asked_at = time.time()
+    with contextlib.suppress(OSError, ValueError):
+        renewed_at = float(with_retries(lambda: storage.get(name)))
+        return asked_at - _SILENCE_S < renewed_at < time.time() + _SILENCE_S
+    return False

@@ -1,19 +1,33 @@
 """A place that keeps checkpoints, as files with names such as `step-00000100/manifest.json`."""
 
+import contextlib
 import copy
+import io
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
-from hf_runtime._checkpoint.storage import lock
+from hf_runtime._checkpoint.storage import lease
+from hf_runtime._checkpoint.storage.pin import MarkedPin, Pin
 from hf_runtime._checkpoint.storage.retry import with_retries
+from hf_runtime._errors import CheckpointError
+from hf_runtime._peers import secrets
 
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_REQUESTS_AT_ONCE = 10
 MANIFEST_FILE = "manifest.json"
+INDEX_FILE = ".metadata"
 SCRATCH = ".incomplete-"
+STEP = re.compile(r"step-([0-9]+)(?:\.([0-9]+))?")
+OUR_FOLDER = re.compile(rf"step-[0-9]{{8,}}(\.[0-9]+)?|{re.escape(SCRATCH)}[0-9a-f]+")
+_OUR_FILE = re.compile(r"(__[0-9]+_0\.distcp|rank-[0-9]+\.pickle|\.metadata|rolled-back)")
 
 
 @dataclass(frozen=True, order=True)
@@ -39,20 +53,21 @@ class Entry:
         return self.storage.open_write(f"{self.name}/{file}")
 
     def read(self, file: str) -> bytes:
-        def read() -> bytes:
-            with self.open_read(file) as stream:
-                return stream.read()
-
-        return with_retries(read)
+        return with_retries(lambda: self.storage.get(f"{self.name}/{file}"))
 
 
 class Storage(ABC):
     """Unless a subclass knows better, a checkpoint counts once its manifest, which is written last, is there."""
 
-    def __init__(self, location: str, folder: Path) -> None:
-        """A subclass takes only `location`. All nodes share `folder`, for the lock and for small notes."""
-        self.location, self.folder = location, folder
-        self._lock: lock.Lock | None = None
+    folder: Path | None = None
+    """Where it lies, if that is on a mounted file system."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._lock: Any = None
+
+    def __str__(self) -> str:
+        return self.location
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.location,)
@@ -63,7 +78,7 @@ class Storage(ABC):
 
     @abstractmethod
     def open_write(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        """The file is durable after the block. Ranks write theirs side by side."""
+        """The file appears, whole and durable, after the block. Ranks write theirs side by side."""
 
     @abstractmethod
     def names(self, prefix: str = "") -> list[str]:
@@ -73,55 +88,126 @@ class Storage(ABC):
     def delete(self, name: str) -> None:
         """With all that lies below it."""
 
+    def get(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        with self.open_read(name) as stream:
+            stream.seek(start)
+            return stream.read(-1 if end is None else end - start)
+
+    def size(self, name: str) -> int:
+        with self.open_read(name) as stream:
+            return stream.seek(0, io.SEEK_END)
+
+    def put(self, name: str, data: bytes) -> None:
+        """A small note. No reader sees a part of it."""
+        with self.open_write(name) as stream:
+            stream.write(data)
+
+    def put_first(self, name: str, data: bytes) -> None:
+        """Unless there is one already. It is alone in its folder."""
+        if self.find(name) is None:
+            self.put(name, data)
+
+    def find(self, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return self.get(name)
+        return None
+
+    @property
+    def is_concurrent(self) -> bool:
+        """Whether its answers are slow to come, and threads may ask it side by side."""
+        return False
+
+    def each(self, ask: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+        if len(items := list(items)) < 2 or not self.is_concurrent:
+            return list(map(ask, items))
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(ask, items))
+
+    def check(self, *, will_write: bool) -> None:
+        """Raises `CheckpointError` now for what would fail later, as far as that can be told."""
+        self.names()
+
+    def pin(self) -> Pin:
+        return MarkedPin(self)
+
+    def resolved(self) -> "Storage":
+        """Another, without the lock, under the one location that all of its spellings share."""
+        return copy.copy(self)
+
     # One rank makes the rest of the calls for all.
 
     def entries(self) -> list[Entry]:
         """The committed checkpoints, newest first."""
-        found = map(re.compile(r"step-([0-9]+)(?:\.([0-9]+))?").fullmatch, with_retries(self.names))
-        listed = (Entry(int(each[1]), int(each[2] or 0), each[0], self) for each in found if each)
-        return sorted(filter(self._is_committed, listed), reverse=True)
+        found = map(STEP.fullmatch, with_retries(self._committed))
+        return sorted(Entry(int(each[1]), int(each[2] or 0), each[0], self) for each in found if each)[::-1]
 
-    def _is_committed(self, entry: Entry) -> bool:
-        return MANIFEST_FILE in entry.files()
+    def _committed(self) -> list[str]:
+        return [name for name, files in self._steps().items() if MANIFEST_FILE in files]
+
+    def _steps(self) -> dict[str, list[str]]:
+        """The files in each step's folder."""
+        names = list(filter(STEP.fullmatch, self.names()))
+        return dict(zip(names, self.each(self.names, names), strict=True))
 
     def begin(self, step: int) -> Entry:
         """An empty one to write into, which `entries` does not list yet."""
-        self.delete((entry := self._next_entry(step)).name)
-        return entry
+        return self._next_entry(step, [name for name, files in self._steps().items() if files])
 
     def aside(self, step: int) -> Entry:
         """Likewise, but it is never listed."""
         return Entry(step, 0, SCRATCH + os.urandom(6).hex(), self)
 
+    def confirm(self, written: Entry, files: Collection[str]) -> None:
+        """Raises `CheckpointError` unless the manifest may be written."""
+        if not written.name.startswith(SCRATCH):
+            self._lock.confirm()
+        if missing := sorted(set(files) - set(written.files())):
+            raise CheckpointError(
+                f"{missing[0]} was written, but is not there. Give all ranks the same store"
+            )
+
     def commit(self, written: Entry) -> Entry:
         return written
 
+    def abandon(self, written: Entry) -> None:
+        """The next save clears it away. Now the store may be down, or the name another job's."""
+        return
+
     def remove(self, entry: Entry) -> None:
         """Hidden first: a kill in the middle must not leave half a checkpoint in view."""
-        self.delete(f"{entry.name}/{MANIFEST_FILE}")
-        self.delete(entry.name)
+        for name in (f"{entry.name}/{MANIFEST_FILE}", f"{entry.name}/{INDEX_FILE}", entry.name):
+            self.delete(name)
 
-    def _next_entry(self, step: int) -> Entry:
-        revision = max((entry.revision + 1 for entry in self.entries() if entry.step == step), default=0)
+    def _next_entry(self, step: int, taken: Iterable[str]) -> Entry:
+        found = filter(None, map(STEP.fullmatch, taken))
+        revision = max((int(each[2] or 0) + 1 for each in found if int(each[1]) == step), default=0)
         return Entry(step, revision, f"step-{step:08d}" + (f".{revision}" if revision else ""), self)
 
     def clear_leftovers(self) -> None:
         """Of saves that were killed. Call it with the lock."""
-        committed = {entry.name for entry in self.entries()}
-        for name in set(self.names()) - committed:
-            if re.fullmatch(rf"{SCRATCH}.*|step-[0-9]+(\.[0-9]+)?", name):
+        unfinished = [name for name, files in self._steps().items() if _is_unfinished(files)]
+        for name in (*unfinished, *(each for each in self.names() if each.startswith(SCRATCH))):
+            if OUR_FOLDER.fullmatch(name):
+                self.delete(f"{name}/{INDEX_FILE}")
                 self.delete(name)
+        self.delete(secrets.IN_BUCKET)  # a rank that is making a link just now tries again
 
     def lock(self) -> None:
         """Keeps other jobs from writing for as long as this object lives. Raises `CheckpointError` if one does."""
-        self._lock = lock.acquire(self.folder)
+        self._lock = lease.acquire(self.resolved())
 
     def unlock(self) -> None:
         self._lock = None
 
     def other_writer(self) -> str | None:
-        return lock.other_writer(self.folder)
+        return lease.other_writer(self)
 
-    def resolved(self) -> "Storage":
-        """Another, without the lock, under the one location that all of its spellings share."""
-        return copy.copy(self)
+    def clear_dead_lock(self) -> None:
+        """Of a job that has ended on this node. Any node may call it."""
+        lease.clear_dead(self)
+
+
+def _is_unfinished(files: list[str]) -> bool:
+    """Another program's checkpoint has no manifest either. Ours get their index only after the ranks' files."""
+    has_ranks = any(name.endswith(".pickle") for name in files)
+    return all(map(_OUR_FILE.fullmatch, files)) and (has_ranks or INDEX_FILE not in files)

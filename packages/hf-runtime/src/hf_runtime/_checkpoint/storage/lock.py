@@ -26,6 +26,18 @@ _held: "weakref.WeakValueDictionary[Path, Lock]" = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_held.clear)
 
 
+class TakenError(CheckpointError):
+    def __init__(self, owner: str) -> None:
+        super().__init__(
+            f"another job ({owner}) is writing to this folder. End it, or give each job its own folder"
+        )
+        self.owner = owner
+
+
+def this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
 class Lock:
     """Held for as long as something refers to it."""
 
@@ -44,14 +56,12 @@ def acquire(directory: Path) -> Lock:
             lock = _held[path] = Lock(path, descriptor)
             with contextlib.suppress(OSError):  # a full disk is reported by the save
                 os.ftruncate(descriptor, 0)
-                os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+                os.write(descriptor, this_process().encode())
             return lock
         owner = _owner(descriptor)
         os.close(descriptor)
         if time.monotonic() > deadline:
-            raise CheckpointError(
-                f"another job ({owner}) is writing to this folder. End it, or give each job its own folder"
-            )
+            raise TakenError(owner)
         time.sleep(0.05)
     return lock
 

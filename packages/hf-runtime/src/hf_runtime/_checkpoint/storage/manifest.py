@@ -3,24 +3,20 @@
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from hf_runtime._checkpoint.storage import checksums
 from hf_runtime._checkpoint.storage.base import MANIFEST_FILE, Entry
-from hf_runtime._checkpoint.storage.checksums import Checksums
+from hf_runtime._checkpoint.storage.checksums import CheckedEntry, Checksums, DamagedError, as_damage
 from hf_runtime._checkpoint.storage.history import History, Point, heads
 from hf_runtime._checkpoint.storage.retry import with_retries
 from hf_runtime._files import NewerFormatError, parse_document
 
 _VERSION = 3
 ROLLED_BACK_FILE = "rolled-back"
-
-
-class DamagedError(Exception):
-    """A file is missing or has changed. A read that fails in any other way says nothing about the file."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ def write_manifest(
 
 
 def read_manifest(entry: Entry) -> Manifest:
-    with _damage():
+    with as_damage():
         document = parse_document(entry.read(MANIFEST_FILE), f"{entry}/{MANIFEST_FILE}", _VERSION)
         names = entry.files()
     files, save_s = document.get("files"), document.get("save_s")
@@ -94,11 +90,15 @@ def manifest_or_damage(entry: Entry) -> Manifest | str:
 
 def readable(entries: Iterable[Entry]) -> dict[Entry, Manifest]:
     """Without those that are damaged, closed to us or of a later release: whoever tries one of those says so."""
-    found = {}
-    for entry in entries:
+
+    def read(entry: Entry) -> Manifest | None:
         with suppress(DamagedError, NewerFormatError, PermissionError):
-            found[entry] = read_manifest(entry)
-    return found
+            return read_manifest(entry)
+        return None
+
+    entries = list(entries)
+    found = entries[0].storage.each(read, entries) if entries else []
+    return {entry: manifest for entry, manifest in zip(entries, found, strict=True) if manifest}
 
 
 def last_points(manifests: Iterable[Manifest], step: int | None, also: Sequence[Point] = ()) -> list[Point]:
@@ -111,15 +111,21 @@ def last_points(manifests: Iterable[Manifest], step: int | None, also: Sequence[
 def verify_files(
     entry: Entry, manifest: Manifest, share: slice = slice(None), *, sizes_only: bool = False
 ) -> None:
-    """Reads that share of the files, and raises `DamagedError` unless each is as it was sealed."""
-    for name in sorted(manifest.files)[share]:
-        with _damage():
-            with_retries(partial(checksums.verify, entry, name, manifest.files[name], size_only=sizes_only))
+    """Raises `DamagedError` unless that share of the files is as it was sealed, or will be checked as it is read."""
+    size_only = sizes_only or isinstance(entry, CheckedEntry)
+
+    def verify(name: str) -> None:
+        with as_damage():
+            with_retries(partial(checksums.verify, entry, name, manifest.files[name], size_only=size_only))
+
+    entry.storage.each(verify, sorted(manifest.files)[share])
 
 
-@contextmanager
-def _damage() -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError) as error:
-        raise DamagedError(str(error)) from error
+def for_reading(entry: Entry, manifest: Manifest) -> Entry:
+    """A folder's files are checked before anything is loaded, since the second read comes from the cache."""
+    has_tables = all(
+        "table_at" in facts for name, facts in manifest.files.items() if name.endswith(".distcp")
+    )
+    if entry.storage.folder or not has_tables:
+        return entry
+    return CheckedEntry(entry.step, entry.revision, entry.name, entry.storage, manifest.files)

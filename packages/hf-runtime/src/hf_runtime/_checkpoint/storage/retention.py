@@ -1,5 +1,6 @@
 """Which checkpoints go once a new one is whole."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -16,8 +17,12 @@ class Retention(NamedTuple):
 def prune(saved: Entry, retention: Retention, unsound: Collection[Entry] = ()) -> None:
     """Keeps `keep` sound steps up to the one just saved. Later steps, and other histories, are left alone."""
     (keep, keep_every), kept_steps, history = retention, set[int](), read_manifest(saved).point.history
-    for entry in (each for each in saved.storage.entries() if each <= saved):
+    entries = [each for each in saved.storage.entries() if each <= saved]
+    revisions = Counter(each.step for each in entries)
+    for entry in entries:
         is_milestone = keep is None or (keep_every is not None and entry.step % keep_every == 0)
+        if is_milestone and revisions[entry.step] == 1 and len(kept_steps) >= (keep or 0):
+            continue  # whatever its manifest says
         try:
             manifest = None if isinstance(found := manifest_or_damage(entry), str) else found
         except NewerFormatError:

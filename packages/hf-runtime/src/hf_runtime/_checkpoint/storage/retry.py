@@ -1,4 +1,4 @@
-"""Reads that outlast a network file system's passing errors."""
+"""Reads and writes that outlast a network file system's passing errors."""
 
 import errno
 import time
@@ -12,18 +12,18 @@ _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
 _PAUSES_S = (0.1, 0.5, 1.5, 4.0)
 
 
-def with_retries(read: Callable[[], _T]) -> _T:
+def with_retries(attempt: Callable[[], _T]) -> _T:
     pauses_s = iter(_PAUSES_S)
     while True:
         try:
-            return read()
+            return attempt()
         except Exception as error:
             cause = system_error(error)
             if cause is None or cause.errno not in _PASSING:
                 raise
             if (pause_s := next(pauses_s, None)) is None:
                 raise CheckpointError(
-                    f"reading failed {len(_PAUSES_S) + 1} times with {cause}. That need not be damage, "
+                    f"it failed {len(_PAUSES_S) + 1} times with {cause}. That need not be damage, "
                     "so nothing was skipped. Check the file system and start again"
                 ) from error
             time.sleep(pause_s)

@@ -1,10 +1,13 @@
-"""Tensors on disk, through the storage layer of `torch.distributed.checkpoint`.
+"""Tensors in files, in the format of `torch.distributed.checkpoint`.
 
-Its planners are left out: they take equal names for equal tensors, and leave unsaved parts unread.
+Its planners are left out: they take equal names for equal tensors, and leave unsaved parts unread. So is its
+writer, which keeps each tensor's host copy until the file is done.
 """
 
 import contextlib
+import ctypes
 import math
+import pickle
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,15 +18,18 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint import planner
-from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.filesystem import FileSystem, _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
 from hf_runtime._checkpoint import tensors
 from hf_runtime._checkpoint.storage import checksums
-from hf_runtime._checkpoint.storage.base import Entry
+from hf_runtime._checkpoint.storage.base import INDEX_FILE, Entry
 from hf_runtime._checkpoint.storage.retry import with_retries
+from hf_runtime._checkpoint.storage.spans import Fetcher
 from hf_runtime._checkpoint.tensors import Piece, Stored, Whole
 from hf_runtime._errors import CheckpointError
+
+_LONGEST_HEADER = 1 << 16
 
 
 class _Files(FileSystem):
@@ -64,24 +70,34 @@ def write(
     entry: Entry, rank: int, by_digest: Mapping[bytes, torch.Tensor]
 ) -> tuple[dict[bytes, Any], checksums.Checksums]:
     """Returns where each piece lies, and the file's checksum."""
-    # Copying ahead would synchronise this thread's device, which in a new thread is device 0.
-    writer = dcp.FileSystemWriter(entry.name, sync_files=False, per_thread_copy_ahead=0)
-    writer.fs = files = _Files(entry)
-    items = []
-    for digest, tensor in by_digest.items():
-        chunk = md.ChunkStorageMetadata(torch.Size([0] * tensor.ndim), tensor.shape)
-        data = planner.TensorWriteData(chunk, md.TensorProperties(tensor.dtype), tensor.shape)
-        items.append(
-            planner.WriteItem(md.MetadataIndex(digest.hex()), planner.WriteItemType.TENSOR, tensor_data=data)
-        )
-    # A plan's place in the list names its file.
-    plan = writer.prepare_global_plan([planner.SavePlan([])] * rank + [planner.SavePlan(items)])[rank]
-    source: Any = SimpleNamespace(
-        resolve_data=lambda item: tensors.on_host(by_digest[bytes.fromhex(item.index.fqn)])
-    )
-    with _without_torchs_checksums():
-        results = writer.write_data(plan, source).wait()
-    return {bytes.fromhex(result.index.fqn): result for result in results}, files.sealed
+    name, sealed = f"__{rank}_0.distcp", checksums.Checksums()
+    with _without_torchs_checksums(), checksums.sealing(entry, name, sealed) as file:
+        places = {digest: _append(file, name, tensor) for digest, tensor in by_digest.items()}
+        file.write_table()
+    return places, sealed
+
+
+def _append(file: Any, name: str, tensor: torch.Tensor) -> Any:
+    host = tensors.on_host(tensor)
+    values = _memory(host)
+    # Of a view, torch would write the whole storage.
+    alone = torch.frombuffer(values, dtype=torch.uint8).view(host.dtype).view(host.shape)
+    place: Any = _StorageInfo(name, file.tell(), 0)
+
+    def pass_on(data: Any) -> int:
+        if len(data) == len(values) and bytes(data[:_LONGEST_HEADER]) == values[:_LONGEST_HEADER]:
+            place.values_at = file.tell()  # so that a reader can fetch some of them, and needs no torch.load
+        return int(file.write(data))
+
+    torch.save(alone, SimpleNamespace(write=pass_on, flush=file.flush))
+    place.length = file.tell() - place.offset
+    if not hasattr(place, "values_at"):
+        raise CheckpointError(f"torch {torch.__version__} writes tensors in a new way. Upgrade hf-runtime")
+    return place
+
+
+def _memory(host: torch.Tensor) -> memoryview:
+    return memoryview((ctypes.c_char * host.nbytes).from_address(host.data_ptr())).cast("B")
 
 
 def write_index(
@@ -96,9 +112,7 @@ def write_index(
         )
         for chunk in whole.chunks:
             place = places[chunk.digest]
-            results.append(
-                WriteResult(md.MetadataIndex(key, chunk.offsets), place.size_in_bytes, place.storage_data)
-            )
+            results.append(WriteResult(md.MetadataIndex(key, chunk.offsets), place.length, place))
     index = md.Metadata(described, planner_data={key: (key,) for key in described})
     writer = dcp.FileSystemWriter(entry.name, sync_files=False)
     writer.fs = files = _Files(entry)
@@ -116,7 +130,8 @@ class Reader:
     def __init__(self, entry: Entry) -> None:
         self._reader = dcp.FileSystemReader(entry.name)
         self._reader.fs = _Files(entry)
-        self._index = with_retries(self._reader.read_metadata)
+        self._index = pickle.loads(entry.read(INDEX_FILE))
+        self._fetcher = Fetcher(entry) if isinstance(entry, checksums.CheckedEntry) else None
         self._reader.set_up_storage_reader(self._index, False)
 
     def chunks(self, stored: Stored) -> list[md.ChunkStorageMetadata]:
@@ -145,6 +160,9 @@ class Reader:
         return reads
 
     def read(self, reads: Sequence[Read]) -> None:
+        if self._fetcher:
+            self._fetcher.fill([self._rows(*read) for read in reads])
+            return
         items = [
             planner.ReadItem(
                 type=planner.LoadItemType.TENSOR,
@@ -161,10 +179,45 @@ class Reader:
         )
         with_retries(lambda: self._reader.read_data(planner.LoadPlan(items), target).wait())
 
+    def _rows(self, index: md.MetadataIndex, start: tuple[int, ...], view: torch.Tensor) -> "_Rows":
+        described = self._index.state_dict_metadata[index.fqn]
+        sizes = next(chunk.sizes for chunk in described.chunks if chunk.offsets == index.offset)
+        return _Rows(self._index.storage_data[index], described.properties.dtype, sizes, start, view)
+
     def whole(self, stored: Stored) -> torch.Tensor:
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         self.read(self.plan(stored, tensors.pieces(tensor)))
         return tensor
+
+
+class _Rows:
+    """The rows of a stored chunk that a view needs. They go straight into it if they lie alike in both."""
+
+    def __init__(
+        self, place: Any, dtype: torch.dtype, sizes: torch.Size, start: tuple[int, ...], view: torch.Tensor
+    ) -> None:
+        self._dtype, self._start, self._view = dtype, start, view.detach()
+        self._shape = (*view.shape[:1], *sizes[1:])
+        self.file: str = place.relative_path
+        self.start: int = place.values_at + sum(start[:1]) * math.prod(sizes[1:]) * dtype.itemsize
+        self.end = self.start + math.prod(self._shape) * dtype.itemsize
+        is_plain = type(view) is torch.Tensor and view.is_cpu and not (view.is_conj() or view.is_neg())
+        is_alike = is_plain and view.is_contiguous() and (view.dtype, view.shape) == (dtype, self._shape)
+        self._host = self._view if is_alike else None
+
+    def take(self, data: memoryview, offset: int) -> None:
+        if self._host is None:
+            self._host = torch.empty(self._shape, dtype=self._dtype, device="cpu")
+        _memory(self._host)[offset : offset + len(data)] = data
+        if self.start + offset + len(data) < self.end:
+            return
+        rows, self._host = self._host, None
+        if rows is self._view:
+            torch.autograd.graph.increment_version(rows)  # as a copy would
+            return
+        for dimension in range(1, rows.ndim):
+            rows = rows.narrow(dimension, self._start[dimension], self._view.shape[dimension])
+        self._view.copy_(rows)
 
 
 def _overlap(

@@ -19,7 +19,7 @@ class Candidate(NamedTuple):
 
 
 class UnsoundError(Exception):
-    """The candidate is passed over, and nothing has changed. With a text, it is no fresh start if none is left."""
+    """The candidate is passed over, and the next overwrites any change. With a text, it is no fresh start if none is left."""
 
 
 class OutdatedError(Exception):

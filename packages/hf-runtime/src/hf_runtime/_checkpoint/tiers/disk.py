@@ -6,6 +6,7 @@ from collections.abc import Callable
 from hf_runtime._checkpoint.collective import restoring
 from hf_runtime._checkpoint.storage import manifest as manifests
 from hf_runtime._checkpoint.storage.base import Entry, Storage
+from hf_runtime._checkpoint.storage.checksums import DamagedError
 from hf_runtime._checkpoint.storage.history import History, Point, parting
 from hf_runtime._checkpoint.storage.retention import Retention, prune
 from hf_runtime._checkpoint.tiers.base import Candidate, Request, UnsoundError
@@ -49,7 +50,7 @@ class DiskTier:
         except UnsoundError:
             self.unsound.add(candidate.source)
             raise
-        return f"the checkpoint {candidate.source} on disk"
+        return f"the checkpoint {candidate.source}" + " on disk" * bool(self.storage.folder)
 
     def supersede(self, loaded: Candidate | None, request: Request) -> None:
         beyond = [each for each in request.listed if request.is_beyond(each.step)]
@@ -117,12 +118,16 @@ def load_entry(entry: Entry, request: Request) -> None:
     if isinstance(manifest, str):
         raise damaged(manifest)
     check(manifest.objection)
-    if problem := restoring.damage(ranks, entry, manifest):
+    source, changes = manifests.for_reading(entry, manifest), ""
+    if problem := restoring.damage(ranks, source, manifest):
         raise damaged(problem)
     try:
         restore = restoring.FromStorage(ranks, request.state, partial=request.partial)
-        check(manifests.why_not_finite(restore.plan(entry, manifest.ranks)))
+        check(manifests.why_not_finite(restore.plan(source, manifest.ranks)))
+        changes = ", which showed only once part of it was in `state`"
         request.warn([f"{entry}: {warning}" for warning in restore.load()])
+    except DamagedError as error:
+        raise damaged(f"{error}{changes}") from None
     except CheckpointError as error:
         raise CheckpointError(f"{entry.name} is whole, but {error}") from error
     listener().last_save_s = manifest.save_s

@@ -27,7 +27,7 @@ class MemoryTier:
         listing = request.held.enter_context(self._reader.list_snapshots(request.ranks))
         request.history, request.reached = listing.history, listing.reached
         if not listing.whole:  # the last job's may be on its way to the disk
-            request.ranks.on_rank_0(lambda: file_rendezvous.wait_for_all(self._storage.folder))
+            request.ranks.on_rank_0(lambda: file_rendezvous.wait_for_all(self._storage))
         # Of a snapshot and a save of one step, the one that was made last comes first.
         return [Candidate(each.step, -1 if each.is_superseded else 1, self, each) for each in listing.whole]
 
@@ -60,7 +60,7 @@ class MemoryTier:
         """To split it anew. A look at part of it leaves nothing that would count towards `keep`."""
         ranks, storage = request.ranks, self._storage
         save = Save(ranks, {rank: each.capture for rank, each in mine.items()}, is_aside=request.partial)
-        ranks.on_rank_0(lambda: file_rendezvous.wait_for_all(storage.folder))
+        ranks.on_rank_0(lambda: file_rendezvous.wait_for_all(storage))
         try:
             save.plan()
             entry = save.store(
@@ -95,7 +95,7 @@ class MemoryTier:
                 f"The snapshot of step {reached} is passed over: rank {self._reader.listing.lacking} had not "
                 "finished its part, or that was lost."
             )
-        note = step_note.read(self._storage.folder)
+        note = step_note.read(self._storage)
         if note and note.step > max(step, reached or -1, *tried):
             losses.append(
                 f"The snapshots for {self._storage.location} had reached {note}, but are lost, unless that "

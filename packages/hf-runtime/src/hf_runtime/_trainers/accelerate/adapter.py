@@ -19,6 +19,11 @@ class TrainerAdapter(Adapter):
 
     def install(self, boundary: StepBoundary) -> None:
         accelerator, project = self.trainer, self.trainer.project_configuration
+        if files.is_url(accelerator.project_dir):
+            boundary.resume.refuse(
+                f"Accelerate cannot save to a URL, and would take {accelerator.project_dir} for a folder on each node",
+                "Make `project_dir` a folder on a file system that all nodes share, or use `Checkpointer`",
+            )
         order.check(accelerator._dataloaders, boundary.resume.refuse)
         loop = getattr(accelerator, "_hf_runtime_loop", None) or Loop(accelerator, boundary)
         self._loop = accelerator._hf_runtime_loop = loop

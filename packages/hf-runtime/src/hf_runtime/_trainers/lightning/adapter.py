@@ -34,7 +34,7 @@ class TrainerAdapter(Adapter):
     def why_no_snapshots(self) -> str | None:
         if any(cls.__name__ == "DeepSpeedStrategy" for cls in type(self.trainer.strategy).__mro__):
             return "it does not work with DeepSpeed under Lightning"
-        is_url = "://" in str(self.trainer.default_root_dir)
+        is_url = files.is_url(self.trainer.default_root_dir)
         return "it needs a `default_root_dir` on a file system that all nodes share" if is_url else None
 
     def install(self, boundary: StepBoundary) -> None:
@@ -75,7 +75,7 @@ class TrainerAdapter(Adapter):
 
 
 def _check_settings(trainer: Any, resume: Resume) -> None:
-    if "://" in str(trainer.default_root_dir):
+    if files.is_url(trainer.default_root_dir):
         resume.refuse(
             f"`attach` can neither suspend into {trainer.default_root_dir} nor resume from there",
             "Make `default_root_dir` a folder on a file system that all nodes share",
@@ -86,7 +86,7 @@ def _check_settings(trainer: Any, resume: Resume) -> None:
                 "A `ModelCheckpoint` has `save_weights_only`, so no run can resume from its files. To survive a "
                 "crash, turn that off or add a second `ModelCheckpoint`."
             )
-        if "://" in str(getattr(saver, "dirpath", None)):
+        if files.is_url(getattr(saver, "dirpath", None)):
             resume.warn(
                 "`attach` cannot resume from %s. Use a folder on a file system that all nodes share.",
                 saver.dirpath,

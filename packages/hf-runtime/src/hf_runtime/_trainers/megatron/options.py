@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from hf_runtime._trainers.files import is_url
+
 _REFUSED = {
     "no_save_optim": "its checkpoints would lack the optimiser",
     "lora_ckpt_filter": "its checkpoints would lack the frozen weights",
@@ -30,7 +32,7 @@ COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_s
 
 
 def check(args: Any) -> None:
-    if not args.save or "://" in args.save:
+    if not args.save or is_url(args.save):
         raise ValueError("Give Megatron `--save`, with a folder on a file system that all nodes share.")
     if args.dataloader_type == "external":
         raise ValueError(
@@ -54,7 +56,7 @@ def why_unknown(optimizer: Any) -> str | None:
 
 
 def layout(args: Any) -> dict[str, Any]:
-    """Only the options that are set, so that a release with more of them reads the same."""
+    """An option that a release lacks reads as one that is not set."""
     return {_flag(name): str(getattr(args, name, None) or None) for name in _LAYOUT.split()}
 
 

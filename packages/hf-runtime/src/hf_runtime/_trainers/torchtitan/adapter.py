@@ -11,6 +11,7 @@ from hf_runtime import _progress as progress
 from hf_runtime._checkpoint import devices, reporting
 from hf_runtime._checkpoint.state import randomness
 from hf_runtime._trainers import files, resume_state, weights
+from hf_runtime._trainers.files import is_url
 from hf_runtime._trainers.framework import FrameworkAdapter, why_diverged
 from hf_runtime._trainers.loss import StepLoss
 from hf_runtime._trainers.patch import around
@@ -22,7 +23,7 @@ _DEGREES = ("world_size", "dp_replicate", "dp_shard", "cp", "tp", "pp", "ep", "e
 class TorchtitanAdapter(FrameworkAdapter):
     def __init__(self, trainer: Any, manager: Any, load_step: int) -> None:
         super().__init__(trainer, "torchtitan")
-        if not manager.enable or manager.load_only or "://" in manager.folder:
+        if not manager.enable or manager.load_only or is_url(manager.folder):
             raise ValueError(
                 "torchtitan must be able to save. Give `--checkpoint.enable`, without `--checkpoint.load_only`, "
                 "and a folder on a file system that all nodes share."

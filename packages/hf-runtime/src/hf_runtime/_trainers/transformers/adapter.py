@@ -5,6 +5,7 @@ from typing import Any
 from transformers import Trainer
 
 from hf_runtime._trainers.base import Adapter, StepBoundary
+from hf_runtime._trainers.files import is_url
 from hf_runtime._trainers.resume import Resume, Search
 from hf_runtime._trainers.transformers import trained_weights
 from hf_runtime._trainers.transformers.callback import SuspendCallback
@@ -66,6 +67,11 @@ def _reads_more(trainer: Any, name: str) -> bool:
 
 def _check_settings(trainer: Any, resume: Resume) -> None:
     args = trainer.args
+    if is_url(args.output_dir):
+        resume.refuse(
+            f"The Trainer cannot save to a URL, and would take {args.output_dir} for a folder on each node",
+            "Make `output_dir` a folder on a file system that all nodes share",
+        )
     if args.save_only_model and args.save_strategy != "no":
         resume.refuse(
             "With `save_only_model`, periodic checkpoints lack the optimiser and the schedule, which start again "

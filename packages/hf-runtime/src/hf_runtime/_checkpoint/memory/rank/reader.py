@@ -16,7 +16,6 @@ from hf_runtime._checkpoint.memory.recovery import Listing, WholeSnapshot
 from hf_runtime._checkpoint.storage.history import History
 from hf_runtime._errors import CheckpointError
 from hf_runtime._peers.links import StoreLink
-from hf_runtime._peers.secrets import Secrets
 
 _log = logging.getLogger("hf_runtime")
 
@@ -89,9 +88,7 @@ class SnapshotReader:
 
         def fetch() -> None:
             store = job_store(f"{number}/fetch/{'-'.join(map(str, whole.snapshot_id))}")
-            dialled, admitted = transfer.join_both_ways(
-                store, Secrets(self._writer.storage.folder), rank, source, takers
-            )
+            dialled, admitted = transfer.join_both_ways(store, self._writer.secrets(), rank, source, takers)
             direct = [link for link in (*dialled, *admitted) if not isinstance(link, StoreLink)]
 
             def serve() -> None:

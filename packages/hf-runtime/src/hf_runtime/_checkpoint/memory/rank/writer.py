@@ -101,6 +101,9 @@ class SnapshotWriter:
         # Unlike `atexit`, this also runs at the end of a `multiprocessing` child.
         Finalize(None, self._leave, exitpriority=-99)
 
+    def secrets(self) -> Secrets:
+        return Secrets(self.storage.folder or self.storage)
+
     def find_keeper(self) -> Client | None:
         if self._keeper is None and (owner := owners.find(None)):
             self._keeper = client.connect(owner, self.storage)
@@ -230,7 +233,8 @@ class SnapshotWriter:
 
     def _join(self, keeper: Client) -> None:
         generation, rank = self._generation, self._world.rank
-        self.storage.folder.mkdir(parents=True, exist_ok=True)
+        if self.storage.folder:
+            self.storage.folder.mkdir(parents=True, exist_ok=True)
         if not keeper.calls.join(rank, generation, self._retention):
             raise CheckpointError(
                 f"another process of this job takes snapshots for {self.storage.location}, and the two are not "
@@ -238,7 +242,7 @@ class SnapshotWriter:
             )
         if generation.ranks > 1 and not self._threads and not _environment.is_on_one_node():
             for kind in (Replicator, Laggard):
-                self._threads.append(kind(keeper, Secrets(self.storage.folder), rank, generation))
+                self._threads.append(kind(keeper, self.secrets(), rank, generation))
                 self._threads[-1].start(job_store(f"{generation.number}/{kind.__name__}"))
         for thread in self._threads:
             thread.keeper = keeper

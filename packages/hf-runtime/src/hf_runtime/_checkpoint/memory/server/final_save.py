@@ -11,8 +11,10 @@ from hf_runtime._checkpoint.memory.protocol import Generation, Inventory, Key, R
 from hf_runtime._checkpoint.memory.server.index import SnapshotIndex
 from hf_runtime._checkpoint.memory.server.session import Session
 from hf_runtime._checkpoint.storage import open_storage
+from hf_runtime._checkpoint.storage.checksums import DamagedError
 from hf_runtime._checkpoint.storage.history import Point
-from hf_runtime._checkpoint.storage.manifest import DamagedError, readable, verify_files
+from hf_runtime._checkpoint.storage.lock import TakenError
+from hf_runtime._checkpoint.storage.manifest import readable, verify_files
 from hf_runtime._checkpoint.storage.retention import prune
 from hf_runtime._errors import CheckpointError
 
@@ -53,9 +55,10 @@ class _FinalSave:
 
     def attend(self) -> None:
         index, generation, inventory = self._index, self._generation, self._index.inventory()
+        self._storage.clear_dead_lock()
         if not inventory.held or self._is_on_disk(max(inventory.held).step):
             return
-        if inventory.is_folder_deleted or not (folder := index.storage.folder).is_dir():
+        if inventory.is_folder_deleted or (self._storage.folder and not self._storage.folder.is_dir()):
             raise CheckpointError("the folder was deleted")
 
         def is_enough(offers: list[tuple[Inventory, list[int]]], waited_s: float) -> bool:
@@ -65,7 +68,9 @@ class _FinalSave:
             return waited_s > (_WAIT_FOR_NEWER_S if has_any else _WAIT_FOR_ANY_S)
 
         offer = (inventory, list(index.next_to_replicate))
-        with file_rendezvous.attend(folder, str(generation.number), index.node, offer, is_enough) as met:
+        with file_rendezvous.attend(
+            self._storage, str(generation.number), index.node, offer, is_enough
+        ) as met:
             if met is not None:
                 self._write(met[0])
 
@@ -118,7 +123,8 @@ class _FinalSave:
         return record
 
     def _lock(self) -> str:
-        if writer := self._storage.other_writer():
-            return f", apart from the others, because another job ({writer}) is writing to the folder"
-        self._storage.lock()
+        try:
+            self._storage.lock()
+        except TakenError as error:
+            return f", apart from the others, because another job ({error.owner}) is writing to the folder"
         return ""

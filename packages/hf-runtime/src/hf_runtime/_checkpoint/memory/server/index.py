@@ -1,7 +1,5 @@
 """The keeper's books for one checkpoint folder: which chunks make up whose snapshot, and which may go."""
 
-import contextlib
-import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -68,32 +66,14 @@ class SnapshotIndex:
         self.on_join: Callable[[int, Generation], None] = lambda rank, generation: None
         self.on_taken: Callable[[int, SnapshotId, Held], None] = lambda rank, snapshot_id, snapshot: None
         self.seal: Callable[[Held], None] = lambda snapshot: None
-        self._folder: int | None = None
-
-    def pin_folder(self) -> None:
-        """An open folder keeps its inode number, so a new one of the same name is told from it."""
-        if self._folder is not None:
-            os.close(self._folder)
-        self._folder = None
-        with contextlib.suppress(OSError):
-            self._folder = os.open(self.storage.folder, os.O_PATH)
-
-    def _is_folder_deleted(self) -> bool:
-        try:
-            return self._folder is not None and not os.path.samestat(
-                os.fstat(self._folder), self.storage.folder.stat()
-            )
-        except FileNotFoundError:
-            return True
-        except OSError:  # a file system that fails has deleted nothing
-            return False
+        self.pin = storage.pin()
 
     def inventory(self) -> Inventory:
         held: dict[SnapshotId, dict[int, int]] = {}
         for (rank, snapshot_id), snapshot in self.snapshots.items():
             if snapshot.is_whole:
                 held.setdefault(snapshot_id, {})[rank] = snapshot.ranks
-        is_deleted = bool(held) and self._is_folder_deleted()
+        is_deleted = bool(held) and self.pin.is_deleted()
         return Inventory(self.node, self.generation, held, self.superseded, is_deleted)
 
     def ids_of(self, rank: int) -> list[SnapshotId]:

@@ -56,7 +56,7 @@ class _Keeper:
 
     def _index(self, storage: Storage) -> SnapshotIndex:
         if storage.location not in self.indexes:
-            index, note = SnapshotIndex(storage, self._node), StepNote(storage.folder)
+            index, note = SnapshotIndex(storage, self._node), StepNote(storage)
 
             def on_join(rank: int, generation: Generation) -> None:
                 if rank == 0:

@@ -41,7 +41,7 @@ class Session(protocol.Keeper):
                 index.drop(index.snapshots.pop(key).chunks.values())
         first = SnapshotId(generation.number, 0, 0)
         index.next_to_replicate.setdefault(rank, first if generation.is_replicated else None)
-        index.pin_folder()
+        index.pin.renew(is_writing=True)
         index.on_join(rank, generation)
         return True
 
@@ -190,7 +190,7 @@ class Session(protocol.Keeper):
             return
         index.superseded |= {each for _, each in index.snapshots if each.step == step}
         index.last_saved, index.retention = step, retention
-        index.pin_folder()
+        index.pin.renew(is_writing=True)
 
     def exiting(self) -> None:
         """Whoever serves the connection then watches the rank's exit."""
@@ -203,4 +203,4 @@ class Session(protocol.Keeper):
         self._index.writers.discard(self._is_connected)
         del self._index.pool.released[self]
         if self._rank >= 0:
-            self._index.pin_folder()  # it went on after any deletion so far
+            self._index.pin.renew(is_writing=False)
