@@ -88,14 +88,15 @@ def validate(
     profile: Profile | PathLike | None = None,
     hold_out: str | None = None,
     device: Device | PathLike | None = None,
+    **logs: Any,
 ) -> list[Scores]:
     """Scores a profile on each table. With `hold_out` ("model" or "table"), it scores the method instead.
 
-    A training log counts as a table of one run on `device`.
+    A training log counts as a table of one run on `device`. Other keywords are as for `diagnose`.
     """
     if hold_out and profile is not None:
         raise InputError("a hold-out fits its own profiles from scratch. Leave out the profile.")
-    read, loaded = read_runs(tables, device), load_profile(profile)
+    read, loaded = read_runs(tables, device, **logs), load_profile(profile)
     for table in read:
         if not timed(table).any():
             log.warning("%s has no time to score: no row has status ok and a step_time_s.", table.name)
@@ -124,18 +125,19 @@ def calibrate(
     network: Sequence[PathLike] = (),
     from_scratch: bool = False,
     device: Device | PathLike | None = None,
+    **logs: Any,
 ) -> Profile:
     """Refits the constants of the tables' devices and frameworks, starting from `profile` or the shipped one.
 
     `network` names results of `hf-dist-npu bench`, which fix the link constants. `from_scratch` starts from
     the priors, fits the shared values too, and takes the error ranges from fits that leave each model out.
-    A training log counts as a table of one run on `device`.
+    A training log counts as a table of one run on `device`. Other keywords are as for `diagnose`.
     """
     from hf_autosettings._calibration.network import with_measured_network
 
     if from_scratch and profile is not None:
         raise InputError("a fit from scratch starts from no profile. Leave out one of the two.")
-    read = read_runs(tables, device)
+    read = read_runs(tables, device, **logs)
     if not any(timed(table).any() for table in read):
         raise InputError(
             "there is nothing to fit: no row has status ok and a step_time_s. Add measured runs."

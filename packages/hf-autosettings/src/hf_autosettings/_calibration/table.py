@@ -93,7 +93,7 @@ class Table:
         return len(self.sheet)
 
 
-def read_table(path: PathLike, strict: bool = False) -> Table:
+def read_table(path: PathLike, strict: bool = False, devices_per_node: int | None = None) -> Table:
     """A row that cannot be costed is left out with a warning. It is an error if `strict`, or if no row is left."""
     sheet = read_sheet(path, KNOWN)
     _point_out_near_misses(path, sheet.header)
@@ -117,6 +117,8 @@ def read_table(path: PathLike, strict: bool = False) -> Table:
     left_open = open_dimensions(cells)
     columns = read_columns(cells, comma, left_open)
     columns["node_network_gbps"] = np.nan_to_num(decimals.pop("node_network_gbps"), nan=BLANK)
+    if devices_per_node:
+        columns["devices_per_node"][columns["devices_per_node"] == BLANK] = devices_per_node
     status = np.array(cells.read("status", _status, "", str.lower), dtype="U11")
     status[(status == "") & ~np.isnan(decimals["step_time_s"])] = "ok"
 

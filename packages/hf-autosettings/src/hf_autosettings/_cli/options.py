@@ -139,8 +139,11 @@ def build_parser() -> argparse.ArgumentParser:
         command[name].add_argument(
             "tables", metavar="RUNS.csv", nargs="+", help="runs tables, or training logs"
         )
-        command[name].add_argument("--device", help="what the logs ran on")
-    _log_options(command["diagnose"])
+    command["diagnose"].add_argument(
+        "log", metavar="LOG", help="of Megatron, MindSpeed, torchtitan or the Trainer, from its start"
+    )
+    for name in ("diagnose", "calibrate", "validate"):
+        _log_options(command[name])
     add = command["calibrate"].add_argument
     add(
         "--network",
@@ -198,11 +201,11 @@ def _cluster_options(add: Callable[..., object]) -> None:
 
 
 def _log_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("log", metavar="LOG", help="of Megatron-LM, MindSpeed or torchtitan, from its start")
-    add("--device", required=True, help="one of `hf-autosettings devices`, or a device file")
+    add = parser.add_argument_group("what a log does not say").add_argument
+    add("--device", help="one of `hf-autosettings devices`, or a device file")
     add("--model", help="in place of the one that the log describes")
     add("--devices", type=int, metavar="N", help="how many, if the log does not say")
+    add("--seq-len", type=int, metavar="N", help="tokens a sequence, which the Trainer does not log")
     add("--framework", help="megatron or mindspeed, if the log and the device do not tell")
     _cluster_options(add)
     _set_option(add, "an argument that the log lacks")

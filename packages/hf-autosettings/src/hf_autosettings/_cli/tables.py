@@ -12,6 +12,7 @@ import hf_autosettings as api
 from hf_autosettings._calibration.calibrate import predicted_rows, typed_rows
 from hf_autosettings._calibration.scores import Scores
 from hf_autosettings._cli import text
+from hf_autosettings._cli.logs import about_logs
 from hf_autosettings._cli.output import Output
 from hf_autosettings._input.csv import as_text
 from hf_autosettings._model.load import built_in_configs
@@ -46,7 +47,7 @@ def _scores_table(scores: list[Scores]) -> str:
 
 
 def validate(args: Namespace) -> Output:
-    scores = api.validate(*args.tables, profile=args.profile, hold_out=args.hold_out, device=args.device)
+    scores = api.validate(*args.tables, profile=args.profile, hold_out=args.hold_out, **about_logs(args))
     return Output({"tables": [asdict(each) for each in scores]}, _scores_table(scores))
 
 
@@ -56,10 +57,10 @@ def calibrate(args: Namespace) -> Output:
         profile=args.profile,
         network=args.network,
         from_scratch=args.from_scratch,
-        device=args.device,
+        **about_logs(args),
     )
     fitted.save(args.output)
-    scores = api.validate(*args.tables, profile=fitted, device=args.device)
+    scores = api.validate(*args.tables, profile=fitted, **about_logs(args))
     summary = f"Wrote {args.output}. On the runs that it was fitted to:\n\n{_scores_table(scores)}"
     return Output({"profile": args.output, "tables": [asdict(each) for each in scores]}, summary)
 

@@ -50,7 +50,8 @@ def limits_of(setup: Setup, job: Job, flags: Mapping[str, Any]) -> tuple[dict[st
     adapter = find_adapter(job.framework)
     if setup.editing:
         return setup.editing.limits if job.framework == framework_of(setup, job.device) else {}, []
-    return adapter.limits(job, setup.layout, flags) if adapter else ({}, [])
+    pins, notes = adapter.limits(job, setup.layout, flags) if adapter else ({}, [])
+    return {**pins, **setup.limits} if job.framework == framework_of(setup, job.device) else pins, notes
 
 
 def advise(setup: Setup, plan: Plan, chose_the_count: bool) -> tuple[Explanation, list[str], list[str]]:

@@ -43,6 +43,9 @@ class Setup:
     flags: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     words: Mapping[str, list[str]] = field(default_factory=dict, compare=False, repr=False)
     editing: Editing | None = field(default=None, compare=False, repr=False)
+    # From a log: pins for what its program lacks, and how often a step fills and drains the pipeline.
+    limits: Mapping[str, list[Any]] = field(default_factory=dict, compare=False, repr=False)
+    pipeline_fills: int = field(default=1, repr=False)
 
     def layout_on(self, devices: int) -> Layout:
         """As the script would run on another number of devices."""

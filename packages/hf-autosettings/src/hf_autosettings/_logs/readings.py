@@ -28,18 +28,18 @@ class Readings:
     def read(self, line: str, tokens_per_device: float) -> None:
         line = COLOUR.sub("", line[:10_000])
         if found := _MEGATRON_STEP.search(line):
-            self._step(int(found[1]), _value(found[2]) / 1e3)
+            self.add_step(int(found[1]), _value(found[2]) / 1e3)
         elif found := _MEGATRON_MEMORY.search(line):
             self.allocated_gib = max(self.allocated_gib, _value(found[1]) / 1024)
         elif found := _TITAN_STEP.search(line):
             self.reserved_gib = max(self.reserved_gib, _value(found[2]))
-            self._step(int(found[1]), _value(found[3]) and tokens_per_device / _value(found[3]))
+            self.add_step(int(found[1]), _value(found[3]) and tokens_per_device / _value(found[3]))
         elif '"step_time_s"' in line:
             self._json(line)
         elif _OUT_OF_MEMORY.search(line):
             self.out_of_memory = True
 
-    def _step(self, number: int, seconds: float) -> None:
+    def add_step(self, number: int, seconds: float) -> None:
         if seconds > 0 and all(number != seen for seen, _ in self.steps[-100:]):  # Several ranks print it.
             self.steps.append([number, seconds])
 
@@ -50,7 +50,7 @@ class Readings:
             return
         if is_number(report.get("step_time_s")):
             number = report["step"] if is_number(report.get("step")) else len(self.steps) + 1
-            self._step(number, report["step_time_s"])
+            self.add_step(number, report["step_time_s"])
         if is_number(report.get("peak_allocated_gib")):
             self.allocated_gib = max(self.allocated_gib, report["peak_allocated_gib"])
 

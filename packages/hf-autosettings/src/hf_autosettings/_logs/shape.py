@@ -1,6 +1,6 @@
 """Whether step times are steady, spiky or drifting."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,9 +21,10 @@ class Finding:
     message: str
 
 
-def irregularities(steps: Array, times_s: Array) -> Iterator[Finding]:
+def irregularities(steps: Array, times_s: Array, paused: Collection[int] = ()) -> Iterator[Finding]:
+    """`paused` has the steps that follow an evaluation or a save."""
     if len(times_s) >= LEAST_STEPS:
-        yield from _spikes(steps, times_s)
+        yield from _spikes(steps, times_s, paused)
         yield from list(_drift(steps, times_s)) or _stretch(steps, times_s)
 
 
@@ -34,7 +35,7 @@ def _local_median(times_s: Array) -> Array:
     )
 
 
-def _spikes(steps: Array, times_s: Array) -> Iterator[Finding]:
+def _spikes(steps: Array, times_s: Array, paused: Collection[int]) -> Iterator[Finding]:
     usual_s = _local_median(times_s)
     # A line that averages several steps shows a spike less.
     least = _SPIKE if np.median(np.diff(steps)) == 1 else _SLOW
@@ -44,9 +45,13 @@ def _spikes(steps: Array, times_s: Array) -> Iterator[Finding]:
         return
     starts = steps[is_spike & ~np.concatenate([[False], is_spike[:-1]])]
     gaps = np.diff(starts)
-    if len(starts) == 1:
-        advice = f"They begin at step {starts[0]}: look at what happened on the cluster then."
-    elif len(gaps) >= 2 and np.mean(gaps == np.median(gaps)) >= 0.75:
+    if np.isin(starts, list(paused)).mean() >= 0.75 and len(paused) < len(steps) / 2:
+        advice = "They follow the log's evaluations or saves: run those less often."
+    elif len(starts) <= 2:
+        advice = (
+            f"They begin at step {' and '.join(map(str, starts))}: look at what happened on the cluster then."
+        )
+    elif np.mean(gaps == np.median(gaps)) >= 0.75:
         advice = (
             f"They come every {np.median(gaps):.0f} steps, so look for what runs at that interval: a save, an "
             "evaluation, garbage collection or a new data shard."

@@ -1,79 +1,16 @@
 """Logs in the frameworks' own formats, whose step times come from the cost model with a fault put in."""
 
-import json
 import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from hf_autosettings import InputError, Job, Layout, calibrate, diagnose, explain, load_model, validate
+from hf_autosettings import InputError, Layout, calibrate, diagnose, load_model, validate
 from hf_autosettings._logs.log import read_log
 from hf_autosettings._logs.shape import irregularities
+from log_kit import JOB, LAYOUT, kinds, megatron_text, predicted, titan_text
 from plan_kit import H100, cli
-
-ARGUMENTS = {
-    "bf16": True,
-    "swiglu": True,
-    "normalization": "RMSNorm",
-    "position_embedding_type": "rope",
-    "num_layers": 32,
-    "hidden_size": 4096,
-    "ffn_hidden_size": 14336,
-    "vocab_size": 128256,
-    "num_attention_heads": 32,
-    "group_query_attention": True,
-    "num_query_groups": 8,
-    "untie_embeddings_and_output_weights": True,
-    "add_bias_linear": False,
-    "attention_dropout": 0.0,
-    "seq_length": 8192,
-    "global_batch_size": 128,
-    "micro_batch_size": 1,
-    "world_size": 16,
-    "tensor_model_parallel_size": 2,
-    "sequence_parallel": True,
-    "tp_comm_overlap": True,
-    "use_distributed_optimizer": True,
-    "overlap_grad_reduce": True,
-    "overlap_param_gather": True,
-}
-JOB = Job("llama-3.1-8b", device=H100, devices=16, global_batch=128, seq_len=8192)
-LAYOUT = Layout(tp=2, dp=8, zero=1, sequence_parallel=True, tp_overlap=True, fused_loss="none")
-
-
-def predicted(job=JOB, **changes):
-    return explain(job, replace(LAYOUT, **changes)).candidate
-
-
-def megatron_text(times_s, gib=None, batches=(), **changes):
-    lines = ["------------------------ arguments ------------------------"]
-    lines += [f"  {name} {'.' * 20} {value}" for name, value in (ARGUMENTS | changes).items()]
-    lines.append("-------------------- end of arguments ---------------------")
-    for step, time_s in enumerate([60, *times_s], 1):
-        batch = batches[step - 1] if step <= len(batches) else 128
-        lines.append(
-            f" [2026-01-05 10:00:01] iteration {step:8}/     100 | consumed samples: 128 | "
-            f"elapsed time per iteration (ms): {time_s * 1e3:.1f} | global batch size: {batch:5} | lm loss: 9.1E+00 |"
-        )
-        if gib and step == 2:
-            lines.append(
-                f"[Rank 0] (after 2 iterations) memory (MB) | allocated: 1.0 | max allocated: {gib * 1024:.2f} |"
-            )
-    return "\n".join(lines) + "\n"
-
-
-@pytest.fixture
-def write(tmp_path):
-    def to_file(text, name="train.log"):
-        (tmp_path / name).write_text(text)
-        return tmp_path / name
-
-    return to_file
-
-
-def kinds(diagnosis):
-    return [finding.kind for finding in diagnosis.findings if finding.kind != "layout"]
 
 
 def test_a_run_as_fast_as_predicted_has_nothing_amiss(write):
@@ -183,25 +120,6 @@ def test_what_the_log_itself_reports_is_passed_on(write, change, message):
     text = megatron_text([7] * 9, main_params_dtype="torch.float32", tensor_parallel_num_weight_shards=2)
     quiet, log = read_log(write(text)), read_log(write(change(text)))
     assert (quiet.troubles, quiet.setup.notes) == ((), ()) and message in log.troubles[0].message
-
-
-def titan_text(tps, mesh="pp=1, dp_replicate=2, dp_shard=4, cp=1, tp=2, ep=1, etp=1", more=()):
-    sizes = {"dim": 4096, "n_layers": 32, "n_heads": 32, "n_kv_heads": 8, "vocab_size": 128256}
-    sizes |= {"multiple_of": 1024, "ffn_dim_multiplier": 1.3, "rope_scaling_args": {"scaling_factor": 8.0}}
-    lines = [
-        f"Building device mesh with parallelism: {mesh}",
-        f"Building llama3 8Bwith {json.dumps(sizes, indent=2)}",
-        "Applied selective activation checkpointing to the model",
-        *more,
-        "Trainer is initialized with local batch size 4, global batch size 64, gradient accumulation steps 2, "
-        "sequence length 8192, total steps 1000 (warmup 200)",
-        *(
-            f"\x1b[31mstep: {max(10 * at, 1):2}  \x1b[32mloss: 7.1  grad_norm: 1.2  memory: 52.10GiB(65.9%)  tps: {rate:,}  mfu: 40%"
-            for at, rate in enumerate([900, *tps])
-        ),
-        "validate step: 90  loss: 7.0  memory: 9.00GiB(11%)  tps: 99,999",
-    ]
-    return "".join(f"[rank0]:{line}\n" for each in lines for line in f"[titan] - INFO - {each}".split("\n"))
 
 
 def test_a_torchtitan_log_states_its_model_and_layout(write):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from hf_autosettings._frameworks.base import Adapter, Written
 from hf_autosettings._frameworks.setup import Given, Setup
-from hf_autosettings._frameworks.trainer import flags
+from hf_autosettings._frameworks.trainer import flags, read_log
 from hf_autosettings._frameworks.trainer.read import read_tuning
 from hf_autosettings._frameworks.trainer.source import runs_trainer
 from hf_autosettings._frameworks.words import Flags, as_words, words_in
@@ -30,6 +30,9 @@ class Fsdp(Adapter):
 
     def read(self, text: str, path: PathLike, given: Given) -> Setup:
         return read_tuning(text, path, given)
+
+    def read_log(self, text: str, path: PathLike, given: Given) -> Setup | None:
+        return read_log.read_setup(text, path, given) if read_log.is_trainers(text) else None
 
     def write(self, job: Job, layout: Layout, stated: Flags) -> Written:
         arguments = as_words(flags.trainer_flags(job, layout))

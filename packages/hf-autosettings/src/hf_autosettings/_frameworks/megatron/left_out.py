@@ -20,7 +20,9 @@ _MODELLED_VALUES = {
 
 def note_what_is_left_out(args: Arguments, model: Model, layout: Layout) -> None:
     known = known_flags()
-    used = [flag_of(key) for key in sorted(known.costly) if args.is_changed(key)]
+    # Defaults differ between releases, but a flag of a part that the run lacks does nothing at any value.
+    idle = ("moe_",) * (not model.experts) + ("muon_",) * (layout.optimizer != "muon")
+    used = [flag_of(key) for key in sorted(known.costly) if args.is_changed(key) and not key.startswith(idle)]
     if flags := [*used, *_partly_modelled(args, model, layout), *args.left_out]:
         args.notes.append(Caution(f"The figures leave out the effect of {', '.join(flags)}."))
     # A log and a namespace also hold what the framework has worked out, which is no flag.

@@ -27,11 +27,7 @@ class Torchtitan(Adapter):
         return read_torchtitan(text, path, given)
 
     def read_log(self, text: str, path: PathLike, given: Given) -> Setup | None:
-        if not read_log.is_torchtitans(text):
-            return None
-        # Each rank prints the start, so the last one begins after the last step that precedes it.
-        start = text.rfind(" tps: ", 0, text.rfind("local batch size ")) + 1
-        return read_log.read_setup(text[start:], path, given.model)
+        return read_log.read_setup(text, path, given.model) if read_log.is_torchtitans(text) else None
 
     def model_parts(self, job: Job) -> Iterable[Part]:
         flavor, lacking = flavor_of(job.model, job.seq_len)

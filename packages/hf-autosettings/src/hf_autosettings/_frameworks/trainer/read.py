@@ -8,7 +8,7 @@ from hf_autosettings._frameworks.setup import Editing, Given, Setup
 from hf_autosettings._frameworks.trainer import axolotl, llama_factory, swift, trl
 from hf_autosettings._frameworks.trainer.edits import edits, limits
 from hf_autosettings._frameworks.trainer.engines import MICRO, STEPS, TOTAL
-from hf_autosettings._frameworks.trainer.source import read_source
+from hf_autosettings._frameworks.trainer.source import Source, read_source
 from hf_autosettings._frameworks.trainer.tuning import FREE, Tuning
 from hf_autosettings._input.fields import Fields
 from hf_autosettings._input.files import PathLike
@@ -21,7 +21,10 @@ _QUANTISED_NAME = re.compile(r"awq|gptq|aqlm|bnb|[48]bit|int[48]", re.I)
 
 
 def read_tuning(text: str, path: PathLike, given: Given) -> Setup:
-    source = read_source(text, path, given)
+    return setup_of(read_source(text, path, given), given)
+
+
+def setup_of(source: Source, given: Given) -> Setup:
     tuning = _READERS.get(source.stack, trl.read)(source, given)
     keys, engine = source.keys, tuning.engine
     processes, per_node = source.processes(given, tuning.takes_every_device)
