@@ -138,7 +138,7 @@ def trainer_text(times_s, trainable=8_030_261_248, more="", dump="TrainingArgume
         "fsdp_config": {"min_num_params": 0, "xla": False},
         "gradient_checkpointing": True,
         "length_column_name": "length",
-        "logging_steps": 5,
+        "logging_steps": 5.0,
         "optim": "OptimizerNames.ADAMW_TORCH_FUSED",
     } | changes
     counts = {

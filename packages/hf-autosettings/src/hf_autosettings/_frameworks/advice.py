@@ -51,7 +51,9 @@ def limits_of(setup: Setup, job: Job, flags: Mapping[str, Any]) -> tuple[dict[st
     if setup.editing:
         return setup.editing.limits if job.framework == framework_of(setup, job.device) else {}, []
     pins, notes = adapter.limits(job, setup.layout, flags) if adapter else ({}, [])
-    return {**pins, **setup.limits} if job.framework == framework_of(setup, job.device) else pins, notes
+    if setup.limits and job.framework == framework_of(setup, job.device):
+        pins |= setup.limits
+    return pins, notes
 
 
 def advise(setup: Setup, plan: Plan, chose_the_count: bool) -> tuple[Explanation, list[str], list[str]]:

@@ -103,7 +103,9 @@ def read_log(
     seq_len: int | None = None,
 ) -> Log:
     """Of a job that was restarted into the same file, only the last attempt that got under way counts."""
-    text = COLOUR.sub("", read_text(path, "log", MAX_LOG_BYTES))
+    text = COLOUR.sub("", read_text(path, "log", MAX_LOG_BYTES)).replace(
+        "\xa0", " "
+    )  # As a browser copies spaces.
     given = Given(values or {}, devices, None if model is None else load_model(model), seq_len)
     setup = next(filter(None, (each.read_log(text, path, given) for each in adapters())), None)
     if not setup:

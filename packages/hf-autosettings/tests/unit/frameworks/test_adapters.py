@@ -12,13 +12,14 @@ from hf_autosettings._spec.framework import framework_names
 SOURCE = Path(hf_autosettings.__file__).parent
 # These spell the same word, and mean a Python package, a program, or a checkpoint's format.
 OTHER_MEANINGS = {
+    "_frameworks/megatron/deepspeed_fork.py": {"deepspeed"},  # An argument of the fork's.
     "_trials/runner.py": {"torch"},
     "_trials/command.py": {"deepspeed"},
     "_frameworks/mindspeed/setting_flags.py": {"torch"},
     # Keys of the Trainer's.
     **{
         f"_frameworks/trainer/{name}.py": {"deepspeed", "fsdp"}
-        for name in ("edits", "llama_factory", "swift", "tuning")
+        for name in ("edits", "llama_factory", "read_log", "swift", "tuning")
     },
 }
 

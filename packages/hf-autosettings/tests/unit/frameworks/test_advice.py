@@ -77,7 +77,7 @@ def test_a_layout_that_stays_needs_no_edit():
     ],
 )
 def test_a_flag_that_stays_limits_the_search(target, flags, name, values):
-    setup = SimpleNamespace(layout=Layout(dp=64, ep=8), editing=None)
+    setup = SimpleNamespace(layout=Layout(dp=64, ep=8), editing=None, limits={})
     pins, notes = limits_of(setup, llama_job("mixtral-8x7b", **target), flags)
     assert pins[name] == values
     assert any(name in note for note in notes)

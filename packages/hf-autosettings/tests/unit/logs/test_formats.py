@@ -227,6 +227,7 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "colour": lambda text: text.replace("\n", "\x1b[0m\n\x1b[32m").encode(),
     "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
+    "from a browser": lambda text: text.replace(" ", "\xa0").encode(),
     "torchrun": prefixed("[default0]:"),
     "srun": prefixed(" 0: "),
     "mpirun": prefixed("[1,0]<stdout>:"),

@@ -108,7 +108,7 @@ def _setup(
     if tokens and not given.seq_len:
         setup = replace(setup, layout=replace(setup.layout, lengths="fixed"))
         notes.append(f"By its count of tokens, a sequence has {setup.seq_len:,} on average.")
-    if devices > 1 and not setup.layout.zero and setup.framework != "deepspeed":
+    if devices > 1 and not setup.layout.zero and not keys.under("deepspeed"):
         notes.append(
             Caution(
                 "The log shows no sharding, so the figures are for DDP. If Accelerate's config shards the model, "
@@ -186,13 +186,14 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _tokens_per_step(text: str, interval: object) -> float | None:
+def _tokens_per_step(text: str, interval: Any) -> float | None:
     """With `include_num_input_tokens_seen`, each line with a loss has the count so far."""
     seen = [
         int(count) for count in re.findall(r"\{'loss': .{0,500}?'num_input_tokens_seen': (\d{1,18})", text)
     ]
     gaps = [later - earlier for earlier, later in pairwise(seen) if later > earlier]
-    return median(gaps) / interval if gaps and isinstance(interval, int) and interval > 0 else None
+    is_count = isinstance(interval, int | float) and interval >= 1  # Below 1, it is a share of the run.
+    return median(gaps) / interval if gaps and is_count else None
 
 
 def _model(text: str, path: PathLike) -> Model:
