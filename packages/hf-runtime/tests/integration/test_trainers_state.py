@@ -246,6 +246,13 @@ def test_only_a_new_job_is_refused_and_it_may_accept_the_loss(attempt, tmp_path,
     assert words in attempt(75, job, tmp_path, notice_at=3, **options).output
 
 
+@pytest.mark.parametrize("job", ALL)
+def test_a_url_that_a_stack_has_taken_for_a_path_is_refused_at_the_start(attempt, tmp_path, job):
+    (folder := tmp_path / "s3:/bucket/run").mkdir(parents=True)
+    assert "a file system that all nodes share" in attempt(1, job, folder).output.splitlines()[-1]
+    assert not list(folder.glob("batches-*"))
+
+
 @pytest.mark.parametrize(
     ("job", "options", "words"),
     [
