@@ -1,14 +1,16 @@
 """What Megatron and torchtitan have in common: a loop that loads and saves by itself, with a folder for each step."""
 
+import contextlib
 import functools
 import pickle
 import time
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hf_runtime._checkpoint import reporting
+from hf_runtime import _progress as progress
+from hf_runtime._checkpoint import devices, reporting
 from hf_runtime._checkpoint.collective.ranks import Ranks
 from hf_runtime._checkpoint.storage.manifest import why_not_finite
 from hf_runtime._notice.listener import start
@@ -27,6 +29,7 @@ class FrameworkAdapter(Adapter):
     snapshot: dict[str, Any] | None = None
     """The note of the one that this attempt resumes from."""
     _saved_step: int | None = None
+    _on_whole: Callable[[], None] | None = None
 
     @abstractmethod
     def live(self) -> dict[str, Any]:
@@ -38,6 +41,10 @@ class FrameworkAdapter(Adapter):
 
     @abstractmethod
     def not_finite(self) -> str | None: ...
+
+    @abstractmethod
+    def is_save_whole(self) -> bool:
+        """The framework may write in the background."""
 
     def on_first_rank(self, function: Callable[[], Any]) -> Any:
         return self._ranks.on_rank_0(function)
@@ -106,8 +113,18 @@ class FrameworkAdapter(Adapter):
     def _whole_note(self, step: int) -> Any:
         return rng.storable({"step": step, "layout": self.layout, **self.note(step)})
 
-    def saved(self, step: int, folder: Path, began_at: float, **more: Any) -> Callable[[], None]:
-        """Adds the note to the framework's checkpoint. Call the result once that is whole."""
+    @contextlib.contextmanager
+    def saving(self, step: int, folder: Path, **more: Any) -> Iterator[None]:
+        """Around the framework's own save, to which it adds the note."""
+        began_at = time.time()
+        devices.catch_up()
+        with progress.phase("saving"):
+            yield
+            self._on_whole = self._add_note(step, folder, began_at, more)
+            self.tell_of_save()
+
+    def _add_note(self, step: int, folder: Path, began_at: float, more: dict[str, Any]) -> Callable[[], None]:
+        """Call the result once the checkpoint is whole."""
         world, not_finite, self._saved_step = World(), self.not_finite(), step
         self.resume.keeps_a_step()
         resume_state.write(folder, world.rank, world.size, self._whole_note(step) | more, not_finite)
@@ -115,6 +132,11 @@ class FrameworkAdapter(Adapter):
             return functools.partial(self.resume.diverged, folder, not_finite)
         spent_s = time.time() - began_at
         return lambda: reporting.saved(step, folder, time.time() - spent_s, first_rank=world.rank == 0)
+
+    def tell_of_save(self) -> None:
+        if self._on_whole and self.is_save_whole():
+            self._on_whole()
+            self._on_whole = None
 
     @property
     def has_saved(self) -> bool:

@@ -96,26 +96,26 @@ class CheckedEntry(Entry):
     sealed: Mapping[str, Mapping[str, Any]] = field(compare=False)
 
     def read(self, file: str) -> bytes:
-        return self._checked(file, 0, None, [bytes.fromhex(self.sealed[file]["xxh3"])], 0)
+        return self._checked(file, 0, None, [self.sealed[file].get("xxh3")], 0)
 
-    def table(self, file: str) -> list[bytes]:
+    def table(self, file: str) -> list[str]:
         facts = self.sealed[file]
-        data = self._checked(file, facts["table_at"], facts["bytes"], [bytes.fromhex(facts["table_xxh3"])], 0)
-        return [data[at : at + _DIGEST_BYTES] for at in range(0, len(data), _DIGEST_BYTES)]
+        data = self._checked(file, facts["table_at"], facts["bytes"], [facts.get("table_xxh3")], 0)
+        return [data[at : at + _DIGEST_BYTES].hex() for at in range(0, len(data), _DIGEST_BYTES)]
 
-    def blocks(self, file: str, table: list[bytes], numbers: range) -> bytes:
+    def blocks(self, file: str, table: list[str], numbers: range) -> bytes:
         end = min(numbers.stop * BLOCK_BYTES, self.sealed[file]["table_at"])
         return self._checked(
             file, numbers.start * BLOCK_BYTES, end, table[numbers.start : numbers.stop], BLOCK_BYTES
         )
 
-    def _checked(
-        self, file: str, start: int, end: int | None, digests: list[bytes], block_bytes: int
-    ) -> bytes:
+    def _checked(self, file: str, start: int, end: int | None, digests: list[Any], block_bytes: int) -> bytes:
         for _ in range(2):  # the first may have been spoilt on its way
             with as_damage():
                 view = memoryview(data := self.storage.get(f"{self.name}/{file}", start, end))
             size = block_bytes or max(len(view), 1)
-            if [xxhash.xxh3_64_digest(view[at : at + size]) for at in range(0, len(view), size)] == digests:
+            if [
+                xxhash.xxh3_64_hexdigest(view[at : at + size]) for at in range(0, len(view), size)
+            ] == digests:
                 return data
         raise _changed(file)

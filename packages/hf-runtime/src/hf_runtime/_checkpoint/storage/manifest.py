@@ -124,7 +124,9 @@ def verify_files(
 def for_reading(entry: Entry, manifest: Manifest) -> Entry:
     """A folder's files are checked before anything is loaded, since the second read comes from the cache."""
     has_tables = all(
-        "table_at" in facts for name, facts in manifest.files.items() if name.endswith(".distcp")
+        type(at := facts.get("table_at")) is int and 0 <= at <= int(facts["bytes"])
+        for name, facts in manifest.files.items()
+        if name.endswith(".distcp")
     )
     if entry.storage.folder or not has_tables:
         return entry

@@ -26,7 +26,7 @@ class Span(Protocol):
 class Fetcher:
     def __init__(self, entry: CheckedEntry) -> None:
         self._entry = entry
-        self._tables: dict[str, list[bytes]] = {}
+        self._tables: dict[str, list[str]] = {}
 
     def fill(self, spans: Sequence[Span]) -> None:
         new = sorted({span.file for span in spans} - self._tables.keys())

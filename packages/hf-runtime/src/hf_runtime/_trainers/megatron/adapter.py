@@ -6,7 +6,6 @@ own loop and in MindSpeed-LLM's.
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,6 @@ class MegatronAdapter(FrameworkAdapter):
             if self._asked_step:
                 self._asked_for = checkpoints.folder_of(Path(args.load).absolute(), self._asked_step)
         self._owed_draws: dict[str, Any] | None = None
-        self._on_whole: Callable[[], None] | None = None
         self._has_stepped = False
         self._model: Any = None
         self._loss = StepLoss(is_scaled=args.fp16)
@@ -134,7 +132,7 @@ class MegatronAdapter(FrameworkAdapter):
         if self._owed_draws:  # only now, since a loader draws a seed as it starts
             _restore_draws(self._owed_draws)
             self._owed_draws = None
-        self._tell_of_save()
+        self.tell_of_save()
         if self._has_stepped:
             self.reached(step)
         result, self._has_stepped = original(forward, data, model, *args, **kwargs), True
@@ -180,24 +178,17 @@ class MegatronAdapter(FrameworkAdapter):
                 *state, preprocess_common_state_dict_fn=training.preprocess_common_state_dict
             )
         training.maybe_finalize_async_save(blocking=True, terminate=True)
-        self._tell_of_save()
+        self.tell_of_save()
         torch.distributed.barrier()
 
     def _save(self, original: Any, iteration: int, model: Any, *args: Any, **kwargs: Any) -> Any:
         if model is not self._model:
             return original(iteration, model, *args, **kwargs)
-        began_at = time.time()
-        devices.catch_up()
-        with progress.phase("saving"):
-            result = original(iteration, model, *args, **kwargs)
-            self._on_whole = self.saved(iteration, checkpoints.folder_of(self.root, iteration), began_at)
-            self._tell_of_save()
-        return result
+        with self.saving(iteration, checkpoints.folder_of(self.root, iteration)):
+            return original(iteration, model, *args, **kwargs)
 
-    def _tell_of_save(self) -> None:
-        if self._on_whole and async_utils.is_empty_async_queue():
-            self._on_whole()
-            self._on_whole = None
+    def is_save_whole(self) -> bool:
+        return bool(async_utils.is_empty_async_queue())
 
 
 @contextlib.contextmanager

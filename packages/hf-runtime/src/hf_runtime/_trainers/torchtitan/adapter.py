@@ -1,14 +1,13 @@
 """Follows torchtitan's Trainer. The step boundary is its question whether to go on."""
 
 import functools
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hf_runtime import _progress as progress
-from hf_runtime._checkpoint import devices, reporting
+from hf_runtime._checkpoint import reporting
 from hf_runtime._checkpoint.state import randomness
 from hf_runtime._trainers import files, resume_state, weights
 from hf_runtime._trainers.files import is_url
@@ -34,7 +33,6 @@ class TorchtitanAdapter(FrameworkAdapter):
             )
         self._manager, self.root, self._load_step = manager, Path(manager.folder).absolute(), load_step
         self.layout = {name: getattr(trainer.parallel_dims, name, None) for name in _DEGREES}
-        self._on_whole: Any = None
         self._loss = StepLoss()
 
     def checkpoints(self) -> Search:
@@ -103,7 +101,7 @@ class TorchtitanAdapter(FrameworkAdapter):
         return result
 
     def _goes_on(self, original: Any) -> Any:
-        self._tell_of_save()
+        self.tell_of_save()
         if (goes_on := original()) and self.trainer.step != self.step:
             self.reached(self.trainer.step)
         return goes_on
@@ -129,27 +127,19 @@ class TorchtitanAdapter(FrameworkAdapter):
             manager.save(self.step)
             manager.interval = interval
         manager._async_wait()
-        self._tell_of_save()
+        self.tell_of_save()
         torch.distributed.barrier()
 
     def _save(self, original: Any, curr_step: int, last_step: bool = False) -> Any:
         if not self._manager._should_save(curr_step, last_step):
             return original(curr_step, last_step)
-        began_at, is_export = time.time(), last_step and self._manager.last_save_model_only
-        devices.catch_up()
-        with progress.phase("saving"):
-            result = original(curr_step, last_step)
-            self._on_whole = self.saved(
-                curr_step, self.root / f"step-{curr_step}", began_at, is_export=is_export
-            )
-            self._tell_of_save()
-        return result
+        is_export = last_step and self._manager.last_save_model_only
+        with self.saving(curr_step, self.root / f"step-{curr_step}", is_export=is_export):
+            return original(curr_step, last_step)
 
-    def _tell_of_save(self) -> None:
+    def is_save_whole(self) -> bool:
         writing = self._manager.save_future
-        if self._on_whole and (writing is None or (writing.done() and not writing.exception())):
-            self._on_whole()
-            self._on_whole = None
+        return writing is None or (writing.done() and not writing.exception())
 
 
 def _is_whole(folder: Path) -> bool:
