@@ -1,6 +1,7 @@
 """What is particular to an object store, on a real S3 server. The tests with `place` run there too."""
 
 import contextlib
+import json
 import random
 import re
 import signal
@@ -196,7 +197,7 @@ def test_damage_that_shows_in_the_middle_of_a_restore_gives_the_step_before_or_a
     assert state["a"].equal(drawn(1, 9 * MIB)) and state["b"].equal(drawn(-1, 9 * MIB))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, "3-blocks"])
 def test_a_stored_sample_that_is_copied_to_a_bucket_reads_as_it_does_in_its_folder(bucket, version):
     from hf_runtime._checkpoint.state import outlines
     from hf_runtime._checkpoint.storage import manifest
@@ -213,6 +214,17 @@ def test_a_stored_sample_that_is_copied_to_a_bucket_reads_as_it_does_in_its_fold
         pytest.skip("this test needs the repository's samples")
     bucket.s3.put(f"{sample}/", f"{bucket}/", recursive=True)
     assert tensors_in(bucket) == tensors_in(sample) != []
+
+
+@pytest.mark.parametrize("key", ["xxh3", "table_xxh3", "table_at"])
+def test_a_manifest_with_a_wrong_checksum_or_place_is_damage(bucket, key):
+    for step in (1, 2):
+        Checkpointer(bucket).save(step, {"x": torch.ones(9)})
+    manifest = json.loads((path := bucket / "step-00000002/manifest.json").read_text())
+    for facts in (each for each in manifest["files"].values() if key in each):
+        facts[key] = facts[key] - 1 if key == "table_at" else "no number"
+    path.write_text(json.dumps(manifest))
+    assert Checkpointer(bucket).restore({}) == 1
 
 
 def test_listings_of_over_a_thousand_keys_are_whole(bucket):
