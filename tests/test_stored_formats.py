@@ -114,7 +114,7 @@ def test_a_runs_table_states_how_it_fine_tunes(samples):
     assert quantised["predicted_peak_allocated_gib"] < plain["predicted_peak_allocated_gib"] - 9
 
 
-@pytest.mark.parametrize("file", ["profile-1.json", "profile-2.json"])
+@pytest.mark.parametrize("file", ["profile-1.json", "profile-2.json", "profile-3.json"])
 def test_a_profile_changes_the_prediction(samples, file):
     assert best_step_time_s("--device", "cpu", "--profile", file) != best_step_time_s("--device", "cpu")
 

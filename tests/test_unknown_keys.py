@@ -86,6 +86,7 @@ READERS = {
     "doctor-1.json": lambda: expect(None, Path("doctor-1.json"), None),
     "profile-1.json": lambda: job(profile="profile-1.json").profile,
     "profile-2.json": lambda: job(profile="profile-2.json").profile,
+    "profile-3.json": lambda: job(profile="profile-3.json").profile,
     "device-1.json": lambda: job("device-1.json").device,
     MODEL: lambda: planner.predict(TABLE),
 }

@@ -9,26 +9,31 @@ import numpy as np
 
 from hf_autosettings._calibration.fit import Evidence, fit, fits_without
 from hf_autosettings._calibration.predictions import estimate_table
+from hf_autosettings._calibration.ranges import expected_errors, misses_of, own_ranges, unseen_ranges
 from hf_autosettings._calibration.runs import read_runs
-from hf_autosettings._calibration.scores import Scores, contenders, score, time_errors, timed
+from hf_autosettings._calibration.scores import Scores, score, timed
 from hf_autosettings._calibration.table import NUMERIC, Batch, Table, read_table
 from hf_autosettings._cost.estimate import Estimates
 from hf_autosettings._input.errors import InputError, unknown_name
 from hf_autosettings._input.files import PathLike
-from hf_autosettings._model.model import Model
+from hf_autosettings._spec.columns import Array
 from hf_autosettings._spec.device import Device
-from hf_autosettings._spec.profile import Profile, error_key, load_profile
+from hf_autosettings._spec.profile import Profile, load_profile, time_range_s
 
 log = logging.getLogger("hf_autosettings")
 
-PREDICTED = ("predicted_step_time_s", "predicted_peak_allocated_gib", "predicted_fits", "predicted_note")
+PREDICTED: dict[str, type] = {
+    "predicted_step_time_s": float,
+    "predicted_peak_allocated_gib": float,
+    "predicted_fits": int,
+    "predicted_note": str,
+    "predicted_step_time_low_s": float,
+    "predicted_step_time_high_s": float,
+}
 HOLD_OUTS: dict[str, Callable[[Table, Batch], object]] = {
     "model": lambda table, batch: batch.model,
     "table": lambda table, batch: id(table),
 }
-# A fit flatters itself on its own few runs, so its stated error is never below this.
-_LEAST_ERROR = 0.05
-_LEAST_MODELS = 3  # With fewer, a range for unseen models is no narrower than that of all devices together.
 _POOR_FIT = 0.5
 
 
@@ -39,7 +44,8 @@ def predicted_rows(
     table, loaded = read_table(path), load_profile(profile)
     estimates = estimate_table(table, lambda _: loaded)
     kept = [at for at, name in enumerate(table.sheet.header) if name.lower() not in PREDICTED]
-    figures = (estimates.step_time_s, estimates.allocated_gib, estimates.fits)
+    bounds = time_range_s(estimates.step_time_s, _expected_errors(table, loaded))
+    figures = (estimates.step_time_s, estimates.allocated_gib, estimates.fits, *bounds)
     texts, notes = [list(map("{:.6g}".format, each.tolist())) for each in figures], [""] * len(table)
     for row in table.notes.keys() | estimates.choices.keys():
         notes[row] = " ".join([*table.notes.get(row, ()), estimates.choices.get(row, "")]).strip()
@@ -47,12 +53,19 @@ def predicted_rows(
         notes[row] = f"Not predicted: {problem}"
         for column in texts:
             column[row] = ""
-    columns = [*(table.sheet.columns[at] for at in kept), *texts, notes]
+    columns = [*(table.sheet.columns[at] for at in kept), *texts[:3], notes, *texts[3:]]
     return [*(table.sheet.header[at] for at in kept), *PREDICTED], zip(*columns, strict=True)
 
 
+def _expected_errors(table: Table, profile: Profile) -> Array:
+    errors = np.zeros(len(table))
+    for batch in table.batches:
+        errors[batch.rows] = expected_errors(batch, profile)
+    return errors
+
+
 def predict(table: PathLike, *, profile: Profile | PathLike | None = None) -> list[dict[str, Any]]:
-    """The table's rows, each with three predictions and a note added. Known numeric columns are numbers, or None if blank.
+    """The table's rows, each with its predictions and a note added. Known numeric columns are numbers, or None if blank.
 
     A row that cannot be predicted has None for them, and the note says why.
     """
@@ -60,7 +73,7 @@ def predict(table: PathLike, *, profile: Profile | PathLike | None = None) -> li
 
 
 def typed_rows(header: list[str], rows: Iterable[tuple[str, ...]]) -> Iterator[dict[str, Any]]:
-    numeric = {**NUMERIC, **dict(zip(PREDICTED, (float, float, int), strict=False))}
+    numeric = NUMERIC | {name: kind for name, kind in PREDICTED.items() if kind is not str}
 
     def value(name: str, cell: str) -> object:
         try:
@@ -71,8 +84,8 @@ def typed_rows(header: list[str], rows: Iterable[tuple[str, ...]]) -> Iterator[d
     return ({name: value(name, cell) for name, cell in zip(header, row, strict=True)} for row in rows)
 
 
-def held_out_estimates(tables: Sequence[Table], hold_out: str) -> list[Estimates]:
-    """Each row predicted by a fit from scratch that never saw its model, or its table."""
+def held_out_profiles(tables: Sequence[Table], hold_out: str) -> Callable[[Batch], Profile]:
+    """For each batch, a fit from scratch that never saw its model, or its table."""
     if hold_out not in HOLD_OUTS:
         raise unknown_name("hold-out", hold_out, HOLD_OUTS)
     evidence = [Evidence(table, batch) for table in tables for batch in table.batches]
@@ -80,7 +93,12 @@ def held_out_estimates(tables: Sequence[Table], hold_out: str) -> list[Estimates
     folds = list(dict.fromkeys(fold_of.values()))
     left_out = [[fold_of[id(each.batch)] == fold for each in evidence] for fold in folds]
     profiles = dict(zip(folds, fits_without(evidence, left_out), strict=True))
-    return [estimate_table(table, lambda batch: profiles[fold_of[id(batch)]]) for table in tables]
+    return lambda batch: profiles[fold_of[id(batch)]]
+
+
+def held_out_estimates(tables: Sequence[Table], hold_out: str) -> list[Estimates]:
+    profile_of = held_out_profiles(tables, hold_out)
+    return [estimate_table(table, profile_of) for table in tables]
 
 
 def validate(
@@ -88,14 +106,15 @@ def validate(
     profile: Profile | PathLike | None = None,
     hold_out: str | None = None,
     device: Device | PathLike | None = None,
+    devices_per_node: int | None = None,
 ) -> list[Scores]:
     """Scores a profile on each table. With `hold_out` ("model" or "table"), it scores the method instead.
 
-    A training log counts as a table of one run on `device`.
+    A training log counts as a table of one run on `device`, in nodes of `devices_per_node`.
     """
     if hold_out and profile is not None:
         raise InputError("a hold-out fits its own profiles from scratch. Leave out the profile.")
-    read, loaded = read_runs(tables, device), load_profile(profile)
+    read, loaded = read_runs(tables, device, devices_per_node), load_profile(profile)
     for table in read:
         if not timed(table).any():
             log.warning("%s has no time to score: no row has status ok and a step_time_s.", table.name)
@@ -124,18 +143,19 @@ def calibrate(
     network: Sequence[PathLike] = (),
     from_scratch: bool = False,
     device: Device | PathLike | None = None,
+    devices_per_node: int | None = None,
 ) -> Profile:
     """Refits the constants of the tables' devices and frameworks, starting from `profile` or the shipped one.
 
     `network` names results of `hf-dist-npu bench`, which fix the link constants. `from_scratch` starts from
-    the priors, fits the shared values too, and takes the error ranges from fits that leave each model out.
-    A training log counts as a table of one run on `device`.
+    the priors, fits the shared values too, and takes the error ranges from fits that leave each table out.
+    A training log counts as a table of one run on `device`, in nodes of `devices_per_node`.
     """
     from hf_autosettings._calibration.network import with_measured_network
 
     if from_scratch and profile is not None:
         raise InputError("a fit from scratch starts from no profile. Leave out one of the two.")
-    read = read_runs(tables, device)
+    read = read_runs(tables, device, devices_per_node)
     if not any(timed(table).any() for table in read):
         raise InputError(
             "there is nothing to fit: no row has status ok and a step_time_s. Add measured runs."
@@ -148,51 +168,28 @@ def calibrate(
             f"a network benchmark belongs to one device, but the tables have {', '.join(devices)}."
         )
     base, measured = with_measured_network(base, _as_installed(evidence[-1].batch), network)
-    fitted = fit(evidence, base, from_scratch, frozen=measured)
-
-    estimates = (
-        held_out_estimates(read, "model")
-        if from_scratch
-        else [estimate_table(t, lambda _: fitted) for t in read]
-    )
-    ranges = _error_ranges(read, estimates, is_held_out=from_scratch)
-    for pair in (pair for pair, error in ranges.items() if error > _POOR_FIT):
-        log.warning(
-            "The fit is poor for %s: errors reach %.0f%%. Check that times are in seconds, and that the table "
-            "states zero, sequence_parallel and recompute as they were run.",
-            pair,
-            100 * ranges[pair],
-        )
-    return replace(fitted, errors={**fitted.errors, **ranges})
+    if not from_scratch:
+        return refitted(read, base, measured)
+    ranges = unseen_ranges(list(misses_of(read, held_out_estimates(read, "table"))))
+    return replace(fit(evidence, base, True, frozen=measured), errors=ranges)
 
 
-def _error_ranges(
-    tables: Sequence[Table], estimates: Sequence[Estimates], is_held_out: bool
-) -> dict[str, float]:
-    """What four in five runs stay within. Each model counts alike, since its runs are far from independent."""
-    misses: dict[str, dict[Model, list[float]]] = {}
-    for table, predicted in zip(tables, estimates, strict=True):
-        errors, close = time_errors(table, predicted), contenders(table)
-        close[list(table.left_open)] = False
-        for batch in table.batches:
-            if found := errors[batch.rows[close[batch.rows]]].tolist():
-                key = error_key(batch.device.name, batch.framework.name, bool(batch.model.experts))
-                misses.setdefault(key, {}).setdefault(batch.model, []).extend(found)
-
-    def four_in_five(by_model: Iterable[list[float]]) -> float:
-        errors, weights = np.array(sorted((error, 1 / len(each)) for each in by_model for error in each)).T
-        return float(errors[np.searchsorted(weights.cumsum(), 0.8 * weights.sum())])
-
-    ranges = {}
-    for key, by_model in misses.items():
-        ranges[key] = max(four_in_five(by_model.values()), _LEAST_ERROR)
-        if is_held_out and len(by_model) < _LEAST_MODELS:
-            has_experts = bool(next(iter(by_model)).experts)
-            alike = (
-                each
-                for others in misses.values()
-                for model, each in others.items()
-                if bool(model.experts) == has_experts
+def refitted(tables: Sequence[Table], base: Profile, frozen: Sequence[str] = ()) -> Profile:
+    """To a user's own runs, which also narrow the ranges of their cases."""
+    evidence = [Evidence(table, batch) for table in tables for batch in table.batches]
+    fitted, ranges = fit(evidence, base, False, frozen), {}
+    # A layout that was filled in is not the one that ran.
+    stated = [
+        replace(t, status=np.where(np.isin(range(len(t)), list(t.left_open)), "", t.status)) for t in tables
+    ]
+    misses = misses_of(stated, [estimate_table(table, lambda _: fitted) for table in tables])
+    for key, error, seen in own_ranges(list(misses), base):
+        ranges[key] = error
+        if seen > _POOR_FIT:
+            log.warning(
+                "The fit is poor for %s: errors reach %.0f%%. Check that times are in seconds, and that the table "
+                "states zero, sequence_parallel and recompute as they were run.",
+                key,
+                100 * seen,
             )
-            ranges[key] = max(ranges[key], four_in_five(alike))
-    return ranges
+    return replace(fitted, errors={**fitted.errors, **ranges})

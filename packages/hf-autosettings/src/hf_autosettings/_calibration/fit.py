@@ -1,6 +1,6 @@
 """Fits the constants to measured runs: robust least squares in log space, pulled towards the priors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -25,6 +25,22 @@ _TABLE_WEIGHT = 3.0
 _ITERATIONS = 30
 _SLOPES_HOLD = 0.25  # Up to this change in a constant, the slopes are good enough to find the way.
 _NEAR = 0.05  # While no constant changes by more than this share, the residuals are as good as linear.
+_FEW_RUNS = 8  # Fewer than this many move only the factors below.
+# How one cluster and its software differ from the next: the spread of each factor, and the power of it
+# that scales each constant.
+_FACTORS = (
+    (
+        0.1,
+        {"matmul_efficiency": -1, "attention_efficiency": -1, "elementwise_traffic": 1, "stack_traffic": 1},
+    ),
+    (0.25, {"attention_cost": 1, "stack_attention_cost": 1, "score_traffic": 1}),
+    (0.25, {"elementwise_traffic": 1, "stack_traffic": 1, "accumulation_traffic": 1}),
+    (0.3, {"launch_s": 1, "routing_stall_s": 1}),
+    (0.12, {"link_efficiency": -1}),  # A node is built much like any other.
+    (0.5, {"network_efficiency": -1}),
+)
+# Runs that miss by more than usual show an unusual cluster, and widen those spreads.
+_USUAL_MISS, _MOST_WIDENING = 0.12, 4.0
 _SHARED = ""  # The owner of a value that holds for every device or framework.
 
 
@@ -84,8 +100,8 @@ def _trust(table: Table, batch: Batch) -> Array:
 
 @dataclass(frozen=True)
 class _Unknown:
-    name: str
-    owner: str
+    powers: Mapping[str, float]  # By constant.
+    owners: Mapping[str, str]  # Likewise.
     spread: float
 
 
@@ -93,7 +109,8 @@ def fit(
     evidence: Sequence[Evidence], base: Profile, from_scratch: bool, frozen: Sequence[str] = ()
 ) -> Profile:
     """From scratch, shared values are fitted too. Otherwise only the tables' own devices and frameworks move."""
-    for problem in _problems(evidence, base, from_scratch, frozen):
+    is_few = not from_scratch and sum(np.count_nonzero(each.time_weight) for each in evidence) < _FEW_RUNS
+    for problem in _problems(evidence, base, from_scratch, frozen, is_few=is_few):
         base = problem.profile(problem.solve(problem.weight), base)
     return base
 
@@ -132,20 +149,54 @@ def _problems(
     from_scratch: bool,
     frozen: Sequence[str],
     names: Sequence[str] = tuple(ABOUT),
+    is_few: bool = False,
 ) -> Iterator["_LeastSquares"]:
     """Time and memory share no constant."""
     time_constants = [name for name in names if name not in (*_MEMORY_CONSTANTS, *frozen)]
     if timings := [each for each in evidence if each.time_weight.any()]:
         measure = _Measure(Evidence.time_residuals, [each.time_weight for each in timings], _TIME_NOISE, True)
-        yield _LeastSquares(
-            timings, measure, time_constants, base, from_scratch, _TRAFFIC_COSTS if frozen else ()
+        loose = _TRAFFIC_COSTS if frozen else ()
+        unknowns = (
+            [*_factors(timings, base, frozen), *_singly(timings, loose, from_scratch, loose)]
+            if is_few
+            else _singly(timings, time_constants, from_scratch, loose)
         )
+        yield _LeastSquares(timings, measure, unknowns, base, from_scratch)
     memory_constants = [name for name in _MEMORY_CONSTANTS if name in names]
     if footprints := [each for each in evidence if memory_constants and each.memory_weight.any()]:
         measure = _Measure(
             Evidence.memory_residuals, [each.memory_weight for each in footprints], _MEMORY_NOISE, False
         )
-        yield _LeastSquares(footprints, measure, memory_constants, base, from_scratch)
+        unknowns = _singly(footprints, memory_constants, from_scratch)
+        yield _LeastSquares(footprints, measure, unknowns, base, from_scratch)
+
+
+def _singly(
+    evidence: Sequence[Evidence], names: Sequence[str], from_scratch: bool, loose: Sequence[str] = ()
+) -> list[_Unknown]:
+    """One for each constant and owner."""
+    unknowns = []
+    for name in names:
+        spread, owners = ABOUT[name]["spread"], sorted({each.owner(name) for each in evidence})
+        if from_scratch:
+            owners = [_SHARED, *(owners if ABOUT[name]["own"] else ())]
+        elif ABOUT[name]["scope"] == HARDWARE:
+            spread = max(spread, 0.4)  # A user's hardware may be far from its data file.
+        spread = _LOOSE_SPREAD if name in loose else spread
+        unknowns += [_Unknown({name: 1}, {name: owner}, spread) for owner in owners]
+    return unknowns
+
+
+def _factors(evidence: Sequence[Evidence], base: Profile, frozen: Sequence[str]) -> Iterator[_Unknown]:
+    misses = [
+        each.time_residuals(base.constants(each.batch.device, each.batch.framework))[each.time_weight > 0]
+        for each in evidence
+    ]
+    widening = float(np.clip(np.median(np.abs(np.concatenate(misses))) / _USUAL_MISS, 1, _MOST_WIDENING))
+    for spread, powers in _FACTORS:
+        if not powers.keys() & set(frozen):
+            for owners in sorted({tuple(map(each.owner, powers)) for each in evidence}):
+                yield _Unknown(powers, dict(zip(powers, owners, strict=True)), spread * widening)
 
 
 class _Measure(NamedTuple):
@@ -162,35 +213,28 @@ class _LeastSquares:
         self,
         evidence: Sequence[Evidence],
         measure: _Measure,
-        names: Sequence[str],
+        unknowns: Sequence[_Unknown],
         base: Profile,
         from_scratch: bool,
-        loose: Sequence[str] = (),
     ) -> None:
-        self.evidence, self.names, self.base, self.capped = evidence, names, base, from_scratch
+        self.evidence, self.unknowns, self.capped = evidence, unknowns, from_scratch
+        self.names = list(dict.fromkeys(name for unknown in unknowns for name in unknown.powers))
         self.residuals_of, self.weights, self.noise, self.is_smooth = measure
         self.weight = np.concatenate(self.weights)
         self.priors = [base.constants(each.batch.device, each.batch.framework) for each in evidence]
-        self.unknowns: list[_Unknown] = []
-        for name in names:
-            spread, owners = ABOUT[name]["spread"], sorted({each.owner(name) for each in evidence})
-            if from_scratch:
-                owners = [_SHARED, *(owners if ABOUT[name]["own"] else ())]
-            elif ABOUT[name]["scope"] == HARDWARE:
-                spread = max(spread, 0.4)  # A user's hardware may be far from its data file.
-            spread = _LOOSE_SPREAD if name in loose else spread
-            self.unknowns += [_Unknown(name, owner, spread) for owner in owners]
         self.precision = np.array([unknown.spread**-2 for unknown in self.unknowns])
-        self._matters = np.ones((len(evidence), len(names)), dtype=bool)
+        self._matters = np.ones((len(evidence), len(self.names)), dtype=bool)
         # For each batch, which unknowns scale which of its constants.
         self.maps = [
             np.array(
                 [
                     [
-                        u.name == name and u.owner in (_SHARED, *each.owners(name, from_scratch))
+                        u.powers[name]
+                        if u.owners.get(name) in (_SHARED, *each.owners(name, from_scratch))
+                        else 0
                         for u in self.unknowns
                     ]
-                    for name in names
+                    for name in self.names
                 ],
                 float,
             )
@@ -282,10 +326,9 @@ class _LeastSquares:
     def profile(self, x: Array, profile: Profile) -> Profile:
         shared = dict(profile.shared)
         for unknown, log in zip(self.unknowns, x, strict=True):
-            if unknown.owner == _SHARED:
-                value = getattr(Constants, unknown.name) * float(np.exp(log))
-                shared[unknown.name] = min(value, ABOUT[unknown.name]["most"])
-        owned = {(unknown.name, unknown.owner) for unknown in self.unknowns}
+            for name in (name for name, owner in unknown.owners.items() if owner == _SHARED):
+                shared[name] = min(getattr(Constants, name) * float(np.exp(log)), ABOUT[name]["most"])
+        owned = {pair for unknown in self.unknowns for pair in unknown.owners.items()}
         for at, each in enumerate(self.evidence):
             constants = self._constants(at, self.maps[at] @ x)
             for name in self.names:

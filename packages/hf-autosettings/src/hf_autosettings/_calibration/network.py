@@ -36,14 +36,13 @@ def with_measured_network(
         nodes = file.integer("nodes", most=ranks)
         latency_s, speed = _ring(file, ranks)
         constants = profile.constants(device, load_framework(default_framework(device.kind)))
-        links, *_, adapters = network_of(
-            device, device.devices_per_node, device.node_network_gbps, constants
-        ).tiers
+        network = network_of(device, device.devices_per_node, device.node_network_gbps, constants)
+        links, *_, adapters = network.tiers
         if nodes == 1 or ranks <= device.nvlink_domain > device.devices_per_node:
             values["link_efficiency"] = speed / float(links.line_rate(ranks))
             values["link_latency_s"] = latency_s / (ranks - 1)
         else:
-            expected = adapters.speed(nodes) * (ranks / nodes) ** constants.adapter_scaling
+            expected = adapters.speed(nodes) * network.ring_gain(adapters, ranks / nodes)
             values["network_efficiency"] = adapters.efficiency * speed / float(expected)
             values["network_latency_s"] = latency_s / (nodes - 1)
     return (profile.with_values(HARDWARE, device.family, values) if values else profile), list(values)

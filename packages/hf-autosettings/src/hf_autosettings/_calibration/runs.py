@@ -18,16 +18,18 @@ from hf_autosettings._spec.device import Device
 log = logging.getLogger("hf_autosettings")
 
 
-def read_runs(paths: Sequence[PathLike], device: Device | PathLike | None) -> list[Table]:
-    return [_table_of(path, device) if is_log(path) else read_table(path) for path in paths]
+def read_runs(
+    paths: Sequence[PathLike], device: Device | PathLike | None, devices_per_node: int | None = None
+) -> list[Table]:
+    return [_table_of(path, device, devices_per_node) if is_log(path) else read_table(path) for path in paths]
 
 
-def _table_of(path: PathLike, device: Device | PathLike | None) -> Table:
+def _table_of(path: PathLike, device: Device | PathLike | None, devices_per_node: int | None) -> Table:
     """A log is a table of one row."""
     if device is None:
         raise InputError(f"{path} is a log, which does not say what it ran on. Give --device.")
     run = read_log(path)
-    problem = Problem.of(run.job(device))
+    problem = Problem.of(run.job(device, devices_per_node=devices_per_node))
     job, rows = problem.job, problem.rows(run.setup.layout)
     for wrong, why in impossibilities(job.model, rows):
         if np.any(wrong):

@@ -140,6 +140,12 @@ def build_parser() -> argparse.ArgumentParser:
             "tables", metavar="RUNS.csv", nargs="+", help="runs tables, or training logs"
         )
         command[name].add_argument("--device", help="what the logs ran on")
+        command[name].add_argument(
+            "--devices-per-node",
+            type=int,
+            metavar="N",
+            help="of the logs' cluster (default: the device's usual)",
+        )
     _log_options(command["diagnose"])
     add = command["calibrate"].add_argument
     add(

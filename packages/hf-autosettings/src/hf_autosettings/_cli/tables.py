@@ -10,11 +10,15 @@ from itertools import chain
 
 import hf_autosettings as api
 from hf_autosettings._calibration.calibrate import predicted_rows, typed_rows
-from hf_autosettings._calibration.scores import Scores
+from hf_autosettings._calibration.lessons import Lesson, lessons
+from hf_autosettings._calibration.predictions import estimate_table
+from hf_autosettings._calibration.runs import read_runs
+from hf_autosettings._calibration.scores import Scores, score
 from hf_autosettings._cli import text
 from hf_autosettings._cli.output import Output
 from hf_autosettings._input.csv import as_text
 from hf_autosettings._model.load import built_in_configs
+from hf_autosettings._search.explain import CAUSES
 from hf_autosettings._spec.device import device_names, load_device
 from hf_autosettings._spec.profile import load_profile
 
@@ -46,29 +50,69 @@ def _scores_table(scores: list[Scores]) -> str:
 
 
 def validate(args: Namespace) -> Output:
-    scores = api.validate(*args.tables, profile=args.profile, hold_out=args.hold_out, device=args.device)
+    scores = api.validate(
+        *args.tables,
+        profile=args.profile,
+        hold_out=args.hold_out,
+        device=args.device,
+        devices_per_node=args.devices_per_node,
+    )
     return Output({"tables": [asdict(each) for each in scores]}, _scores_table(scores))
 
 
 def calibrate(args: Namespace) -> Output:
+    before = load_profile(args.profile)  # The output may replace it.
     fitted = api.calibrate(
         *args.tables,
         profile=args.profile,
         network=args.network,
         from_scratch=args.from_scratch,
         device=args.device,
+        devices_per_node=args.devices_per_node,
     )
     fitted.save(args.output)
-    scores = api.validate(*args.tables, profile=fitted, device=args.device)
+    tables = read_runs(args.tables, args.device, args.devices_per_node)
+    scores = [score(table, estimate_table(table, lambda _: fitted)) for table in tables]
     summary = f"Wrote {args.output}. On the runs that it was fitted to:\n\n{_scores_table(scores)}"
-    return Output({"profile": args.output, "tables": [asdict(each) for each in scores]}, summary)
+    learnt = [] if args.from_scratch else list(lessons(tables, before, fitted))
+    ranges = {key: error for key, error in fitted.errors.items() if error != before.errors.get(key)}
+    if learnt:
+        summary += f"\n\nWhat it learnt. These runs say little of any part that is not listed:\n\n{_lessons_table(learnt)}"
+    if ranges:
+        summary += "\n\n" + "\n".join(
+            f"The range for {key} is now {error:.0%}." for key, error in sorted(ranges.items())
+        )
+    document = {
+        "profile": args.output,
+        "tables": [asdict(each) for each in scores],
+        "learnt": [asdict(each) for each in learnt],
+        "ranges": ranges,
+    }
+    return Output(document, summary)
+
+
+def _lessons_table(learnt: list[Lesson]) -> str:
+    return text.table(
+        [
+            {
+                "case": f"{each.device}/{each.framework}",
+                "part": CAUSES[each.cause],
+                "of a step": f"{each.share:.0%}",
+                "change in its time": f"{each.factor - 1:+.0%}",
+            }
+            for each in learnt
+        ]
+    )
 
 
 def devices(args: Namespace) -> Output:
-    validated = {pair.partition("/")[0] for pair in load_profile(None).errors}
+    shipped = load_profile(None)
     keys = "name kind memory_gib bf16_tflops fp8_tflops memory_bandwidth_gb_s link_bandwidth_gb_s devices_per_node node_network_gbps"
     listed = [
-        {**{key: getattr(load_device(name), key) for key in keys.split()}, "validated": name in validated}
+        {
+            **{key: getattr(load_device(name), key) for key in keys.split()},
+            "validated": shipped.has_measured(name),
+        }
         for name in device_names()
     ]
     titles = (

@@ -43,8 +43,7 @@ def group_of(size: Amount, stride: Amount, devices: Amount, network: Network) ->
         members = np.maximum(members, inner)
         peers = np.ceil(members / inner)
         speed = tier.speed(peers)
-        # The library runs one ring through the adapter of each member that the faster tiers join.
-        ring.append((members > inner) / (speed * inner**network.adapter_scaling))
+        ring.append((members > inner) / (speed * network.ring_gain(tier, inner)))
         all_to_all.append((members - inner) / speed)
         latency_s += (peers - 1) * tier.latency_s
         domain_members, inner = inner, members

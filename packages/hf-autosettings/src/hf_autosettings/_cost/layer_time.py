@@ -117,6 +117,7 @@ class LayerTimer:
         flash = flash * np.where(is_tuned, device.tuned_attention_gain, 1)
         attention_speed = self.peak * np.where(load.shard.flash, flash, constants.matmul_efficiency)
         flops = work.matmul_flops + work.padding_flops * constants.expert_padding
+        flops = flops + work.ragged_flops * constants.ragged_expert_cost
         return {
             "matmul": flops * constants.matmul_cost / (peak * constants.matmul_efficiency)
             + work.matmul_bytes * constants.matmul_traffic_share / self.bandwidth,

@@ -68,6 +68,7 @@ class Work:
     adapter_parameters: Amount = 0.0  # What LoRA would add, for each unit of rank.
     matmul_flops: Amount = 0.0
     padding_flops: Amount = 0.0  # Of one more token through each expert of the device.
+    ragged_flops: Amount = 0.0  # The part of `matmul_flops` in experts whose widths are not whole tiles.
     matmul_bytes: Amount = 0.0
     attention_flops: Amount = 0.0  # As executed, with the masked work that the kernel does not skip.
     useful_attention_flops: Amount = 0.0

@@ -13,11 +13,8 @@ from hf_autosettings._search.pins import Pins
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._spec.columns import Layouts
 from hf_autosettings._spec.layout import Layout
-from hf_autosettings._spec.profile import error_key
+from hf_autosettings._spec.profile import time_range_s
 
-# For a device and framework never measured together: what four in five runs stay within when their whole
-# table is left out of the fit (docs/reference/cost-model.md), rounded up. It is doubled for a device that was never measured.
-_UNSEEN_DENSE_ERROR, _UNSEEN_EXPERTS_ERROR = 0.2, 0.3
 _MEGATRON_VOCAB_MULTIPLE = 128
 
 
@@ -27,7 +24,7 @@ class Candidate:
 
     layout: Layout
     step_time_s: float
-    step_time_range_s: tuple[float, float]  # The validation error, or the fastest and slowest measured step.
+    step_time_range_s: tuple[float, float]  # For four runs in five, or the fastest and slowest measured step.
     predicted_step_time_s: float
     peak_allocated_gib: float
     headroom_gib: float  # Left on the fullest device, after the allocator and the runtime. Negative: no fit.
@@ -81,7 +78,7 @@ class Space(NamedTuple):
         return Candidate(
             layout=layout,
             step_time_s=time_s,
-            step_time_range_s=(time_s / (1 + error), time_s * (1 + error)),
+            step_time_range_s=time_range_s(time_s, error),
             predicted_step_time_s=time_s,
             peak_allocated_gib=float(estimates.allocated_gib[row]),
             headroom_gib=job.device.memory_gib - float(estimates.needed_gib[row]),
@@ -113,7 +110,7 @@ class Plan:
             "framework": job.framework,
             "global_batch": job.global_batch,
             "seq_len": job.seq_len,
-            "validated": _is_validated(job),
+            "validated": job.profile.has_measured(job.device.name),
             "evaluated": self.evaluated,
             "trials": self.trials,
             "layouts": [candidate.to_json() for candidate in self.layouts],
@@ -136,23 +133,21 @@ def tried_of(plan: Plan) -> Mapping[Layout, Candidate | str]:
     return plan._tried
 
 
-def _is_validated(job: Job) -> bool:
-    return any(pair.startswith(f"{job.device.name.lower()}/") for pair in job.profile.errors)
-
-
 def time_error(job: Job) -> tuple[float, str | None]:
     """The relative error to expect, and a warning where no measured run backs it."""
-    errors, device, has_experts = job.profile.errors, job.device.name, bool(job.model.experts)
-    if (error := errors.get(error_key(device, job.framework, has_experts))) is not None:
+    device, has_experts = job.device.name, bool(job.model.experts)
+    on_one_node = job.devices <= job.devices_per_node
+    error, is_measured = job.profile.time_error(job.device, job.framework, has_experts, on_one_node)
+    if is_measured:
         return error, None
-    unseen = _UNSEEN_EXPERTS_ERROR if has_experts else _UNSEEN_DENSE_ERROR
-    if _is_validated(job):
+    if job.profile.has_measured(device):
         kind = "a model with experts" if has_experts else "a dense model"
-        return unseen, (
-            f"No measured run has {kind} on {device} under {job.framework}, "
-            f"so the range is that of a new case: {unseen:.0%}."
+        where = " across nodes" * job.profile.time_error(job.device, job.framework, has_experts, True)[1]
+        return error, (
+            f"No measured run has {kind} on {device} under {job.framework}{where}, "
+            f"so the range is that of a new case: {error:.0%}."
         )
-    return 2 * unseen, Caution(
+    return error, Caution(
         f"{device} is not validated: it has not been checked against measured runs. "
         "Measure it with `hf-autosettings profile`."
     )

@@ -9,13 +9,19 @@ HARDWARE, SOFTWARE = "devices", "frameworks"
 
 
 def _constant(
-    prior: float, scope: str, spread: float, own: bool = False, most: float = 1e3, before: float | None = None
+    prior: float,
+    scope: str,
+    spread: float,
+    own: bool = False,
+    most: float = 1e3,
+    before: float | None = None,
+    since: int = 2,
 ) -> Any:
     """`spread` is the prior's width in log space; `own` lets the shipped fit vary it by device or framework.
 
-    `before` is the value that profiles of version 1, which lack the constant, were fitted under.
+    `before` is the value that profiles older than version `since`, which lack the constant, were fitted under.
     """
-    about = {"scope": scope, "spread": spread, "own": own, "most": most, "before": before}
+    about = {"scope": scope, "spread": spread, "own": own, "most": most, "before": before, "since": since}
     return field(default=prior, metadata=about)
 
 
@@ -34,6 +40,8 @@ class Constants:
     block_scaling_cost: float = _constant(1.1, HARDWARE, 0.1, before=1.0)
     # Tokens that each expert computes in vain, to fill its last tiles and waves.
     expert_padding: float = _constant(128, HARDWARE, 0.7, own=True, most=1e4, before=0.0)
+    # Extra time of experts' matmuls, as a share, where a width is not in the whole tiles that tuned kernels need.
+    ragged_expert_cost: float = _constant(0.15, HARDWARE, 0.8, before=0.0, since=3)
     # Share of the peak that the recurrences of Mamba and linear attention reach.
     scan_efficiency: float = _constant(0.15, HARDWARE, 0.5, most=1.0)
     # Share of a matmul's operand traffic that its arithmetic does not hide: what makes thin shapes slow.
@@ -45,8 +53,10 @@ class Constants:
     link_latency_s: float = _constant(3e-6, HARDWARE, 0.7)
     network_efficiency: float = _constant(0.7, HARDWARE, 0.3)
     network_latency_s: float = _constant(1e-5, HARDWARE, 0.7)
-    # A ring's bandwidth out of a node grows with its members there, by this exponent.
+    # A ring's bandwidth out of a node grows with the adapters that it uses, by this exponent.
     adapter_scaling: float = _constant(0.85, HARDWARE, 0.25, most=1.0)
+    # Devices with less of the network than this each are taken to share adapters of this speed.
+    adapter_gbps: float = _constant(200, HARDWARE, 0.1, before=0.0, since=3)
     # Bandwidth lost, and waiting for the slowest device, for each doubling of the nodes involved.
     congestion: float = _constant(0.1, HARDWARE, 0.7)
     straggling: float = _constant(0.005, HARDWARE, 0.7)

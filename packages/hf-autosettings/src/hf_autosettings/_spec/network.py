@@ -43,6 +43,15 @@ class Tier:
 class Network:
     tiers: tuple[Tier, ...]  # The last one reaches every device.
     adapter_scaling: float
+    adapter_bandwidth: float = 0.0  # Bytes a second. Devices that have less each share adapters.
+
+    def ring_gain(self, tier: Tier, members: Amount) -> Amount:
+        """A ring's speed over a tier with this many members behind it, over its speed with one.
+
+        The library runs a ring through each member's adapter. One adapter fills up, but several do not add up.
+        """
+        sharing = np.clip(self.adapter_bandwidth / tier.bandwidth, 1, members)
+        return sharing * (members / sharing) ** self.adapter_scaling
 
     def transfer_speed(self, devices: Amount, peers: Amount = 2) -> Amount:
         """Between two parts of a job on this many devices, which is over the slowest tier that it spans."""
@@ -112,8 +121,9 @@ def network_of(
         constants.congestion,
     )
     joins_hosts = nvlink_domain > host
+    rings = constants.adapter_scaling, constants.adapter_gbps * (1e9 / 8)
     if not np.any(joins_hosts):
-        return Network((links, adapters), constants.adapter_scaling)
+        return Network((links, adapters), *rings)
     domain = Tier(
         np.maximum(nvlink_domain, host),
         device.domain_bandwidth_gb_s * 1e9,
@@ -122,4 +132,4 @@ def network_of(
         segmented=joins_hosts,
     )
     is_uniform = domain.bandwidth == links.bandwidth and not device.full_mesh
-    return Network((domain, adapters) if is_uniform else (links, domain, adapters), constants.adapter_scaling)
+    return Network((domain, adapters) if is_uniform else (links, domain, adapters), *rings)

@@ -7,14 +7,17 @@ from functools import cache
 
 from hf_autosettings._input.fields import Fields
 from hf_autosettings._input.files import DATA, PathLike, check_version, read_object, write_text
+from hf_autosettings._spec.columns import Amount
 from hf_autosettings._spec.constants import ABOUT, HARDWARE, SOFTWARE, Constants, read_constants
 from hf_autosettings._spec.device import Device
 from hf_autosettings._spec.framework import Framework, framework_names
 
-FORMAT, FORMAT_VERSION = "hf-autosettings-profile", 2
+FORMAT, FORMAT_VERSION = "hf-autosettings-profile", 3
 _SHARES_OF_THE_PEAK = ("matmul_efficiency", "attention_efficiency")
 # The peaks that version 1 took for these devices counted the vector units too.
 _OLD_PEAKS = {"ascend-910b2": 376, "ascend-910b3": 313, "ascend-910b4": 280, "ascend-a3": 376}
+ANY = "*"  # As the device and framework of an `error_key`.
+_UNMEASURED_FAMILY = 2  # The range of a family of devices that no run had, over the others'. A guess.
 Values = Mapping[str, float]
 
 
@@ -25,7 +28,7 @@ class Profile:
     shared: Values = field(default_factory=dict)
     devices: Mapping[str, Values] = field(default_factory=dict)  # By family.
     frameworks: Mapping[str, Values] = field(default_factory=dict)
-    # By `error_key`: the time error that four in five of its measured runs stay within.
+    # By `error_key`: the time error that four in five runs stay within.
     errors: Values = field(default_factory=dict)
     old_peaks: Sequence[str] = ()  # The families whose efficiencies are still shares of version 1's peaks.
 
@@ -53,6 +56,24 @@ class Profile:
         fitted = self.devices[device.family].keys() & set(_SHARES_OF_THE_PEAK)
         return replace(constants, **{name: gain * getattr(constants, name) for name in fitted})
 
+    def has_measured(self, device: str) -> bool:
+        return any(key.startswith(f"{device.lower()}/") for key in self.errors)
+
+    def unseen_error(self, device: Device, has_experts: bool) -> float:
+        """On a cluster that the fit has not seen."""
+        key = error_key(ANY, ANY, has_experts)
+        error = self.errors[key] if key in self.errors else _shipped().errors[key]
+        return error if device.family in self.devices else _UNMEASURED_FAMILY * error
+
+    def time_error(
+        self, device: Device, framework: str, has_experts: bool, on_one_node: bool
+    ) -> tuple[float, bool]:
+        """The relative error to expect, and whether runs of such a case were measured."""
+        for narrowly in (on_one_node, False):
+            if (key := error_key(device.name, framework, has_experts, narrowly)) in self.errors:
+                return self.errors[key], True
+        return self.unseen_error(device, has_experts), False
+
     def with_values(self, scope: str, owner: str, values: Values) -> "Profile":
         owners = {**getattr(self, scope)}
         owners[owner] = {**owners.get(owner, {}), **values}
@@ -78,9 +99,13 @@ class Profile:
         write_text(path, json.dumps(document, indent=2) + "\n")
 
 
-def error_key(device: str, framework: str, has_experts: bool) -> str:
-    """Models with experts are predicted less well, so they have ranges of their own."""
-    return f"{device}/{framework}{'/experts' * has_experts}".lower()
+def error_key(device: str, framework: str, has_experts: bool, on_one_node: bool = False) -> str:
+    """Models with experts are predicted less well, and runs on one node say nothing of the network."""
+    return f"{device}/{framework}{'/experts' * has_experts}{'/node' * on_one_node}".lower()
+
+
+def time_range_s(time_s: Amount, error: Amount) -> tuple[Amount, Amount]:
+    return time_s / (1 + error), time_s * (1 + error)
 
 
 def load_profile(source: Profile | PathLike | None) -> Profile:
@@ -103,10 +128,13 @@ def load_profile(source: Profile | PathLike | None) -> Profile:
     errors = errors.only([name for name in errors.values if "/" in name])
     shared, families = read_constants(file.section("shared")), owners(devices)
     old_peaks = file.items("old_peaks", str)
-    if file.integer("version") == 1:
-        shared = {
-            name: about["before"] for name, about in ABOUT.items() if about["before"] is not None
-        } | shared
+    version = file.integer("version")
+    shared = {
+        name: about["before"]
+        for name, about in ABOUT.items()
+        if about["before"] is not None and version < about["since"]
+    } | shared
+    if version == 1:
         old_peaks = list(families)
     return Profile(
         shared,

@@ -272,7 +272,7 @@ def test_predict_gives_numbers_as_numbers(tmp_path):
 def test_a_newer_or_foreign_profile_is_refused(tmp_path):
     path = tmp_path / "profile.json"
     Profile().save(path)
-    path.write_text(path.read_text().replace('"version": 2', '"version": 3'))
+    path.write_text(path.read_text().replace('"version": 3', '"version": 4'))
     with pytest.raises(InputError, match="Upgrade"):
         load_profile(path)
     path.write_text("{}")

@@ -38,6 +38,13 @@ def test_a_ring_across_nodes_has_an_adapter_for_each_member_of_a_node():
     assert group_of(8, 8, 64, slow).ring_s(GB) == approx(7 / 8 * GB / speed + 7e-2)
 
 
+@pytest.mark.parametrize(("adapter_gbps", "gain"), [(80, 2), (160, 2 * 2**0.5), (320, 4), (800, 4)])
+def test_devices_that_share_an_adapter_fill_it(adapter_gbps, gain):
+    shared = network(adapter_scaling=0.5, adapter_gbps=adapter_gbps)
+    assert group_of(8, 1, 8, shared).ring_s(GB) == approx(7 / 8 * GB / (gain * ADAPTER))
+    assert group_of(2, 4, 8, shared).ring_s(GB) == approx(GB / 2 / ADAPTER)  # Four rings run at once.
+
+
 @pytest.mark.parametrize(("devices", "speed"), [(3, LINK), (6, 2 * ADAPTER), (12, 2 * ADAPTER)])
 def test_groups_of_three_straddle_nodes_of_four(devices, speed):
     """Ranks 3, 4 and 5 have two members in one node."""

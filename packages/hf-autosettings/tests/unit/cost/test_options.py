@@ -189,6 +189,17 @@ def routed(bias=False, **changes):
 SEEN = 2 * 3000 * 96  # The bytes of the tokens that a device's experts see.
 
 
+@pytest.mark.parametrize(
+    ("hidden", "ffn", "etp", "is_ragged"),
+    [(128, 384, 1, False), (128, 384, 2, True), (192, 128, 1, True), (256, 256, 2, False)],
+)
+def test_experts_whose_widths_are_not_whole_tiles_are_slower(hidden, ffn, etp, is_ragged):
+    work = routed_work(Shard(FRAMEWORK, expert_tp=etp), Mlp(hidden, ffn), count=4, active=2)
+    assert work.ragged_flops == is_ragged * work.matmul_flops
+    toy = Toy(fixed(matmul_flops=PEAK, ragged_flops=PEAK / 2), constants={"ragged_expert_cost": 0.4})
+    assert toy.seconds("matmul") == approx(3 * 1.2)
+
+
 def test_routed_experts():
     work = routed()
     assert (work.parameters, work.expert_parameters, work.padding_flops) == approx(

@@ -11,6 +11,8 @@ from hf_autosettings._spec.columns import Amount, Layouts
 from hf_autosettings._spec.layout import ALLGATHER, DEEPEP, HYBRIDEP
 from hf_autosettings._spec.rule import Rule
 
+_TILE = 128
+
 
 def expert_tp(layouts: Layouts) -> Amount:
     return np.where(layouts.etp > 0, layouts.etp, layouts.tp)
@@ -52,11 +54,13 @@ def routed_work(shard: Shard, expert: Mlp, count: int, active: int) -> Work:
     sorted_bytes = (4 * sorts * routed_bytes + 4 * gathered) * (1 + shard.lacks("moe_permute"))
     # A grouped matmul adds no bias, so each expert's is scaled and added to its own tokens, which are then joined.
     biased = 8 * expert.bias
+    is_ragged = (expert.hidden % _TILE > 0) | (expert.ffn / shard.expert_tp % _TILE > 0)
     return offloadable(shard, "expert_fc1", inputs) + replace(
         experts,
         parameters=0.0,
         expert_parameters=experts.parameters,
         padding_flops=experts.matmul_flops * local / routed,
+        ragged_flops=experts.matmul_flops * is_ragged,
         streamed_bytes=experts.streamed_bytes + sorted_bytes + biased * routed_bytes,
         # Each expert has its two matmuls. In fp8, the tokens are padded and cast before each, and unpadded after.
         kernels=6 * sorts + 12 * quantised + local * (2 + 6 * shard.lacks("grouped_gemm") + 2 * expert.bias),
