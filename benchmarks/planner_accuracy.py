@@ -21,14 +21,14 @@ OWN_RUNS, NEAR = 3, 0.02
 
 
 def draw(tables, estimates, path):
-    figure, axes = plt.subplots(figsize=(7, 5.5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 5.5), layout="constrained")
     axes.set_prop_cycle(color=plt.get_cmap("tab20").colors)
     for table, predicted in sorted(zip(tables, estimates, strict=True), key=lambda pair: -len(pair[0])):
         close, measured = contenders(table), table.measured["step_time_s"]
         slow = timed(table) & ~close
         axes.scatter(measured[slow], predicted.step_time_s[slow], s=5, color="0.82", zorder=0)
         axes.scatter(measured[close], predicted.step_time_s[close], s=11, label=table.name)
-    axes.scatter([], [], s=5, color="0.82", label="over twice the group's fastest; not scored")
+    axes.scatter([], [], s=5, color="0.82", label="over twice the group's\nfastest; not scored")
     axes.axline((1, 1), (10, 10), color="black", linewidth=0.6)
     axes.set(
         xscale="log",
@@ -36,7 +36,7 @@ def draw(tables, estimates, path):
         xlabel="measured step time, s",
         ylabel="predicted, with the source left out of the fit, s",
     )
-    axes.legend(frameon=False, fontsize=8)
+    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
     figure.savefig(path, dpi=110)
 
 

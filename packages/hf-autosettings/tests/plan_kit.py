@@ -165,6 +165,9 @@ def any_legal_layout(job, data):
         layouts = legal_layouts(Problem.of(job), pins)
     except NoLegalLayout:
         assume(False)
+    except InputError as error:  # These pins multiply the space, and the largest then cannot be listed.
+        assume("Pin a dimension" not in str(error))
+        raise
     layout = layouts.row(data.draw(st.integers(0, 10**9)) * 7919 % len(layouts))
     return (
         replace(layout, recompute_layers=1)

@@ -40,7 +40,7 @@ _FACTORS = (
     (0.5, {"network_efficiency": -1}),
 )
 # Runs that miss by more than usual show an unusual cluster, and widen those spreads.
-_USUAL_MISS, _MOST_WIDENING = 0.12, 4.0
+_USUAL_MISS, _MOST_WIDENING = 0.12, 10.0
 _SHARED = ""  # The owner of a value that holds for every device or framework.
 
 

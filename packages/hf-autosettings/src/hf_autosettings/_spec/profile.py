@@ -17,7 +17,8 @@ _SHARES_OF_THE_PEAK = ("matmul_efficiency", "attention_efficiency")
 # The peaks that version 1 took for these devices counted the vector units too.
 _OLD_PEAKS = {"ascend-910b2": 376, "ascend-910b3": 313, "ascend-910b4": 280, "ascend-a3": 376}
 ANY = "*"  # As the device and framework of an `error_key`.
-_UNMEASURED_FAMILY = 2  # The range of a family of devices that no run had, over the others'. A guess.
+# The range of a device that no run had over the others', and that of a whole family. Both are guesses.
+_UNMEASURED_DEVICE, _UNMEASURED_FAMILY = 1.25, 2.0
 Values = Mapping[str, float]
 
 
@@ -63,7 +64,9 @@ class Profile:
         """On a cluster that the fit has not seen."""
         key = error_key(ANY, ANY, has_experts)
         error = self.errors[key] if key in self.errors else _shipped().errors[key]
-        return error if device.family in self.devices else _UNMEASURED_FAMILY * error
+        if self.has_measured(device.name):
+            return error
+        return error * (_UNMEASURED_DEVICE if device.family in self.devices else _UNMEASURED_FAMILY)
 
     def time_error(
         self, device: Device, framework: str, has_experts: bool, on_one_node: bool

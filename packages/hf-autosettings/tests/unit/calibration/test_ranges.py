@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from hf_autosettings import calibrate, predict, search, validate
+from hf_autosettings import Profile, calibrate, predict, search, validate
 from hf_autosettings._calibration.ranges import misses_of, unseen_ranges
 from hf_autosettings._calibration.table import read_table
 from hf_autosettings._cost.estimate import Estimates
@@ -47,13 +47,12 @@ def test_a_source_counts_once_however_many_runs_it_has_and_all_cases_share_the_r
 
 
 def test_a_fit_from_scratch_takes_its_range_from_the_source_that_it_left_out(tmp_path):
-    """Each cluster has both models, so leaving a model out would hide how far apart they are."""
-    rows = [run(), run(model="llama-2-7b")]
-    usual = measured(tmp_path / "usual.csv", [row | {"framework": "nanotron"} for row in rows])
-    slow = measured(tmp_path / "slow.csv", rows, slower=1.5)
-    profile = calibrate(usual, slow, from_scratch=True)
-    assert max(each.time_error for each in validate(usual, slow, profile=profile)) < 0.15
-    assert error(profile) > 0.3
+    """Each cluster has both models, so leaving a model out would hide how far apart the clusters are."""
+    rows = [run(model=model, tp=tp) for model in ("llama-3.1-8b", "llama-2-7b") for tp in (2, 4)]
+    usual = measured(tmp_path / "usual.csv", [row | {"framework": "nanotron"} for row in rows], Profile())
+    slow = measured(tmp_path / "slow.csv", rows, Profile(), slower=1.3)
+    assert max(each.time_error for each in validate(usual, slow, hold_out="model")) < 0.1
+    assert error(calibrate(usual, slow, from_scratch=True)) == approx(0.3, abs=0.05)
 
 
 def test_no_shipped_case_has_a_narrower_range_than_an_unseen_cluster():
@@ -93,6 +92,12 @@ def test_three_runs_find_a_slow_network_and_say_so(tmp_path):
     assert factors["dp_traffic"] > 2 and factors["matmul"] == approx(1, abs=0.05)
     assert list(said["ranges"]) == [f"{H100}/megatron"]
     assert "gradient and weight traffic" in cli("calibrate", own, "--output", tmp_path / "fit.json").out
+
+
+@pytest.mark.parametrize("slower", [0.5, 3])
+def test_three_runs_that_agree_are_believed_however_far_off(tmp_path, slower):
+    own = measured(tmp_path / "t.csv", [run(tp=tp) for tp in (2, 4, 8)], slower=slower)
+    assert validate(own, profile=calibrate(own))[0].time_error < 0.03
 
 
 def test_few_runs_move_few_constants_and_none_that_they_cannot_see(tmp_path):

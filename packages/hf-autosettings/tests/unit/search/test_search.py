@@ -108,8 +108,9 @@ def test_the_readme_search_gives_three_layouts_that_fit():
     result = cli("search", *JOB, "--json").json
     assert result["model"]["parameters"] == 70_553_706_496
     assert len(result["layouts"]) == 3
-    times = [layout["step_time_s"] for layout in result["layouts"]]
-    assert times == sorted(times)
+    by_speed = cli("search", *JOB, "--min-free-gib", 0, "--json").json  # Else ties go to the plainest.
+    times = [layout["step_time_s"] for layout in by_speed["layouts"]]
+    assert times == sorted(times) and len(times) == 3
     for layout in result["layouts"]:
         assert layout["tp"] * layout["pp"] * layout["cp"] * layout["dp"] == 64
         assert 18 * 70.55e9 / 64 / 2**30 < layout["peak_allocated_gib"] < 79
