@@ -109,7 +109,7 @@ def fit(
     evidence: Sequence[Evidence], base: Profile, from_scratch: bool, frozen: Sequence[str] = ()
 ) -> Profile:
     """From scratch, shared values are fitted too. Otherwise only the tables' own devices and frameworks move."""
-    is_few = not from_scratch and sum(np.count_nonzero(each.time_weight) for each in evidence) < _FEW_RUNS
+    is_few = not from_scratch and sum(int((each.time_weight > 0).sum()) for each in evidence) < _FEW_RUNS
     for problem in _problems(evidence, base, from_scratch, frozen, is_few=is_few):
         base = problem.profile(problem.solve(problem.weight), base)
     return base

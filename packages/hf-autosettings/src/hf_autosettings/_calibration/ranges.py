@@ -54,7 +54,8 @@ def unseen_ranges(misses: Sequence[Misses]) -> dict[str, float]:
     """From fits that left each table out. All cases share them, since one source says nothing of the next."""
     # The next source may be worse than all of these (hierarchical conformal prediction).
     coverage = min(_COVERAGE * (1 + 1 / len({id(each.table) for each in misses})), _MOST_COVERAGE)
-    ranges, error = {}, _LEAST_ERROR
+    ranges: dict[str, float] = {}
+    error = _LEAST_ERROR
     for has_experts in (False, True):  # Experts get no less than dense models.
         if alike := [each for each in misses if each.case[2] == has_experts]:
             error = max(error, _quantile(_joined(alike, [id(each.table) for each in alike]), coverage))

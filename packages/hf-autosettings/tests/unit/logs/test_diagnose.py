@@ -244,6 +244,8 @@ def test_calibrate_and_validate_take_logs(write):
         each.time_error < 0.05 for each in validate(*logs, device=H100, profile=calibrate(*logs, device=H100))
     )
     assert "Give --device" in cli("validate", logs[0]).err
+    over_network = cli("validate", logs[0], "--device", H100, "--devices-per-node", 1, "--json").json
+    assert over_network["tables"][0]["time_error"] != pytest.approx(1 - 1 / 1.4, abs=0.02)
 
 
 SHAPES = {
