@@ -87,7 +87,8 @@ write_report(search(pure), {str(tmp_path / "pure.html")!r})
     assert int(added) == 3 * 3 * 1024  # Its matmuls are as large as attention's, so only the taps differ.
     assert "no flag that we know states ShortConvolution layers" in refusal
     packed = re.search(r'<script id="data"[^>]*>([^<]*)', (tmp_path / "pure.html").read_text())[1]
-    assert min(json.loads(gzip.decompress(base64.b64decode(packed)))["rows"]["step_s"]) > 0
+    (size,) = json.loads(gzip.decompress(base64.b64decode(packed)))["sizes"]
+    assert min(size["plan"]["rows"]["step_s"]) > 0
 
 
 def test_a_pipeline_schedule(follow):

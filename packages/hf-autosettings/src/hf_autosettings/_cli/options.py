@@ -234,7 +234,7 @@ def _search_options(parser: argparse.ArgumentParser) -> None:
         choices=adapter_names(),
         help="print the best layout's launch command",
     )
-    add("--report", metavar="FILE.html", help="write a page with every layout, which works offline")
+    add("--report", metavar="FILE.html", help="write a page of the sizes and layouts, which works offline")
 
 
 def _run_options(parser: argparse.ArgumentParser) -> None:

@@ -23,6 +23,7 @@ def check_output_file(args: Namespace) -> None:
     """Refuses a report or a profile that would replace one of the command's own inputs."""
     given = vars(args)
     inputs = [given.get(name) for name in ("from_script", "model", "device")]
+    inputs += (given.get("device") or "").split(",")
     inputs += [word for name in ("tables", "network", "command") for word in given.get(name) or ()]
     inputs += [given.get("model") and os.path.join(args.model, "config.json")]
     # A profile may be refitted in place.

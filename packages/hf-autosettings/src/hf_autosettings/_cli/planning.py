@@ -9,7 +9,7 @@ from hf_autosettings._cli import given, run_text, sizes, text
 from hf_autosettings._cli.output import Output
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.notes import cautions_in
-from hf_autosettings._search.comparison import no_answer
+from hf_autosettings._search.comparison import no_answer, size_from
 from hf_autosettings._search.failures import assumptions
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.pins import read_pins
@@ -35,7 +35,7 @@ def search(args: Namespace) -> Output:
         given.refuse_together(args, f"{limit}, which chooses the count,", "devices", "type", "dist_train")
     if len(names) > 1 or len(args.devices or ()) > 1:
         mode = "a list of devices" if len(names) > 1 else "a list of device counts"
-        given.refuse_together(args, mode, "type", "emit", "report", "dist_train")
+        given.refuse_together(args, mode, "type", "emit", "dist_train")
         return sizes.compare(args, names, runs)
 
     job, setup = given.job_of(args, names[0])
@@ -78,7 +78,8 @@ def _split(args: Namespace, job: Job, setup: "Setup | None", pins: dict[str, Any
 
 def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: Run) -> Output:
     best = next(iter(plan.layouts), None)
-    document, parts, notes = run.document_of(plan), text.plan_text(plan, run.budget), list(plan.notes)
+    size, parts, notes = size_from(plan, run), text.plan_text(plan, run.budget), list(plan.notes)
+    document = dict(size.document)
     if best and run.failures:
         parts += run_text.failures_text(document["layouts"][0]["failures"])
         notes += assumptions(run.failures, plan.job)
@@ -86,6 +87,8 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: Run) -
             notes.append(
                 "The checkpoint counts the frozen weights too. One of the adapters alone is far smaller."
             )
+    if size.limits:
+        parts.append(run_text.answer_text(size))
     yours, changes = None, list[str]()
     if setup:
         from hf_autosettings._frameworks import advice  # Only a script needs it, and it is slow to import.
@@ -95,10 +98,10 @@ def _plan_output(args: Namespace, plan: Plan, setup: "Setup | None", run: Run) -
         parts += text.comparison_text(yours, best, changes)
         notes += of_script
     if args.report:
-        noted = replace(plan, notes=tuple(notes))
-        api.write_report(
-            noted, args.report, budget=run.budget, failures=run.failures, yours=yours, changes=changes
-        )
+        from hf_autosettings._report.page import write_page  # It is slow to import.
+
+        inputs = [sizes.inputs_of(args, args.device)]
+        write_page([size], args.report, run.failures, inputs, notes, yours, changes)
         parts.append(f"Wrote {args.report}.")
     document |= {"notes": notes, "warnings": cautions_in(notes)}
 

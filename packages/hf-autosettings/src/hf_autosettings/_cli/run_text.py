@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hf_autosettings._cli.text import candidate_cells, days_cells, headline, table
-from hf_autosettings._search.comparison import Size, Verdict
+from hf_autosettings._search.comparison import Size, answer_of, verdict_of
 
 _WAYS = {"disk": "to disk", "snapshots": "snapshots"}
 
@@ -37,22 +37,18 @@ def failures_text(figures: Mapping[str, Any]) -> list[object]:
     return [f"{title}\n{table(rows)}"]
 
 
-def _verdict_text(verdict: Verdict | None) -> str:
-    if not verdict:
-        return ""
-    return f"{verdict.winner.name} is {verdict.title}: {verdict.saved:.0%} less than {verdict.rival.name}" + (
-        "." if verdict.is_clear else ". Their ranges overlap, so measure both before you commit."
-    )
+def answer_text(size: Size, lead: str = "") -> str:
+    """The page's first line."""
+    return f"{lead}{size.name}: {size.outcome}{', with failures' * ({'days', 'failures'} <= size.figures.keys())}."
 
 
-def sizes_text(sizes: Sequence[Size], verdict: Verdict | None) -> list[object]:
+def sizes_text(sizes: Sequence[Size]) -> list[object]:
     types = list(dict.fromkeys(size.job.device.name for size in sizes))
     rows, gaps = [], []
     for size in sizes:
         job = size.job
         if not size.best:
-            count = size.document["devices"]
-            name = job.device.name if not count else size.name if types[1:] else f"{count} devices"
+            name = size.name if types[1:] else f"{job.devices} devices"
             gaps.append(f"{name}: {size.why_none}")
             continue
         named = {"device": job.device.name, "framework": job.framework} if types[1:] else {}
@@ -71,4 +67,6 @@ def sizes_text(sizes: Sequence[Size], verdict: Verdict | None) -> list[object]:
     title += "\nThe best layout for each size; all figures are predicted."
     if any("lost, to disk" in row and "days" in row for row in rows):
         title += " Days and cost count failures, with saves to disk."
-    return [title, table(rows) if rows else "", "\n".join(gaps), _verdict_text(verdict)]
+    answer, verdict = answer_of(sizes), verdict_of(sizes)
+    ending = [answer and answer_text(answer[1], "" if verdict else f"The {answer[0]} is "), verdict]
+    return [title, table(rows) if rows else "", "\n".join(gaps), "\n".join(map(str, filter(None, ending)))]

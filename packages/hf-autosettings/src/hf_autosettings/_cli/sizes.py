@@ -9,7 +9,7 @@ import hf_autosettings as api
 from hf_autosettings._cli import given, run_text, text
 from hf_autosettings._cli.output import Output
 from hf_autosettings._input.notes import cautions_in
-from hf_autosettings._search.comparison import notes_on, size_of, verdict_of, winners
+from hf_autosettings._search.comparison import notes_on, size_of, winners
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.results import Plan
 from hf_autosettings._search.size_choice import Limits, cheapest_within, plan_within
@@ -34,6 +34,13 @@ def plan_for(args: Namespace, setup: "Setup | None", run: Run, job: Job) -> Plan
     )
 
 
+def inputs_of(args: Namespace, device: str) -> dict[str, list[str]]:
+    """The flags that name where a job came from, which the job itself does not know."""
+    named = {"model": args.model, "from-script": args.from_script, "device": device, "profile": args.profile}
+    values = {"set": [f"{name}={value}" for name, value in args.set]}
+    return {flag: [value] if value else [] for flag, value in named.items()} | values
+
+
 def compare(args: Namespace, names: list[str], runs: list[Run]) -> Output:
     jobs, sizes = [], []
     for name, run in zip(names, runs, strict=True):
@@ -48,6 +55,12 @@ def compare(args: Namespace, names: list[str], runs: list[Run]) -> Output:
         **winners(sizes),
         **({"notes": of_script, "warnings": cautions_in(of_script)} if of_script else {}),
     }
-    parts = run_text.sizes_text(sizes, verdict_of(sizes, args.deadline_days, args.max_cost))
+    parts = run_text.sizes_text(sizes)
+    if args.report:
+        from hf_autosettings._report.page import write_page  # It is slow to import.
+
+        inputs = [inputs_of(args, name) for name in names for _ in args.devices or [None]]
+        write_page(sizes, args.report, runs[0].failures, inputs, of_script)
+        parts.append(f"Wrote {args.report}.")
     notes = dict.fromkeys([*notes_on(jobs, sizes, runs[0].failures), *of_script])
     return Output(document, text.with_notes(parts, notes), status=int(not any(size.best for size in sizes)))

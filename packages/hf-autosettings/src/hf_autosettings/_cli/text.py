@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hf_autosettings._input.notes import Caution
 from hf_autosettings._search.cluster_sizes import Budget
+from hf_autosettings._search.comparison import days_text
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.results import Candidate, Plan
 from hf_autosettings._spec.layout import DIMENSIONS, Layout, options_of
@@ -86,9 +87,7 @@ def _layout_cells(layout: Layout) -> dict[str, object]:
 
 
 def days_cells(figures: Mapping[str, Any]) -> dict[str, object]:
-    days, low, high = (
-        f"{n:,.0f}" if n >= 100 else f"{n:.3g}" for n in (figures["days"], *figures["days_range"])
-    )
+    days, low, high = map(days_text, (figures["days"], *figures["days_range"]))
     return {
         "days": f"{days} ({low}-{high})",
         "cost": "" if figures["cost"] is None else f"{figures['cost']:,.0f}",

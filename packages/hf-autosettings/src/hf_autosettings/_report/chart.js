@@ -64,14 +64,15 @@ function drawChart() {
     if (!chart.points.some((point) => Math.abs(point.x - x) < APART_PX && Math.abs(point.y - y) < APART_PX)) chart.points.push({ row, x, y });
   }
   for (const { row, x, y } of chart.points) {
-    const colour = row.isYours ? 5 : !row.runs ? 4 : row.measured ? 2 : row.mark ? 3 : 0;
+    const colour = row.isYours ? 5 : !row.runs ? 4 : row.miss ? 7 : row.measured ? 2 : row.mark ? 3 : 0;
     add(svg, "circle", "", { cx: x, cy: y, r: 4.5, class: `c${colour}${row === chart.marked[0] ? " chosen" : ""}`, "data-number": row.number });
   }
   for (const { row, x, y } of chart.points.filter((point) => chart.marked.includes(point.row))) {
     add(svg, "text", row.name, { x, y: y - 9, class: "name", "text-anchor": "middle" });
   }
   const [outside, covered] = [chart.rows.length - inView.length, inView.length - chart.points.length];
-  byId("drawn").textContent = `Click a point, or drag to zoom. Orange is tight, red may not run${plan.trials ? ", green is measured" : ""}.`
+  byId("drawn").textContent = `Click a point, or drag to zoom. Orange is tight, red may not run`
+    + `${report.deadline_days || report.max_cost ? ", grey misses a limit" : ""}${plan.trials ? ", green is measured" : ""}.`
     + (outside ? ` Out of view: ${whole(outside)}.` : "") + (covered ? ` Behind others: ${whole(covered)}.` : "");
 }
 

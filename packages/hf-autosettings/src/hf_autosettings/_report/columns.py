@@ -1,6 +1,5 @@
 """The listed layouts as columns for the page. What many layouts have in common is stored once."""
 
-import shlex
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -12,8 +11,11 @@ from hf_autosettings._cost.schedules.base import Direction
 from hf_autosettings._frameworks.emit import emit_legal, statement_of
 from hf_autosettings._frameworks.registry import adapter_names
 from hf_autosettings._input.errors import InputError
+from hf_autosettings._report.filters import MAIN, by_value
+from hf_autosettings._report.search_command import flag_of, text_of, word_of
 from hf_autosettings._report.timeline import timeline
 from hf_autosettings._search.explain import at_the_peak, breakdowns
+from hf_autosettings._search.pins import Pins
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.results import throughput
 from hf_autosettings._spec.columns import Array, Layouts, distinct
@@ -39,13 +41,13 @@ def short(values: Iterable[float], digits: int = 5) -> list[float]:
     return [float(f"{value:.{digits}g}") for value in values]
 
 
-def dimensions(problem: Problem, layouts: Layouts) -> list[dict[str, Any]]:
+def dimensions(problem: Problem, layouts: Layouts, pins: Pins) -> list[dict[str, Any]]:
     """Those that tell layouts apart, or that a search must be given to find one of them again."""
     listed = []
     for name, about in DIMENSIONS.items():
         codes, column = np.unique(np.broadcast_to(getattr(layouts, name), len(layouts)), return_inverse=True)
         is_usual = codes.tolist() == [encode(name, about.default)]
-        if is_usual and not (about.heading or name == "dtype" or name in problem.framework.searched):
+        if is_usual and not (about.heading or name in ("dtype", *pins, *problem.framework.searched)):
             continue
         values = [_value(name, decode(name, code)) for code in codes.tolist()]
         listed.append(
@@ -53,8 +55,8 @@ def dimensions(problem: Problem, layouts: Layouts) -> list[dict[str, Any]]:
                 "name": name,
                 "heading": about.heading,
                 "identifies": about.identifies,
-                # A filter on it misses nothing, since layouts that differ in it never displace each other.
-                "decides": about.identifies or name in ("dp", "recompute"),
+                "flag": flag_of(name),
+                "filter": "main" if name in MAIN else "more" if name in by_value(pins) else None,
                 "values": values,
                 "column": column.tolist(),
             }
@@ -63,14 +65,12 @@ def dimensions(problem: Problem, layouts: Layouts) -> list[dict[str, Any]]:
 
 
 def _value(name: str, value: Any) -> dict[str, Any]:
-    about = DIMENSIONS[name]
-    text = "none" if value is None else ("off", "on")[value] if isinstance(value, bool) else str(value)
-    unset = "0" if about.values.cell_type is int else ""
+    about, text = DIMENSIONS[name], text_of(value)
     return {
         "text": text,
         "named": about.always_named or value != about.default,
         "tag": about.tags.get(value) or (name if value is True else f"{name} {text}"),
-        "pin": f"--{name.replace('_', '-')} {shlex.quote(unset if value is None else text)}",
+        "word": word_of(name, value),
     }
 
 
@@ -110,7 +110,7 @@ def details(problem: Problem, layouts: Layouts, pool: Pool) -> tuple[dict[str, l
         alike = np.flatnonzero(depths == depth)
         for rows in np.array_split(alike, len(alike) // _ROWS_AT_ONCE + 1):
             found = breakdowns(problem, layouts.take(rows))
-            times = np.column_stack(list(found.time_s.values())).tolist()
+            times = np.column_stack(list(found.mean_time_s.values())).tolist()
             sizes = at_the_peak(found.memory_gib)
             staged = stages(pool, found.layers, found.micro_batch_s, sizes.values())
             for row, seconds, series in zip(rows.tolist(), times, staged, strict=True):

@@ -17,6 +17,8 @@ function drawDifferences(pair) {
     const texts = pair.map((row) => row.value(dimension).text);
     if (new Set(texts).size > 1) addRow(table, dimension.name, texts);
   }
+  const layers = pair.map((row) => runsOf(stagesOf(row)[0]));
+  if (new Set(layers).size > 1) addRow(table, "Layers by stage", layers);
   const facts = pair.map(factsOf);
   facts[0].forEach(([name], at) => {
     addRow(table, at ? name : "Step", facts.map((each, side) => each[at][1] + (!at && pair[side].measured ? ", measured" : "")));
@@ -35,8 +37,6 @@ function drawTime(pair) {
       .forEach((cell, side) => addBar(cell, [[times[side], side ? 3 : 0]], scale));
   });
 }
-
-const stagesOf = (row) => row.stages.map((series) => plan.pool[series]);
 
 function drawStages(box, row, scale) {
   const [layers, seconds, totals, ...kinds] = stagesOf(row);

@@ -1,4 +1,4 @@
-"""Puts a plan's data and the page into one HTML file."""
+"""Puts the answer, the sizes that it was chosen from and their plans into one HTML file."""
 
 import base64
 import gzip
@@ -10,25 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from hf_autosettings._frameworks.registry import adapter_names
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.files import PathLike, write_text
-from hf_autosettings._report import columns
-from hf_autosettings._report.columns import Pool, short
-from hf_autosettings._report.listing import Listing, listing
+from hf_autosettings._report.plan_data import data_of
+from hf_autosettings._report.search_command import Inputs, job_flags
 from hf_autosettings._search.cluster_sizes import Budget
-from hf_autosettings._search.explain import CAUSES, Explanation, at_the_peak
-from hf_autosettings._search.failures import Failures, savings, state_bytes
-from hf_autosettings._search.problem import SURVIVED_IMBALANCE, TIGHT_SHARE, Problem
-from hf_autosettings._search.results import Candidate, Plan, pins_of, time_error
-from hf_autosettings._spec.columns import Layouts
-from hf_autosettings._spec.layout import decode
+from hf_autosettings._search.comparison import Size, answer_of, size_from, verdict_of, winners
+from hf_autosettings._search.explain import Explanation
+from hf_autosettings._search.failures import Failures, assumptions
+from hf_autosettings._search.results import Plan, sizing_of, tried_of
+from hf_autosettings._search.whole_run import Run
 
 _HERE = Path(__file__).parent
-# Writing a command takes a millisecond or two. For other layouts, the page gives the pins that print it.
-_COMMANDS_OF_FASTEST, _COMMANDS_OF_KINDS = 2000, 300
 
 
 def write_report(
@@ -40,14 +33,60 @@ def write_report(
     yours: Explanation | None = None,
     changes: Sequence[str] = (),
 ) -> None:
-    """One page that works offline. `yours` is shown beside the best, with the `changes` that lead there."""
+    """One page that works offline. `yours` is shown beside the best, with the `changes` that lead there.
+
+    A plan from `choose_size` brings its own limits, budget and failures.
+    """
     if not isinstance(plan, Plan):
         raise InputError(f"a report shows one Plan, as `search` returns it, not a {type(plan).__name__}.")
-    job = plan.job
-    data = data_of(plan, failures, yours) | {"budget": budget and vars(budget), "changes": list(changes)}
+    if sizing := sizing_of(plan):
+        budget, failures = budget or sizing.limits.budget, failures or sizing.limits.failures
+    write_page([size_from(plan, Run(budget, failures))], path, failures, [None], (), yours, changes)
+
+
+def write_page(
+    sizes: Sequence[Size],
+    path: PathLike,
+    failures: Failures | None,
+    inputs: Sequence[Inputs | None],
+    notes: Sequence[str],
+    yours: Explanation | None = None,
+    changes: Sequence[str] = (),
+) -> None:
+    """`inputs` has one for each size. `notes` and `yours` go with those that were asked for."""
+    _, answer = answer_of(sizes) or ("", next((size for size in sizes if size.plan), sizes[0]))
+    sizing, job = answer.plan and sizing_of(answer.plan), answer.job
+    shown = [(size, given, notes, yours) for size, given in zip(sizes, inputs, strict=True)]
+    if len(sizes) == 1 and sizing and sizing.cheaper:  # Or pages for two types could point to the dearer.
+        shown.append((size_from(sizing.cheaper, Run(answer.budget, failures)), inputs[0], (), None))
+    share, titles = (
+        1 / max(sum(bool(size.plan) for size, *_ in shown), 1),
+        winners([size for size, *_ in shown]),
+    )
+    data = {
+        "model": {"name": job.model.name, "parameters": job.model.parameters},
+        "global_batch": job.global_batch,
+        "seq_len": job.seq_len,
+        "tokens": answer.budget and answer.budget.tokens,
+        "deadline_days": answer.limits and answer.limits.deadline_days,
+        "max_cost": answer.limits and answer.limits.max_cost,
+        "has_failures": bool(failures),
+        "answer": [size is answer for size in sizes].index(True),
+        "reasons": [*map(str, filter(None, [verdict_of(sizes)])), *(sizing.notes if sizing else ())],
+        "changes": list(changes),
+        "sizes": [
+            _summary(size, titles)
+            | {
+                "search": job_flags(size.job, given),
+                "plan": size.plan and data_of(_noted(size.plan, more, failures), failures, script, share),
+            }
+            for size, given, more, script in shown
+        ],
+    }
     packed = gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 6, mtime=0)
     parts = {
-        "title": html.escape(f"{job.model.name} on {job.devices:,} \u00d7 {job.device.name}"),
+        "title": html.escape(f"{job.model.name} on {_name(answer)}"),
+        "answer": html.escape(_first_line(answer, sizes)),
         "data": base64.b64encode(packed).decode(),
     }
     page = (_HERE / "report.html").read_text("utf-8")
@@ -57,104 +96,30 @@ def write_report(
     )
 
 
-def data_of(plan: Plan, failures: Failures | None = None, yours: Explanation | None = None) -> dict[str, Any]:
-    job, listed, pool = plan.job, listing(plan), Pool()
-    problem, layouts, _, _ = listed.space
-    detailed, memory_kinds = columns.details(problem, layouts, pool)
-    rows = _figures(listed) | detailed
-    commands = columns.commands(problem, layouts, _with_commands(listed), pool)
-    if yours and yours.candidate:
-        layouts = layouts.followed_by(problem.rows(yours.layout))
-        for name, value in _your_row(yours, yours.candidate, pool).items():
-            rows[name].append(value)
-    timelines, rows["timeline"] = columns.timelines(problem, layouts)
+def _name(size: Size) -> str:
+    return size.name.replace(" x ", " \u00d7 ", bool(size.document["devices"]))
+
+
+def _first_line(answer: Size, sizes: Sequence[Size]) -> str:
+    if not (answer.plan and answer.best):
+        return "None of these sizes will do" if sizes[1:] else f"{_name(answer)}: no layout fits"
+    if isinstance(tried_of(answer.plan).get(answer.best.layout), str):
+        return f"{_name(answer)}: no trial gave a step time"
+    return f"{_name(answer)}: {answer.outcome}"
+
+
+def _summary(size: Size, titles: dict[str, Any]) -> dict[str, Any]:
+    which = {"device": size.job.device.name, "devices": size.job.devices}
     return {
-        **replace(plan, layouts=()).to_json(),
-        "evaluated": listed.evaluated,
-        "fitting": listed.fitting,
-        "caveats": listed.caveats,
-        "shortfall": str(plan.shortfall or ""),
-        "pins": {name: [decode(name, code) for code in codes] for name, codes in pins_of(plan).items()},
-        "memory_gib": job.device.memory_gib,
-        "tight_gib": TIGHT_SHARE * job.device.memory_gib,
-        "imbalance": SURVIVED_IMBALANCE,
-        "error": time_error(job)[0],
-        "unchecked": time_error(job)[1],
-        "emits": job.framework in adapter_names(),
-        "job_mtbf_hours": failures and failures.device_mtbf_hours / job.devices,
-        "verdict": yours and yours.verdict,
-        "causes": list(CAUSES.values()),
-        "memory_kinds": memory_kinds,
-        "directions": [each.value for each in columns.DIRECTIONS],
-        "dimensions": columns.dimensions(problem, layouts),
-        "rows": rows | columns.work(problem, layouts) | _losses(problem, layouts, rows["step_s"], failures),
-        "commands": commands,
-        "timelines": timelines,
-        "pool": pool.values(),
+        "name": _name(size),
+        "titles": [title for title, winner in titles.items() if winner == which],
+        "price": size.budget and size.budget.price_per_device_hour,
+        "why_none": size.why_none,
+        "best": size.best
+        and {key: size.figures.get(key) for key in ("step_time_s", "days", "days_range", "cost")},
     }
 
 
-def _figures(listed: Listing) -> dict[str, list[Any]]:
-    problem, layouts, estimates, _ = listed.space
-    memory_gib = problem.job.device.memory_gib
-    survives = problem.leaving(0, SURVIVED_IMBALANCE).cost.is_safe(layouts)
-    rows: dict[str, list[Any]] = {
-        "number": listed.numbers,
-        "kind": listed.kinds,
-        "step_s": short(estimates.step_time_s.tolist(), 9),
-        "peak_gib": estimates.allocated_gib.round(2).tolist(),
-        # Down, so that a layout that is just too big stays so.
-        "free_gib": (np.floor((memory_gib - estimates.needed_gib) * 1000) / 1000).tolist(),
-        "survives": survives.astype(int).tolist(),
-        "measured": [None] * len(layouts),
-        "failed": [trial if isinstance(trial, str) else None for trial in listed.trials],
-    }
-    for row, trial in enumerate(listed.trials):
-        if isinstance(trial, Candidate):
-            rows["measured"][row] = {"range_s": trial.step_time_range_s, "memory": trial.memory_measured}
-            rows["step_s"][row], rows["peak_gib"][row] = trial.step_time_s, trial.peak_allocated_gib
-            rows["free_gib"][row] = trial.headroom_gib
-    return rows
-
-
-def _your_row(yours: Explanation, candidate: Candidate, pool: Pool) -> dict[str, Any]:
-    """From the explanation, which may be under another framework than the plan's."""
-    by_stage = np.array(
-        [[each.layers, each.micro_batch_s, *at_the_peak(each.memory_gib).values()] for each in yours.stages]
-    )
-    layers, micro_batch_s, *memory_gib = by_stage.T[:, :, None]
-    return {
-        "number": "yours",
-        "kind": -1,
-        "step_s": candidate.step_time_s,
-        "peak_gib": candidate.peak_allocated_gib,
-        "free_gib": candidate.headroom_gib,
-        "survives": 1,
-        "measured": None,
-        "failed": None,
-        "causes": short(yours.time_s.values(), 3),
-        "stages": columns.stages(pool, layers, micro_batch_s, memory_gib)[0],
-    }
-
-
-def _with_commands(listed: Listing) -> list[int]:
-    fits = listed.space.estimates.fits
-    of_kinds = [row for row, number in enumerate(listed.numbers) if "." not in number][:_COMMANDS_OF_KINDS]
-    wanted = {*range(min(len(fits), _COMMANDS_OF_FASTEST)), *of_kinds}
-    return sorted(row for row in wanted if fits[row] or isinstance(listed.trials[row], Candidate))
-
-
-def _losses(
-    problem: Problem, layouts: Layouts, step_s: list[float], failures: Failures | None
-) -> dict[str, list[Any]]:
-    if not failures:
-        return {}
-    whole, held = (each.tolist() for each in state_bytes(problem, layouts))
-    losses: list[Any] = []
-    for figures in zip(step_s, whole, held, strict=True):
-        try:
-            ways = savings(failures, problem.job, *figures).values()
-            losses.append([[way.interval_steps, *short([1 / (1 - way.lost_share)], 8)] for way in ways])
-        except InputError:  # So slow that it would never end.
-            losses.append(None)
-    return {"checkpoint_gb": short((size / 1e9 for size in whole), 4), "losses": losses}
+def _noted(plan: Plan, more: Sequence[str], failures: Failures | None) -> Plan:
+    assumed = assumptions(failures, plan.job) if failures and plan.layouts else []
+    return replace(plan, notes=tuple(dict.fromkeys([*plan.notes, *more, *assumed])))

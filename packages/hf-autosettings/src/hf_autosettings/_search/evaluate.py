@@ -27,11 +27,33 @@ from hf_autosettings._spec.layout import FULL, NONE, SELECTIVE, encode
 from hf_autosettings._spec.stacks import has_option
 
 _FIRST_OUTLINES, _GROWTH, _MOST_OUTLINES = 48, 8, 1536  # At once.
+_SURVEYED_AT_ONCE, _MOST_SURVEYED = 96, 1_000_000  # Outlines, and layouts. Those take a second or two.
 _OF_THE_MOST_FREE = 0.75  # The margin where none is safe. The last quarter is dearly bought.
 
 
 def evaluate_space(problem: Problem, pins: Pins) -> Space:
     return joined(list(_variants(with_pipelines(outlines(problem, pins)), None)))
+
+
+class Survey(NamedTuple):
+    parts: list[Space]
+    evaluated: int
+    fitting: int
+    complete_below_s: float  # Every layout with a shorter step was costed.
+
+
+def survey(problem: Problem, pins: Pins, wanted: Callable[[Space], Array]) -> Survey:
+    """The wanted rows of all that further pins or a wider margin could lead to, the most promising first."""
+    build = outlines(replace(problem, is_exhaustive=True), pins)
+    queue, least_s = _by_promise(build)
+    parts, evaluated, fitting = [], 0, 0
+    while len(queue) and evaluated < _MOST_SURVEYED:
+        batch, queue = np.sort(queue[:_SURVEYED_AT_ONCE]), queue[_SURVEYED_AT_ONCE:]
+        with suppress(NoLegalLayout):
+            part = joined(list(_variants(with_pipelines(build.branch(batch)), np.inf)))
+            evaluated, fitting = evaluated + len(part.layouts), fitting + int(part.estimates.fits.sum())
+            parts.append(rows_of(part, wanted(part)))
+    return Survey(parts, evaluated, fitting, float(least_s[queue].min(initial=np.inf)))
 
 
 class Best(NamedTuple):
@@ -70,10 +92,7 @@ def could_take(job: Job, pins: Pins, step_s: float) -> bool:
 
 def _contenders(build: Builder, top: int, to_beat_s: float = np.inf) -> Space | None:
     """Branch and bound: layouts that fit, with the fastest and all that could be picked among them."""
-    problem, bounds = build.problem, best_case(build)
-    least_s = bounds.step_time_s(_least_bubble(build))
-    queue = np.flatnonzero(bounds.needed_gib() <= problem.job.device.memory_gib)
-    queue = queue[np.argsort(least_s[queue], kind="stable")]
+    problem, (queue, least_s) = build.problem, _by_promise(build)
     kept: list[Space] = []
     size, evaluated = _FIRST_OUTLINES, 0
     while len(queue := queue[least_s[queue] <= to_beat_s]):
@@ -91,6 +110,14 @@ def _contenders(build: Builder, top: int, to_beat_s: float = np.inf) -> Space | 
                 )
             kept = [rows_of(so_far, np.flatnonzero(times_s <= to_beat_s))]
     return kept[0]._replace(evaluated=evaluated) if kept and len(kept[0].layouts) else None
+
+
+def _by_promise(build: Builder) -> tuple[Array, Array]:
+    """The outlines that could fit, in the order of their least step times, and those times for all."""
+    bounds = best_case(build)
+    least_s = bounds.step_time_s(_least_bubble(build))
+    queue = np.flatnonzero(bounds.needed_gib() <= build.job.device.memory_gib)
+    return queue[np.argsort(least_s[queue], kind="stable")], least_s
 
 
 def least_step_times(
@@ -132,14 +159,16 @@ def _variants(build: Builder, to_beat_s: float | None) -> Iterator[Space]:
         # are offloaded, it also saves their traffic.
         yield (space := costed(build.filled()))
         wanted = ~space.estimates.safe & (space.estimates.step_time_s <= (to_beat_s or np.inf))
-        too_big = np.flatnonzero(wanted | has_option(space.layouts, "offload-activations"))
+        too_big = np.flatnonzero(
+            wanted | problem.is_exhaustive | has_option(space.layouts, "offload-activations")
+        )
         if to_beat_s and not len(too_big):
             return
         with suppress(NoLegalLayout):
             rest = build.branch(too_big if to_beat_s else slice(None))
             yield (space := costed(with_recompute(rest, [kind for kind in kinds if kind != NONE])))
     if "recompute_layers" not in pins and len(kinds) > 1 and problem.framework.recompute_layers:
-        yield costed(_least_recompute(space))
+        yield costed(_each_recompute(space) if problem.is_exhaustive else _least_recompute(space))
     if (
         build.searches("recompute_modules")
         and len(too_big)
@@ -180,6 +209,14 @@ def _least_recompute(space: Space) -> Layouts:
     chunk = np.broadcast_to(largest_chunk(problem.job.model.layers, full), len(full))
     fewest = problem.cost.fewest_recomputed(full, chunk, safely=np.arange(len(full)) < len(safe))
     return full.with_columns(recompute_layers=fewest).take(np.flatnonzero((fewest > 0) & (fewest < chunk)))
+
+
+def _each_recompute(space: Space) -> Layouts:
+    """Every number of recomputed layers short of all, since each is the fewest for some margin."""
+    full = space.layouts.take(np.flatnonzero(space.estimates.fits & (space.layouts.recompute == FULL)))
+    chunk = np.broadcast_to(largest_chunk(space.problem.job.model.layers, full), len(full))
+    rows, below = np.nonzero(np.arange(1, chunk.max(initial=1)) < chunk[:, None])
+    return full.take(rows).with_columns(recompute_layers=below + 1)
 
 
 def rows_of(space: Space, rows: Array) -> Space:

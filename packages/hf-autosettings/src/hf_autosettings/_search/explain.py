@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_autosettings._cost.memory import memory_of
-from hf_autosettings._cost.step_time import step_time_of, times_by_cause
+from hf_autosettings._cost.step_time import StepTime, step_time_of, times_by_cause
+from hf_autosettings._cost.workload import Workload
 from hf_autosettings._input.notes import cautions_in
 from hf_autosettings._search.builder import NoLegalLayout
 from hf_autosettings._search.evaluate import evaluate_best
@@ -39,6 +40,7 @@ CAUSES = {
     "optimizer": "optimiser step",
     "stragglers": "waiting for the slowest device",
 }
+MEAN_CAUSES = CAUSES | {"uneven": "uneven stages"}
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Explanation:
     stages: tuple[Stage, ...] = ()
     best: Candidate | None = None
     notes: tuple[str, ...] = ()
+    _mean_time_s: dict[str, float] = field(default_factory=dict, repr=False)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -81,6 +84,7 @@ class Breakdowns(NamedTuple):
     layers: Array
     micro_batch_s: Array
     memory_gib: dict[str, Array]
+    mean_time_s: dict[str, Array]  # By MEAN_CAUSES.
 
 
 def at_the_peak(memory_gib: Mapping[str, Amount]) -> dict[str, Amount]:
@@ -103,11 +107,42 @@ def breakdowns(problem: Problem, layouts: Layouts) -> Breakdowns:
         np.broadcast_to(load.stages.layers, shape),
         step.stage_s,
         {kind: np.broadcast_to(size, shape) for kind, size in by_kind.items()},
+        _mean_times(load, step),
     )
 
 
+def _mean_times(load: Workload, step: StepTime) -> dict[str, Array]:
+    """The step as the average stage sees it, for comparing layouts.
+
+    As the slowest stage sees it, one layer too many would read as slower kernels.
+    """
+    inside = {
+        name: load.over_layers([kind.parts[name] for kind in step.kinds])
+        + load.at_ends(step.front.parts[name], step.back.parts[name])
+        for name in step.back.parts
+    }
+    inside["recompute"] += load.recomputed * load.over_layers([kind.redo_s for kind in step.kinds])
+    inside["offload"] = step.offload_s + np.zeros_like(step.stage_s)
+    inside["uneven"] = step.stage_s.max(axis=0) - step.stage_s
+    return {
+        name: load.micro_batches * inside.get(name, 0 * step.stage_s).mean(axis=0)
+        + step.outside_layers.get(name, 0)
+        for name in MEAN_CAUSES
+    }
+
+
+def mean_times_of(explanation: Explanation) -> dict[str, float]:
+    return explanation._mean_time_s
+
+
+def _mean_time_s(problem: Problem, layout: Layout) -> dict[str, float]:
+    return {
+        name: float(each[0]) for name, each in breakdowns(problem, problem.rows(layout)).mean_time_s.items()
+    }
+
+
 def breakdown(problem: Problem, layout: Layout) -> tuple[dict[str, float], tuple[Stage, ...]]:
-    time_s, layers, micro_batch_s, memory_gib = breakdowns(problem, problem.rows(layout))
+    time_s, layers, micro_batch_s, memory_gib, _ = breakdowns(problem, problem.rows(layout))
     stages = tuple(
         Stage(
             int(layers[stage, 0]),
@@ -139,6 +174,7 @@ def explain(
 
     candidate = Space(problem, rows, problem.cost.estimate(rows)).candidate(0)
     time_s, stages = breakdown(problem, layout)
+    mean_time_s = _mean_time_s(problem, layout)
     same = _same_training(layout, bool(problem.framework.usual_stack))
     try:
         best = against or next(iter(search(job, top=1, **same).layouts), None)
@@ -147,10 +183,18 @@ def explain(
     if candidate.headroom_gib < 0:
         standing = _why_too_big(candidate, stages)
     else:
-        standing = _why_slower(problem, candidate, time_s, best) if best else "It fits."
+        standing = _why_slower(problem, candidate, mean_time_s, best) if best else "It fits."
     verdict = f"{illegal} {standing}".strip()
     return Explanation(
-        layout, problems, verdict, candidate, time_s, stages, best, notes_of(problem, [candidate])
+        layout,
+        problems,
+        verdict,
+        candidate,
+        time_s,
+        stages,
+        best,
+        notes_of(problem, [candidate]),
+        mean_time_s,
     )
 
 
@@ -203,7 +247,12 @@ def _why_slower(problem: Problem, candidate: Candidate, time_s: dict[str, float]
         return f"It fits, and a step takes {-loss:.1%} less than with a search's first pick ({best.layout}), which {why}."
     if loss < 0.0005:
         return "It fits, and is as fast as a search's first pick."
-    best_time_s = breakdown(problem, best.layout)[0]
-    gaps = sorted(((time_s[name] - best_time_s[name], CAUSES[name]) for name in CAUSES), reverse=True)
-    where = " and ".join(f"{gap:.3g} s more on {cause}" for gap, cause in gaps[:2] if gap > gaps[0][0] / 10)
+    best_time_s = _mean_time_s(problem, best.layout)
+    gaps = sorted(
+        ((time_s[name] - best_time_s[name], cause) for name, cause in MEAN_CAUSES.items()), reverse=True
+    )
+    least_s = gaps[0][0] / 10
+    more = " and ".join(f"{gap:.3g} s more on {cause}" for gap, cause in gaps[:2] if gap > least_s)
+    less = " and ".join(f"{-gap:.3g} s less on {cause}" for gap, cause in gaps[:-3:-1] if -gap > least_s)
+    where = f"{more}, but {less}" if less else more
     return f"It fits, but a step takes {loss:.1%} longer than the best ({best.layout}). It spends {where}."

@@ -46,9 +46,8 @@ def choose_kernels(build: Builder) -> None:
     for at in range(len(offers)):
         is_on, otherwise_s = (choice >> at) & 1 == 1, by_choice[outline, choice ^ (1 << at)]
         keep &= ~is_on | (seconds < (1 - _LEAST_GAIN) * otherwise_s)
-    if (
-        "moe_dispatcher" in offers
-    ):  # It takes no memory and rules nothing out, so where it is kept, it always wins.
+    if "moe_dispatcher" in offers and not build.problem.is_exhaustive:
+        # It takes no memory and rules nothing out, so where it is kept, it always wins.
         kept = np.zeros(by_choice.shape, dtype=bool)
         kept[outline, choice] = keep
         with_it = choice | 1 << list(offers).index("moe_dispatcher")

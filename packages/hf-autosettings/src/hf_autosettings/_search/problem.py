@@ -27,6 +27,9 @@ class Problem:
     job: Job
     cost: CostModel
     tie_share: float = 0.0  # Step times that are closer than this cannot be told apart.
+    is_exhaustive: bool = (
+        False  # It also lists the layouts that could win only under a pin or a wider margin.
+    )
 
     @classmethod
     def of(cls, job: Job) -> "Problem":

@@ -72,6 +72,19 @@ class Limits:
         return run_s * job.global_batch * job.seq_len / self.budget.tokens
 
 
+@dataclass(frozen=True)
+class Sizing:
+    """How a plan came by its count."""
+
+    limits: Limits
+    notes: tuple[str, ...]
+    cheaper: Plan | None = None  # The cheapest count within the limits, if that is another.
+
+
+def _sized(plan: Plan, sizing: Sizing) -> Plan:
+    return replace(plan, notes=(*sizing.notes, *plan.notes), _sizing=sizing)
+
+
 def choose_size(
     job: Job,
     budget: Budget,
@@ -106,15 +119,17 @@ def plan_within(limits: Limits, job: Job, given: Mapping[str, Any], plan_for: Ca
     if not best:
         raise OutOfReach(_nearest(limits, job, pins, plan_for))
     notes = [_why(limits, best, "are the fewest that end" if limits.deadline_days else "are the quickest")]
+    cheaper = None
     if limits.budget.price_per_device_hour:
         cheapest = _cheapest(limits, job, pins, plan_for) or best
         ours, theirs = limits.figures(best), limits.figures(cheapest)
+        cheaper = cheapest if theirs["cost"] < ours["cost"] else None
         if theirs["cost"] < _WORTH_A_NOTE * ours["cost"]:
             notes.append(
                 f"{cheapest.job.devices} x {job.device.name} would cost less: {theirs['cost']:,.0f} against "
                 f"{ours['cost']:,.0f}, in {theirs['days']:.3g} days against {ours['days']:.3g}."
             )
-    return replace(best, notes=(*notes, *best.notes))
+    return _sized(best, Sizing(limits, tuple(notes), cheaper))
 
 
 def cheapest_within(
@@ -124,7 +139,7 @@ def cheapest_within(
     pins = read_pins(given)
     if not (best := _cheapest(limits, job, pins, plan_for)):
         raise OutOfReach(_nearest(limits, job, pins, plan_for))
-    return replace(best, notes=(_why(limits, best, "are the cheapest of their type that end"), *best.notes))
+    return _sized(best, Sizing(limits, (_why(limits, best, "are the cheapest of their type that end"),)))
 
 
 def _cheapest(limits: Limits, job: Job, pins: Pins, plan_for: Callable[[Job], Plan]) -> Plan | None:

@@ -73,7 +73,7 @@ def outlines(problem: Problem, pins: Pins, device_counts: range | None = None) -
     build.cross(
         "micro_batch", (size for size in sizes if size == 1 or size * job.seq_len <= _MOST_MICRO_BATCH_TOKENS)
     )
-    if not pins.keys() & {"cp", "dp", "micro_batch", "cp_mode"}:
+    if not (problem.is_exhaustive or pins.keys() & {"cp", "dp", "micro_batch", "cp_mode"}):
         # Dividing both by a common factor, and raising dp, gives each device the same tokens with less traffic.
         build.keep(np.gcd(build.rows.cp, build.rows.micro_batch) == 1, "cp and micro_batch share a factor")
     build.cross("ep", divisors(model.experts.count) if model.experts else [1])
@@ -81,7 +81,8 @@ def outlines(problem: Problem, pins: Pins, device_counts: range | None = None) -
     if build.searches("etp"):
         build.keep((build.rows.etp == 0) | (build.rows.tp > 1), "etp 1 is the same as tp 1")
     build.cross("zero", framework.zero)
-    if "zero" not in pins:  # With one replica every stage is the same, but for what it offloads.
+    if not (problem.is_exhaustive or "zero" in pins):
+        # With one replica every stage is the same, but for what it offloads.
         rows = build.rows
         usual_zero = np.where(rows.pp > 1, framework.pipeline_zero[0], framework.zero[0])
         offloads = any(pins.get("offload_optimizer", ())) and framework.offloads_gradients
@@ -120,7 +121,7 @@ def recompute_kinds(build: Builder) -> list[int]:
     # Flash attention saves no scores, so there is nothing for Megatron's selective recompute to drop.
     selective_helps = framework.selective_redoes or any(build.pins.get("attention", ()))
     kinds = [encode("recompute", kind) for kind in framework.recompute]
-    return [kind for kind in kinds if kind != SELECTIVE or selective_helps]
+    return [kind for kind in kinds if kind != SELECTIVE or selective_helps or build.problem.is_exhaustive]
 
 
 def with_recompute(build: Builder, kinds: Sequence[int], modules: Sequence[int] = (0,)) -> Layouts:

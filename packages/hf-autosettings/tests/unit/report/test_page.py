@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from hf_autosettings import InputError, search, write_report
+from hf_autosettings import InputError, explain, search, write_report
 from hf_autosettings._report import page
-from hf_autosettings._report.listing import listing, unbeaten
+from hf_autosettings._report.filters import unbeaten
+from hf_autosettings._report.listing import listing
 from hf_autosettings._search.choice import IDENTITY
 from hf_autosettings._search.search import whole_space
 from plan_kit import llama_job
@@ -50,7 +51,7 @@ def test_the_first_numbers_are_the_terminals(plan):
 def test_the_stored_figures_are_the_plans(plan, tmp_path):
     write_report(plan, tmp_path / "plan.html")
     packed = re.search(r'type="application/gzip">(.*?)<', (tmp_path / "plan.html").read_text())[1]
-    rows = json.loads(gzip.decompress(base64.b64decode(packed)))["rows"]
+    rows = json.loads(gzip.decompress(base64.b64decode(packed)))["sizes"][0]["plan"]["rows"]
     for row, candidate in enumerate(plan.layouts):
         assert rows["step_s"][row] == pytest.approx(candidate.step_time_s)
         assert sum(rows["causes"][row]) == pytest.approx(candidate.step_time_s, rel=0.005)
@@ -58,6 +59,17 @@ def test_the_stored_figures_are_the_plans(plan, tmp_path):
         assert rows["tflops_per_device"][row] / rows["step_s"][row] == pytest.approx(
             candidate.tflops_per_device, rel=1e-4
         )
+
+
+def test_the_terminal_names_uneven_stages_and_what_a_slower_layout_wins_back():
+    job, same = llama_job(seq_len=4096), {"tp": 4, "cp": 1, "vpp": 1, "micro_batch": 1, "recompute": "none"}
+    even = search(job, pp=8, first_stage_layers=0, **same).layouts[0]
+    uneven = explain(job, against=even, pp=8, first_stage_layers=4, last_stage_layers=4, **same)
+    assert re.search(r"It spends [\d.]+ s more on uneven stages", uneven.verdict)
+    assert "matrix multiplies" not in uneven.verdict
+    # Without tp there is no tensor-parallel traffic, whatever else it costs.
+    slower = explain(job, against=even, tp=1, pp=32, recompute="full")
+    assert re.search(r", but .*s less on tensor-parallel traffic", slower.verdict)
 
 
 def test_a_list_of_plans_is_refused(plan, tmp_path):
