@@ -56,7 +56,7 @@ function drawChart() {
     add(svg, "line", "", { x1: left, x2: right, y1: y, y2: y });
     add(svg, "text", `${seconds} s`, { x: left - 6, y: y + 4, "text-anchor": "end" });
   }
-  add(svg, "text", "free memory, GiB (lower and further right is better)", { x: (left + right) / 2, y: bottom + 33, "text-anchor": "middle" });
+  add(svg, "text", "free GiB (lower right is better)", { x: (left + right) / 2, y: bottom + 33, "text-anchor": "middle" });
 
   const inView = chart.rows.filter(isInView);
   for (const row of [...chart.marked.filter((each) => inView.includes(each)), ...inView]) {
