@@ -18,7 +18,8 @@ from hf_autosettings._search.cluster_sizes import Budget
 from hf_autosettings._search.comparison import Size, answer_of, size_from, verdict_of, winners
 from hf_autosettings._search.explain import Explanation
 from hf_autosettings._search.failures import Failures, assumptions
-from hf_autosettings._search.results import Plan, sizing_of, tried_of
+from hf_autosettings._search.results import Plan, tried_of
+from hf_autosettings._search.size_choice import sizing_of
 from hf_autosettings._search.whole_run import Run
 
 _HERE = Path(__file__).parent

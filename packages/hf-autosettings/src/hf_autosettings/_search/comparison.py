@@ -9,8 +9,8 @@ from hf_autosettings._search.failures import Failures, assumptions
 from hf_autosettings._search.job import Job
 from hf_autosettings._search.notes import notes_of
 from hf_autosettings._search.problem import Problem
-from hf_autosettings._search.results import Candidate, Plan, sizing_of
-from hf_autosettings._search.size_choice import Limits, OutOfReach
+from hf_autosettings._search.results import Candidate, Plan
+from hf_autosettings._search.size_choice import Limits, OutOfReach, sizing_of
 from hf_autosettings._search.whole_run import Run
 
 _TITLES = {"cost": "cheapest", "days": "quickest"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from hf_autosettings._cost.estimate import Estimates
 from hf_autosettings._input.notes import Caution, cautions_in
@@ -14,9 +14,6 @@ from hf_autosettings._search.problem import Problem
 from hf_autosettings._spec.columns import Layouts
 from hf_autosettings._spec.layout import Layout
 from hf_autosettings._spec.profile import error_key
-
-if TYPE_CHECKING:
-    from hf_autosettings._search.size_choice import Sizing
 
 # For a device and framework never measured together: what four in five runs stay within when their whole
 # table is left out of the fit (docs/reference/cost-model.md), rounded up. It is doubled for a device that was never measured.
@@ -106,7 +103,6 @@ class Plan:
     # Every trial: its figures, or how it failed.
     _tried: Mapping[Layout, Candidate | str] = field(default_factory=dict, repr=False, compare=False)
     fastest: Candidate | None = None  # As predicted, of all that fit, however tight or intricate.
-    _sizing: "Sizing | None" = field(default=None, repr=False, compare=False)  # If limits chose the count.
 
     def to_json(self) -> dict[str, Any]:
         job = self.job
@@ -134,10 +130,6 @@ def space_of(plan: Plan) -> Space:
 
 def pins_of(plan: Plan) -> Pins:
     return plan._pins
-
-
-def sizing_of(plan: Plan) -> "Sizing | None":
-    return plan._sizing
 
 
 def tried_of(plan: Plan) -> Mapping[Layout, Candidate | str]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -81,8 +81,17 @@ class Sizing:
     cheaper: Plan | None = None  # The cheapest count within the limits, if that is another.
 
 
+@dataclass(frozen=True)
+class _SizedPlan(Plan):
+    _sizing: Sizing = field(kw_only=True, repr=False, compare=False)
+
+
 def _sized(plan: Plan, sizing: Sizing) -> Plan:
-    return replace(plan, notes=(*sizing.notes, *plan.notes), _sizing=sizing)
+    return _SizedPlan(**vars(replace(plan, notes=(*sizing.notes, *plan.notes))), _sizing=sizing)
+
+
+def sizing_of(plan: Plan) -> Sizing | None:
+    return plan._sizing if isinstance(plan, _SizedPlan) else None
 
 
 def choose_size(
