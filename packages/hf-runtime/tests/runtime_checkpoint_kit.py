@@ -70,7 +70,13 @@ def warnings_logged():
 
 def flip_a_bit(path, at=None):
     data = bytearray(path.read_bytes())
-    data[len(data) // 2 if at is None else at] ^= 1
+    if at is None:  # in a manifest, one of a checksum that every restore needs
+        at = (
+            data.index(b'"xxh3": "', data.index(b"rank-0")) + 9
+            if path.name == "manifest.json"
+            else len(data) // 2
+        )
+    data[at] ^= 1
     path.write_bytes(data)
 
 

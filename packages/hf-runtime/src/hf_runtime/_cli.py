@@ -38,7 +38,8 @@ _EXAMPLES = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    logging.basicConfig(format="hf-runtime: %(message)s", level=logging.INFO)
+    logging.basicConfig(format="hf-runtime: %(message)s")
+    logging.getLogger("hf_runtime").setLevel(logging.INFO)  # and not that of a store's library
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

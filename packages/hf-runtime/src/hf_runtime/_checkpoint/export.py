@@ -30,7 +30,7 @@ _log = logging.getLogger("hf_runtime")
 def export(directory: str, step: int | None, model: str | None, output: Path) -> str:
     """Returns a line that says what was written."""
     if output.is_dir() or not output.parent.is_dir():
-        raise CheckpointError(f"--output must name a file in a folder that exists, not {output}")
+        raise CheckpointError(f"--output must name a local file in a folder that exists, not {output}")
     problems = []
     listing.refuse_parted(entries := listing.found_in(directory), step)
     if step is not None and step not in (steps := [entry.step for entry in entries]):

@@ -72,7 +72,10 @@ class TieredStore:
                 if writer.take(step, captured, self.disk.retention, background=background) is Outcome.WHOLE:
                     progress.snapshotted(step)
                 if rank == 0 and (last is None or step < last.step) and writer.history:
-                    with contextlib.suppress(OSError, CheckpointError):  # a snapshot needs no disk
+                    with (
+                        contextlib.suppress(OSError, CheckpointError),
+                        self.storage.without_retries(),
+                    ):  # a snapshot needs no disk
                         self._warn_once(self.disk.obstacles(Point(writer.history, step)))
         except (CheckpointError, OSError) as error:
             raise CheckpointError(f"Step {step} has no snapshot: {error}.") from error

@@ -125,6 +125,17 @@ def test_after_a_rollback_and_a_save_the_abandoned_steps_are_passed_over_but_kep
     assert (restored(place), restored(place, step=30)) == ((15, 15), (30, 30))
 
 
+def test_pruning_leaves_the_steps_of_other_programs_alone(place):
+    others = ["step-5/manifest.json", "step-00000006/manifest.json", "step-00000006/weights.bin"]
+    others += ["step-00000007/.metadata", "step-00000007/__0_0.distcp"]
+    for name in others:
+        if isinstance(place, pathlib.Path):
+            (place / name).parent.mkdir(exist_ok=True)
+        (place / name).write_text("{}")
+    save(Checkpointer(place, keep=1), [10, 11])
+    assert ([name for name in others if not (place / name).exists()], steps_in(place)) == ([], [5, 6, 7, 11])
+
+
 def test_a_damaged_step_that_is_asked_for_is_not_replaced_by_another(place):
     save(Checkpointer(place), [1, 2])
     cut_short(place / "step-00000002/__0_0.distcp")

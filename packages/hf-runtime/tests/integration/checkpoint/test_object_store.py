@@ -27,6 +27,7 @@ from runtime_harness import (
     tell,
     torch_context,
     unshare,
+    until,
 )
 from runtime_s3 import BUCKET, READER, WRITER, Proxy
 from runtime_snapshot_jobs import resumes, two_nodes
@@ -77,6 +78,8 @@ def test_what_is_missing_is_named_before_training(bucket, monkeypatch):
     assert "no bucket absent" in run([*CLI, "checkpoints", "s3://absent/run"], status=2).stderr
     without = run(python(f"sys.modules['s3fs'] = None; Checkpointer('{bucket}')"), status=1)
     assert "Install s3fs, or hf-runtime with its s3 extra" in without.stderr
+    assert "ParamValidationError. Check the URL" in refusal(Checkpointer, "s3://no such name/run")
+    assert "ProfileNotFound" in run([*CLI, "checkpoints", bucket], status=2, AWS_PROFILE="none").stderr
     use(monkeypatch, READER)
     assert re.search("writing .* AccessDenied. Check the credentials", refusal(Checkpointer, bucket))
     for name in READER:
@@ -90,12 +93,12 @@ def test_who_may_only_read_can_load_weights_but_not_resume(bucket, monkeypatch):
     use(monkeypatch, READER)
     assert "restore with partial=True" in refusal(Checkpointer(bucket).restore, {"x": 0})
     assert (Checkpointer(bucket).restore(state := {"x": 0}, partial=True), state) == (1, {"x": 1})
-    assert "sound step is 1" in run([*CLI, "checkpoints", bucket, "--verify"]).stdout
+    listed = run([*CLI, "checkpoints", bucket, "--verify"])
+    assert ("sound step is 1" in listed.stdout, listed.stderr) == (True, "")
 
 
 def test_no_error_holds_a_credential(bucket, proxy, monkeypatch):
     (checkpointer := Checkpointer(bucket)).save(1, {})
-    monkeypatch.setattr(checkpointer._storage, "_patience_s", 0)
     proxy.fault = lambda method, path: "403"
     words = [told(checkpointer.save, 2, {}), told(checkpointer.restore, {}), told(Checkpointer, bucket)]
     assert all("AccessDenied" in each for each in words)
@@ -111,13 +114,58 @@ def test_a_store_that_stays_down_is_an_error_and_no_step_is_skipped(bucket, prox
     for step in (1, 2):
         Checkpointer(bucket).save(step, {"x": drawn(step, MIB)})
     checkpointer = Checkpointer(bucket)
-    checkpointer._storage.client.retries = 1
     proxy.fault = lambda method, path: "answer cut" if method == "GET" and "2/__0_0" in path else None
     assert "nothing was skipped" in refusal(checkpointer.restore, {})
     faults = iter(["bit flipped"])
     proxy.fault = lambda method, path: next(faults, None) if method == "GET" and "2/__0_0" in path else None
     assert (checkpointer.restore(state := {}), proxy.injected["bit flipped"]) == (2, 1)
     assert state["x"].equal(drawn(2, MIB))
+    faults = iter([None, "bit flipped"])  # the first read is only for its history
+    proxy.fault = lambda method, path: next(faults, None) if "2/manifest" in path else None
+    assert (checkpointer.restore({}), proxy.injected["bit flipped"]) == (2, 2)
+
+
+def snapshot_in_an_outage(rank, bucket):
+    checkpointer = Checkpointer(bucket)
+    objects._PATIENCE_S = 10 * PATIENCE_S  # so that a snapshot that tried again would count as hung
+    (bucket / "outage").touch()
+    checkpointer.snapshot(1, {"x": 1})
+
+
+def test_an_outage_is_told_of_and_holds_up_no_snapshot(bucket, proxy, monkeypatch, caplog):
+    faults = iter(["503"] * 2)
+    monkeypatch.setattr(objects, "_SILENT_S", 0)
+    proxy.fault = lambda method, path: next(faults, None)
+    Checkpointer(bucket)
+    assert caplog.text.count("slow or down: listing") == 1
+    listings = []
+
+    def down(method, path):
+        if (bucket / "outage").exists() and "step-" in path:
+            return listings.append(path) or "503"
+        return None
+
+    proxy.fault = down
+    on_ranks(1, snapshot_in_an_outage, bucket)
+    proxy.fault = lambda method, path: None
+    assert listings
+    until((bucket / "step-00000001/manifest.json").exists)  # the rank was killed, so its keeper writes
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://b//x", "s3:///b/x", "s3://b/./x", "s3://b/x/..", "gs://b/run[1]", "gs://b/*"]
+)
+def test_a_name_that_would_stand_for_another_is_refused(url):
+    assert "plainer name" in told(Checkpointer, url)
+
+
+def test_a_save_goes_on_if_it_may_not_give_up_an_old_upload(bucket, proxy, caplog):
+    bucket.s3.call_s3(
+        "create_multipart_upload", Bucket=BUCKET, Key=f"{bucket.key}/step-00000001/__0_0.distcp"
+    )
+    proxy.fault = lambda method, path: "403" if method == "DELETE" and "uploadId" in path else None
+    Checkpointer(bucket).save(2, {})
+    assert (steps_in(bucket), "s3:AbortMultipartUpload" in caplog.text) == (["2"], True)
 
 
 def split(rank, bucket, way, saves):

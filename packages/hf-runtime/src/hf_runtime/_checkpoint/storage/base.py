@@ -27,7 +27,7 @@ INDEX_FILE = ".metadata"
 SCRATCH = ".incomplete-"
 STEP = re.compile(r"step-([0-9]+)(?:\.([0-9]+))?")
 OUR_FOLDER = re.compile(rf"step-[0-9]{{8,}}(\.[0-9]+)?|{re.escape(SCRATCH)}[0-9a-f]+")
-_OUR_FILE = re.compile(r"(__[0-9]+_0\.distcp|rank-[0-9]+\.pickle|\.metadata|rolled-back)")
+_OUR_FILE = re.compile(r"(__[0-9]+_0\.distcp|rank-[0-9]+\.pickle|\.metadata|manifest\.json|rolled-back)")
 
 
 @dataclass(frozen=True, order=True)
@@ -45,6 +45,10 @@ class Entry:
 
     def files(self) -> list[str]:
         return with_retries(lambda: self.storage.names(self.name))
+
+    def looks_ours(self) -> bool:
+        """For one whose manifest does not tell. Other programs name their folders `step-N` too."""
+        return bool(OUR_FOLDER.fullmatch(self.name)) and _are_ours(self.files())
 
     def open_read(self, file: str) -> IO[bytes]:
         return self.storage.open_read(f"{self.name}/{file}")
@@ -127,6 +131,10 @@ class Storage(ABC):
         """Raises `CheckpointError` now for what would fail later, as far as that can be told."""
         self.names()
 
+    def without_retries(self) -> AbstractContextManager[None]:
+        """For this thread's requests, where it can do without the answer."""
+        return contextlib.nullcontext()
+
     def pin(self) -> Pin:
         return MarkedPin(self)
 
@@ -185,7 +193,9 @@ class Storage(ABC):
 
     def clear_leftovers(self) -> None:
         """Of saves that were killed. Call it with the lock."""
-        unfinished = [name for name, files in self._steps().items() if _is_unfinished(files)]
+        unfinished = [
+            name for name, files in self._steps().items() if MANIFEST_FILE not in files and _are_ours(files)
+        ]
         for name in (*unfinished, *(each for each in self.names() if each.startswith(SCRATCH))):
             if OUR_FOLDER.fullmatch(name):
                 self.delete(f"{name}/{INDEX_FILE}")
@@ -207,7 +217,7 @@ class Storage(ABC):
         lease.clear_dead(self)
 
 
-def _is_unfinished(files: list[str]) -> bool:
-    """Another program's checkpoint has no manifest either. Ours get their index only after the ranks' files."""
-    has_ranks = any(name.endswith(".pickle") for name in files)
-    return all(map(_OUR_FILE.fullmatch, files)) and (has_ranks or INDEX_FILE not in files)
+def _are_ours(files: list[str]) -> bool:
+    """torch's own checkpoints have an index too, but ours get theirs only after the ranks' files."""
+    has_more = MANIFEST_FILE in files or any(name.endswith(".pickle") for name in files)
+    return all(map(_OUR_FILE.fullmatch, files)) and (has_more or INDEX_FILE not in files)

@@ -83,6 +83,9 @@ def verify(entry: Entry, file: str, expected: Mapping[str, Any], *, size_only: b
             else:
                 hashed.update(chunk)
         is_whole = stream.seek(0, io.SEEK_END) == expected["bytes"]
+        if is_whole and not size_only and type(at := expected.get("table_at")) is int:
+            stream.seek(max(at, 0))
+            is_whole = xxhash.xxh3_64_hexdigest(stream.read()) == expected.get("table_xxh3")
     if not is_whole or not (
         size_only or expected.get(kind) == (hashed.hexdigest() if kind == "xxh3" else crc)
     ):

@@ -91,6 +91,10 @@ def acquire(notes: Notes) -> Lease:
         if writer := _watch(notes, _SILENCE_S, evicts=True):
             raise TakenError(writer)
         _held[notes.location] = lease = Lease(notes)
+        if lease.name not in notes.names(_FOLDER):
+            raise CheckpointError(
+                "the store does not list a file that was just written, so it cannot be locked"
+            )
     return lease
 
 

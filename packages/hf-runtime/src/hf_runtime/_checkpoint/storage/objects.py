@@ -4,8 +4,12 @@ import contextlib
 import errno
 import functools
 import io
+import logging
+import math
 import os
 import random
+import re
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,10 +18,12 @@ from typing import IO, Any, Protocol, TypeVar
 from hf_runtime._checkpoint.storage.base import Storage
 from hf_runtime._errors import CheckpointError
 
+_log = logging.getLogger("hf_runtime")
 _T = TypeVar("_T")
 PART_BYTES = 16 << 20
 _PATIENCE_S = 120.0
-_PATIENCE_AT_START_S = 20.0
+_SILENT_S = 5.0
+_MISTAKES = re.compile(r"Profile|Config|Region|Validation|Invalid|PermanentRedirect")
 _LASTING = (errno.EINVAL, errno.ENOSYS, errno.EMSGSIZE, errno.ENAMETOOLONG, errno.ENOSPC, errno.EDQUOT)
 _LIBRARIES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 
@@ -46,16 +52,34 @@ def _connect(location: str, _pid: int) -> tuple[Any, str]:
         library = _LIBRARIES.get(scheme, f"fsspec, and its library for {scheme}://")
         extra = ", or hf-runtime with its s3 extra" * (library == "s3fs")
         raise CheckpointError(f"a library is missing. Install {library}{extra}") from None
+    if scheme == "s3":  # its two layers of tries would outlast our patience, and in silence
+        client.retries, client.config_kwargs = (
+            1,
+            {"retries": {"total_max_attempts": 1}} | client.config_kwargs,
+        )
     return client, root.rstrip("/")
 
 
 class ObjectStorage(Storage):
+    _UNFIT = r"[*\[]|[^/]//+[^/]|(^|/)\.\.?(/|$)"
+    """What a library would take for a pattern, or a server for another name."""
+
     def __init__(self, location: str) -> None:
         scheme, _, rest = location.partition("://")
         if not rest.strip("/"):
             raise ValueError(f"{location} names no bucket. Write it as {scheme}://bucket/run.")
+        if unfit := re.search(self._UNFIT, rest):
+            raise ValueError(f"{location} cannot have {unfit[0]!r} in it. Choose a plainer name.")
         super().__init__(location.rstrip("/"))
-        self._patience_s = _PATIENCE_S
+        self._thread, self._warned_at = threading.local(), -math.inf
+
+    @contextlib.contextmanager
+    def without_retries(self) -> Iterator[None]:
+        self._thread.is_hurried = True
+        try:
+            yield
+        finally:
+            self._thread.is_hurried = False
 
     @property
     def client(self) -> Any:
@@ -80,17 +104,26 @@ class ObjectStorage(Storage):
                 raise FileNotFoundError(errno.ENOENT, f"{name} is missing")
             if issubclass(failure, FileExistsError) or kind == "PreconditionFailed":
                 raise FileExistsError(errno.EEXIST, f"{name} exists")
-            if issubclass(failure, PermissionError) or "Credential" in kind:
+            if issubclass(failure, PermissionError) or kind.endswith("CredentialsError"):
                 raise DeniedError(f"{what}. Check the credentials, and that they allow it")
-            if failure in (ValueError, TypeError, NotImplementedError) or number in _LASTING:
+            if (
+                failure in (ValueError, TypeError, NotImplementedError)
+                or number in _LASTING
+                or _MISTAKES.search(kind)
+            ):
                 raise CheckpointError(f"{what}. Check the URL and the store's settings")
             if not repeats:
                 raise OSError(errno.EAGAIN, what)
-            if (waited_s := time.monotonic() - began_at) > self._patience_s:
+            if (waited_s := time.monotonic() - began_at) > _PATIENCE_S or getattr(
+                self._thread, "is_hurried", False
+            ):
                 raise CheckpointError(
                     f"{what} for {waited_s:.0f} s. That is no damage, so nothing was skipped. "
                     "Check the store's address and health, and start again"
                 )
+            if waited_s > _SILENT_S and time.monotonic() - self._warned_at > _PATIENCE_S:
+                self._warned_at = time.monotonic()
+                _log.warning("The store is slow or down: %s. It is tried for %.0f s.", what, _PATIENCE_S)
             time.sleep(
                 pause_s * (0.5 + random.SystemRandom().random())
             )  # the script's random state is its own
@@ -100,7 +133,6 @@ class ObjectStorage(Storage):
         return type(error).__name__
 
     def check(self, *, will_write: bool) -> None:
-        self._patience_s = _PATIENCE_AT_START_S
         try:
             self.names()
             if will_write:
@@ -110,8 +142,6 @@ class ObjectStorage(Storage):
         except FileNotFoundError:
             bucket = self.location.partition("://")[2].partition("/")[0]
             raise CheckpointError(f"there is no bucket {bucket}. Create it, or correct the URL") from None
-        finally:
-            self._patience_s = _PATIENCE_S
 
     def get(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         span = {} if end is None else {"start": start, "end": end}

@@ -27,7 +27,7 @@ def prune(saved: Entry, retention: Retention, unsound: Collection[Entry] = ()) -
             manifest = None if isinstance(found := manifest_or_damage(entry), str) else found
         except NewerFormatError:
             continue
-        if manifest and not history.includes(manifest.point):
+        if not (history.includes(manifest.point) if manifest else entry.looks_ours()):
             continue
         # Of the checkpoints that have diverged, only the latest stays, to be looked at.
         has_diverged = manifest is not None and manifest.not_finite is not None and entry != saved

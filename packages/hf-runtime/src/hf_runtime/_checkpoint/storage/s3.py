@@ -1,6 +1,7 @@
 """S3 and the stores that speak its protocol, where parts go side by side and each is tried again by itself."""
 
 import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,10 +11,13 @@ from hf_runtime._checkpoint.storage.base import OUR_FOLDER, SCRATCH, STEP
 from hf_runtime._checkpoint.storage.objects import DeniedError, ObjectStorage, Upload
 from hf_runtime._errors import CheckpointError
 
+_log = logging.getLogger("hf_runtime")
 _PARTS_AT_ONCE = 4
 
 
 class S3Storage(ObjectStorage):
+    _UNFIT = r"^/|//+[^/]|(^|/)\.\.?(/|$)"
+
     def __init__(self, location: str) -> None:
         super().__init__("s3://" + location.partition("://")[2])
 
@@ -97,13 +101,18 @@ class S3Storage(ObjectStorage):
             options |= {key: page.get(f"Next{key}", "") for key in ("KeyMarker", "UploadIdMarker")}
 
     def _abort(self, name: str, number: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self.call(
-                "giving up the upload of",
-                name,
-                "abort_multipart_upload",
-                Key=self._key(name),
-                UploadId=number,
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                self.call(
+                    "giving up the upload of",
+                    name,
+                    "abort_multipart_upload",
+                    Key=self._key(name),
+                    UploadId=number,
+                )
+        except DeniedError as error:  # no reason to lose a save
+            _log.warning(
+                "The parts of a killed save stay, since %s: it takes s3:AbortMultipartUpload.", error
             )
 
     @contextlib.contextmanager

@@ -110,24 +110,36 @@ def load_entry(entry: Entry, request: Request) -> None:
         problem = f"{entry.name}: {objection}, so only restore(step={entry.step}) loads it"
         request.check(f"the checkpoint {entry}", objection, problem)
 
-    def damaged(problem: str) -> UnsoundError:
-        request.warn([f"Skipping the damaged checkpoint {entry}: {problem}"])
-        return UnsoundError(f"{entry.name}: {problem}")
+    tried = None
+    # A manifest has no checksum, and may have been spoilt on its way from a store.
+    while (manifest := ranks.on_rank_0(lambda: manifests.manifest_or_damage(entry))) != tried:
+        tried = manifest
+        if isinstance(manifest, str):
+            problem = manifest
+        elif (problem := _load(entry, manifest, request, check)) is None:
+            return
+        if entry.storage.folder:
+            break
+    request.warn([f"Skipping the damaged checkpoint {entry}: {problem}"])
+    raise UnsoundError(f"{entry.name}: {problem}")
 
-    manifest = ranks.on_rank_0(lambda: manifests.manifest_or_damage(entry))
-    if isinstance(manifest, str):
-        raise damaged(manifest)
+
+def _load(
+    entry: Entry, manifest: manifests.Manifest, request: Request, check: Callable[[str | None], None]
+) -> str | None:
+    """Returns any damage."""
     check(manifest.objection)
     source, changes = manifests.for_reading(entry, manifest), ""
-    if problem := restoring.damage(ranks, source, manifest):
-        raise damaged(problem)
+    if problem := restoring.damage(request.ranks, source, manifest):
+        return problem
     try:
-        restore = restoring.FromStorage(ranks, request.state, partial=request.partial)
+        restore = restoring.FromStorage(request.ranks, request.state, partial=request.partial)
         check(manifests.why_not_finite(restore.plan(source, manifest.ranks)))
         changes = ", which showed only once part of it was in `state`"
         request.warn([f"{entry}: {warning}" for warning in restore.load()])
     except DamagedError as error:
-        raise damaged(f"{error}{changes}") from None
+        return f"{error}{changes}"
     except CheckpointError as error:
         raise CheckpointError(f"{entry.name} is whole, but {error}") from error
     listener().last_save_s = manifest.save_s
+    return None
