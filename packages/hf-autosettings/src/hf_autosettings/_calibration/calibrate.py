@@ -9,7 +9,7 @@ import numpy as np
 
 from hf_autosettings._calibration.fit import Evidence, fit, fits_without
 from hf_autosettings._calibration.predictions import estimate_table
-from hf_autosettings._calibration.ranges import expected_errors, misses_of, own_ranges, unseen_ranges
+from hf_autosettings._calibration.ranges import Misses, expected_errors, misses_of, own_ranges, unseen_ranges
 from hf_autosettings._calibration.runs import read_runs
 from hf_autosettings._calibration.scores import Scores, score, timed
 from hf_autosettings._calibration.table import NUMERIC, Batch, Table, read_table
@@ -35,6 +35,7 @@ HOLD_OUTS: dict[str, Callable[[Table, Batch], object]] = {
     "table": lambda table, batch: id(table),
 }
 _POOR_FIT = 0.5
+_TELLING_LAYOUTS = 3  # Fewer cannot tell one cause of a gap from another.
 
 
 def predicted_rows(
@@ -183,7 +184,7 @@ def refitted(tables: Sequence[Table], base: Profile, frozen: Sequence[str] = ())
         replace(t, status=np.where(np.isin(range(len(t)), list(t.left_open)), "", t.status)) for t in tables
     ]
     misses = misses_of(stated, [estimate_table(table, lambda _: fitted) for table in tables])
-    for key, error, seen in own_ranges(list(misses), base):
+    for key, error, seen in own_ranges(list(misses), base, _unexplained(stated, base)):
         ranges[key] = error
         if seen > _POOR_FIT:
             log.warning(
@@ -193,3 +194,32 @@ def refitted(tables: Sequence[Table], base: Profile, frozen: Sequence[str] = ())
                 100 * seen,
             )
     return replace(fitted, errors={**fitted.errors, **ranges})
+
+
+def _unexplained(tables: Sequence[Table], base: Profile) -> list[Misses]:
+    """Runs that lie outside the range of an unseen cluster, if they are too few to say why.
+
+    One whose log shows the cause counts as missing by that range, so that it does not narrow it.
+    """
+    estimates = [estimate_table(table, lambda _: base) for table in tables]
+    # Runs of one layout have one prediction.
+    times_s = [each.step_time_s[timed(table)] for table, each in zip(tables, estimates, strict=True)]
+    if len(set(np.concatenate(times_s).tolist())) >= _TELLING_LAYOUTS:
+        return []
+    far, shown = [], []
+    for each in misses_of(tables, estimates):
+        if each.errors.max() > (unseen := base.unseen_error(each.batch.device, each.case[2])):
+            if each.table.faulty:
+                shown.append(each._replace(errors=np.array([unseen])))
+            else:
+                far.append(each)
+    if far:
+        log.warning(
+            "%s: the step time is off the prediction by a factor of %.1f, and so few layouts cannot say why. "
+            "The fitted cause is a guess, so the range is wider. Rule out a fault with `diagnose`, "
+            "and give runs of %d layouts or more.",
+            ", ".join(dict.fromkeys(each.table.name for each in far)),
+            1 + max(each.errors.max() for each in far),
+            _TELLING_LAYOUTS,
+        )
+    return [*far, *shown]

@@ -41,6 +41,7 @@ _FACTORS = (
 )
 # Runs that miss by more than usual show an unusual cluster, and widen those spreads.
 _USUAL_MISS, _MOST_WIDENING = 0.12, 10.0
+_FAULT_SPREAD = 5.0
 _SHARED = ""  # The owner of a value that holds for every device or framework.
 
 
@@ -193,10 +194,14 @@ def _factors(evidence: Sequence[Evidence], base: Profile, frozen: Sequence[str])
         for each in evidence
     ]
     widening = float(np.clip(np.median(np.abs(np.concatenate(misses))) / _USUAL_MISS, 1, _MOST_WIDENING))
-    for spread, powers in _FACTORS:
+    # Where a log names the slow link, that is what is unusual, and it may be slow by any factor.
+    is_slow = np.median(np.concatenate(misses)) < -_USUAL_MISS
+    faulty = {name for each in evidence for name in each.table.faulty if is_slow} - set(frozen)
+    for usual, powers in _FACTORS:
+        spread = _FAULT_SPREAD if powers.keys() & faulty else usual if faulty else usual * widening
         if not powers.keys() & set(frozen):
             for owners in sorted({tuple(map(each.owner, powers)) for each in evidence}):
-                yield _Unknown(powers, dict(zip(powers, owners, strict=True)), spread * widening)
+                yield _Unknown(powers, dict(zip(powers, owners, strict=True)), spread)
 
 
 class _Measure(NamedTuple):

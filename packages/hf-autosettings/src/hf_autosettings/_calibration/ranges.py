@@ -64,15 +64,21 @@ def unseen_ranges(misses: Sequence[Misses]) -> dict[str, float]:
     return ranges
 
 
-def own_ranges(misses: Sequence[Misses], before: Profile) -> Iterator[tuple[str, float, float]]:
-    """For each case: its key, its range, and the error on the runs, which a fit has seen."""
+def own_ranges(
+    misses: Sequence[Misses], before: Profile, unexplained: Sequence[Misses] = ()
+) -> Iterator[tuple[str, float, float]]:
+    """For each case: its key, its range, and the error on the runs, which a fit has seen.
+
+    `unexplained` are misses from before the fit, whose cause it had to guess. They still count.
+    """
     for case in dict.fromkeys(each.case for each in misses):
         own = [each for each in misses if each.case == case]
         by_model = _joined(own, [each.batch.model for each in own])
         seen = _quantile(by_model, _COVERAGE)
         runs = sum(np.sqrt(len(errors)) for errors in by_model)  # A model's runs are far from independent.
         unseen = before.unseen_error(own[0].batch.device, case[2])
-        error = float(np.sqrt((_UNSEEN_RUNS * unseen**2 + runs * seen**2) / (_UNSEEN_RUNS + runs)))
+        doubt = max([seen, *(each.errors.max() for each in unexplained if each.case == case)])
+        error = float(np.sqrt((_UNSEEN_RUNS * unseen**2 + runs * doubt**2) / (_UNSEEN_RUNS + runs)))
         key = error_key(*case, on_one_node=all(each.on_one_node.all() for each in own))
         yield key, max(error, _LEAST_ERROR), seen
 

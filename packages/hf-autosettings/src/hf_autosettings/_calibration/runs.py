@@ -12,6 +12,7 @@ from hf_autosettings._input.csv import Sheet
 from hf_autosettings._input.errors import InputError
 from hf_autosettings._input.fields import Fields
 from hf_autosettings._input.files import PathLike
+from hf_autosettings._logs.causes import shown_faults
 from hf_autosettings._logs.log import is_log, read_log
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.rules import impossibilities
@@ -63,4 +64,5 @@ def _table_of(path: PathLike, device: Device | PathLike | None, **given: Any) ->
         problems={},
         notes={},
         left_open={},
+        faulty=shown_faults(run.hardware, job),
     )

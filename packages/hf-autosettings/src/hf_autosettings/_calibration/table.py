@@ -88,6 +88,7 @@ class Table:
     problems: dict[int, str]  # By row: why it is in no batch.
     notes: dict[int, list[str]]  # By row: what its prediction leaves out.
     left_open: dict[int, list[str]]  # By row: the dimensions that its source does not state.
+    faulty: frozenset[str] = frozenset()  # The constants of the links that its log shows to be slow.
 
     def __len__(self) -> int:
         return len(self.sheet)

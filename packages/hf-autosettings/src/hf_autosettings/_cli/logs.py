@@ -31,7 +31,7 @@ def diagnose(args: Namespace) -> Output:
     )
     shown = text.with_notes([f"{found.layout}\n{found.verdict} {memory}.", findings], found.notes)
     command = None
-    if found.measured_step_time_s:
+    if found.measured_step_time_s and all(each.kind != "impossible" for each in found.findings):
         names = (f"cluster{f'-{at}' * (at > 1)}.json" for at in count(1))
         output = next(name for name in names if not os.path.lexists(name))
         command = _calibrate_command(args, output)

@@ -11,6 +11,7 @@ from hf_autosettings._logs.evidence import MemoryEvidence
 from hf_autosettings._logs.hardware import Hardware
 from hf_autosettings._logs.log import Log
 from hf_autosettings._logs.shape import Finding
+from hf_autosettings._search.job import Job
 from hf_autosettings._search.problem import Problem
 from hf_autosettings._spec.layout import UNFUSED, Layout
 
@@ -44,6 +45,19 @@ def causes_of(run: Log, problem: Problem) -> list[Cause]:
     return sorted(found, key=lambda cause: cause.surprise)
 
 
+def shown_faults(hardware: Hardware, job: Job) -> frozenset[str]:
+    """The constants of the links that the log itself shows to be slow."""
+    shown = {
+        "network_efficiency": hardware.is_on_sockets and job.devices > job.devices_per_host,
+        "link_efficiency": _is_detour(hardware, job),
+    }
+    return frozenset(name for name, is_shown in shown.items() if is_shown)
+
+
+def _is_detour(hardware: Hardware, job: Job) -> bool:
+    return hardware.uses_host_memory and job.device.link_bandwidth_gb_s > _PCIE_GB_S
+
+
 def step_time_s(problem: Problem, layout: Layout) -> float:
     return float(problem.cost.estimate(problem.rows(layout)).step_time_s[0])
 
@@ -74,7 +88,7 @@ def _faults(problem: Problem, layout: Layout, hardware: Hardware) -> Iterator[_F
         return replace(slower, cost=replace(slower.cost, device=device)), layout
 
     yield _network(problem, layout, hardware)
-    is_detour = hardware.uses_host_memory and job.device.link_bandwidth_gb_s > _PCIE_GB_S
+    is_detour = _is_detour(hardware, job)
     why = ". The log says that NCCL goes through the host's memory" if is_detour else ", as over PCIe"
     yield _Fault(
         "links",

@@ -19,7 +19,7 @@ from hf_autosettings._search.problem import Problem
 from hf_autosettings._search.results import Candidate, time_error
 from hf_autosettings._search.search import search
 from hf_autosettings._spec.device import Device, device_names
-from hf_autosettings._spec.layout import Layout, kept_choices
+from hf_autosettings._spec.layout import DIMENSIONS, OPTIONAL, Layout, kept_choices
 
 _LEAST_GAP = 0.12  # Below this, or the model's own error, a gap says nothing about the run.
 _LEAST_GAIN = 0.1
@@ -72,6 +72,7 @@ def diagnose(
     is_troubled = is_slow or bool(findings)
     if measured_s:
         ratio = measured_s / predicted_s
+        is_fast, mfu = ratio < 1 / (1 + error), predicted.mfu * predicted.step_time_s / measured_s
         verdict = f"A step takes {measured_s:.3g} s, and {predicted_s:.3g} s is predicted"
         if is_slow:
             verdict += f": {ratio:.2g} times as long." if ratio >= 2 else f": {ratio - 1:.0%} longer."
@@ -82,7 +83,14 @@ def diagnose(
             next_step = causes[0].check if causes else "Profile one step."
             if not (causes and causes[0].is_shown):
                 next_step += " If the devices idle between steps, look at the data loader."
-        elif ratio < 1 / (1 + error):
+        elif is_fast and mfu > 1 and layout.dtype in ("bf16", "fp16"):  # Other types have other peaks.
+            verdict += "."
+            message = (
+                f"That would take {mfu:.0%} of the devices' peak FLOP/s, so the job is not as it was read."
+            )
+            findings.insert(0, Finding("impossible", message))
+            next_step = "Check --device and the count of devices, and that no sequence is short or packed."
+        elif is_fast:
             verdict += "."
             check = "Check" if run.hardware.device == job.device else "Check --device, and"
             message = f"It is faster than predicted. {check} that no sequence is short or packed."
@@ -96,7 +104,9 @@ def diagnose(
     if run.out_of_memory:
         next_step = _after_running_out(predicted, best)
     elif best and measured_s and best.step_time_s < min((1 - _LEAST_GAIN) * predicted_s, measured_s):
-        findings.append(Finding("layout", _better_layout(told.time_s["recompute"] / predicted_s, best)))
+        findings.append(
+            Finding("layout", _better_layout(told.time_s["recompute"] / predicted_s, layout, best))
+        )
         next_step = (
             next_step
             or "Try that layout. `hf-autosettings search --from-script` lists the edits to your script."
@@ -207,7 +217,13 @@ def _lacking_kernels(problem: Problem, layout: Layout, predicted: Candidate) -> 
         )
 
 
-def _better_layout(share: float, best: Candidate) -> str:
+def _better_layout(share: float, layout: Layout, best: Candidate) -> str:
     """`share` is that of recompute in the run's step."""
     why = f" Recompute takes {share:.0%} of this one's step." if share >= _LEAST_GAIN else ""
-    return f"{best.layout} is predicted to take {best.step_time_s:.3g} s.{why}"
+    # A layout's text leaves these out, and the time rests on them.
+    switches = "".join(
+        f" {name}={'on' if getattr(best.layout, name) else 'off'}"
+        for name in DIMENSIONS
+        if name not in OPTIONAL and getattr(best.layout, name) is (not getattr(layout, name))
+    )
+    return f"{best.layout}{switches} is predicted to take {best.step_time_s:.3g} s.{why}"

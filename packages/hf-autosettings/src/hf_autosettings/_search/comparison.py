@@ -65,7 +65,8 @@ class Verdict(NamedTuple):
     is_clear: bool  # Their ranges do not overlap.
 
     def __str__(self) -> str:
-        return f"{self.winner.name} is {self.title}: {self.saved:.0%} less than {self.rival.name}" + (
+        less = "less time" if self.title == _TITLES["days"] else "less"
+        return f"{self.winner.name} is {self.title}: {self.saved:.0%} {less} than {self.rival.name}" + (
             "." if self.is_clear else ". Their ranges overlap, so measure both before you commit."
         )
 

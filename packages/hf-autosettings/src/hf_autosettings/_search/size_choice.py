@@ -219,10 +219,10 @@ def _why(limits: Limits, plan: Plan, which: str) -> str:
     job, figures = plan.job, limits.figures(plan)
     counted = ", with failures and saves to disk" if limits.failures else ", without failures"
     text = f"{job.devices} x {job.device.name} {which} {limits}{counted}."
-    if limits.excess(plan) * figures["days_range"][1] / figures["days"] > 1:
-        text += (
-            f" At the slow end of its range, {figures['days_range'][1]:.3g} days, the run would miss that."
-        )
+    slower = figures["days_range"][1] / figures["days"]
+    if limits.excess(plan) * slower > 1:
+        cost = f" and a cost of {slower * figures['cost']:,.0f}" if limits.max_cost else ""
+        text += f" At the slow end of its range, {figures['days_range'][1]:.3g} days{cost}, the run would miss that."
     return text
 
 

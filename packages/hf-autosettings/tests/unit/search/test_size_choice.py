@@ -137,3 +137,9 @@ def test_a_script_is_told_to_change_its_count(tmp_path):
     answer = cli("search", *flags).json
     assert answer["changes"][0] == f"run on {answer['devices']} devices in place of 8"
     assert any(note.startswith("Your script has 8 devices") for note in answer["notes"])
+
+
+def test_under_a_cost_limit_each_figure_says_whether_it_is_time_or_cost():
+    types = ["--device", f"{H100},a100", "--price-per-device-hour", "2.8,1", "--pp", 1, "--cp", 1]
+    said = " ".join(cli(*JOB, *types, "--max-cost", 9000).prose.split())
+    assert "% less time than" in said and " days and a cost of " in said
