@@ -21,5 +21,6 @@ def classes_of(module: str, base: type) -> list[Any]:
     return [
         value
         for value in vars(import_module(module)).values()
-        if isinstance(value, type) and issubclass(value, base) and value.__module__ == module
+        # The module first: on Python 3.10, `list[int]` passes for a type that `issubclass` refuses.
+        if isinstance(value, type) and value.__module__ == module and issubclass(value, base)
     ]

@@ -87,6 +87,7 @@ def test_one_step_of_two_jobs_is_no_choice_and_the_commands_say_so(tmp_path):
     assert listed["resumes_from"] is None
     assert {each["job"] for each in listed["parted"]} == {each["job"] for each in listed["checkpoints"]}
     assert len(listed["parted"]) == 2
+    pytest.importorskip("safetensors")
     assert "different jobs" in run([*CLI, "export", tmp_path, "--output", tmp_path / "w"], status=2).stderr
 
 

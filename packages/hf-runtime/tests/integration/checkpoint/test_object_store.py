@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from hf_runtime import Checkpointer, CheckpointError
-from hf_runtime._checkpoint.storage import lease, objects, open_storage, spans, tensor_files
+from hf_runtime._checkpoint.storage import lease, objects, open_storage, spans
 from runtime_checkpoint_kit import flip_a_bit, mesh_of, refusal, torch
 from runtime_harness import (
     CLI,
@@ -195,7 +195,7 @@ def test_ranks_fetch_only_their_own_rows_and_each_byte_once(bucket, proxy):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_region_of_a_stored_tensor_is_read_exactly(tmp_path, monkeypatch, seed):
     from hf_runtime._checkpoint.state import outlines
-    from hf_runtime._checkpoint.storage import manifest
+    from hf_runtime._checkpoint.storage import manifest, tensor_files
     from hf_runtime._checkpoint.tensors import Piece
 
     pytest.importorskip("fsspec")
@@ -248,7 +248,7 @@ def test_damage_that_shows_in_the_middle_of_a_restore_gives_the_step_before_or_a
 @pytest.mark.parametrize("version", [1, 2, 3, "3-blocks"])
 def test_a_stored_sample_that_is_copied_to_a_bucket_reads_as_it_does_in_its_folder(bucket, version):
     from hf_runtime._checkpoint.state import outlines
-    from hf_runtime._checkpoint.storage import manifest
+    from hf_runtime._checkpoint.storage import manifest, tensor_files
 
     def tensors_in(place):
         entry = open_storage(place).entries()[-1]

@@ -107,6 +107,8 @@ def preview(packed: dict[str, Any]) -> Any:
 
     with contextlib.suppress(Exception):  # its `__setstate__` may want the values
         found = Unpickler(io.BytesIO(packed[PICKLE])).load()
+    with contextlib.suppress(Exception):  # or the next torch.load would check our empty sparse tensors
+        torch._utils._validate_loaded_sparse_tensors()
     for each in classes:
         outlines.refuse_unknown(each)
     return found
