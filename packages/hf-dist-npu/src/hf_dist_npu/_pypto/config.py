@@ -203,6 +203,7 @@ class DistributedConfig:
 
 def _open_store(host: str, port: int, is_host: bool, timeout: timedelta) -> Any:
     """On loopback alone if `host` is there, and the backends too. torch would listen on every address."""
+    import torch
     import torch.distributed as dist
 
     make = functools.partial(
@@ -216,10 +217,8 @@ def _open_store(host: str, port: int, is_host: bool, timeout: timedelta) -> Any:
     if not is_host:
         return make()
     fd = socket.create_server(address, family=family, backlog=socket.SOMAXCONN).detach()
-    try:
-        return make(master_listen_fd=fd)
-    except NotImplementedError:  # an older torch's libuv server cannot take over a socket
-        return make(master_listen_fd=fd, use_libuv=False)
+    # An older libuv server cannot take over a socket, and logs an error if it is asked to.
+    return make(master_listen_fd=fd, use_libuv=torch.__version__ >= "2.8")
 
 
 def _world_store(rank: int, world_size: int) -> Any:

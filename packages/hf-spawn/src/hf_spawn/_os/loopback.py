@@ -29,8 +29,8 @@ def listen(interface: str, port: int) -> socket.socket:
 
 def store_on(listener: socket.socket, open_store: Callable[..., Any]) -> Any:
     """Calls torch's `TCPStore` with the socket. Left to itself, it listens on every address."""
-    fd = listener.detach()
-    try:
-        return open_store(master_listen_fd=fd)
-    except NotImplementedError:  # an older torch's libuv server cannot take over a socket
-        return open_store(master_listen_fd=fd, use_libuv=False)
+    import torch
+
+    # An older libuv server cannot take over a socket, and logs an error if it is asked to.
+    server = {"use_libuv": False} if torch.__version__ < "2.8" else {}
+    return open_store(master_listen_fd=listener.detach(), **server)
