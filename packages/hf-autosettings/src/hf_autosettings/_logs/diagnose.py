@@ -207,8 +207,9 @@ def _lacking_kernels(problem: Problem, layout: Layout, predicted: Candidate) -> 
         usual["dtype"] = "bf16"
     if "compile" in problem.framework.options:
         usual["compile"] = True
+    own = {name: getattr(layout, name) for name in usual}
     lacking = ", ".join(
-        f"{name} {getattr(layout, name)}" for name, value in usual.items() if getattr(layout, name) != value
+        f"{name} {'off' if value is False else value}" for name, value in own.items() if value != usual[name]
     )
     gain = 1 - step_time_s(problem, replace(layout, **usual)) / predicted.step_time_s
     if gain >= _LEAST_GAIN / 2:

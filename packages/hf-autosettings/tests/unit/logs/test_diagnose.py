@@ -143,7 +143,8 @@ def test_a_torchtitan_log_states_its_model_and_layout(write):
         2,
         1,
     )
-    assert diagnose(write(titan_text([2000] * 9)), device=H100).findings[0].kind == "slow"
+    eager = diagnose(write(titan_text([2000] * 9)), device=H100).findings
+    assert eager[0].kind == "slow" and any("fused_norm off, compile off" in each.message for each in eager)
     named = write(titan_text([2000] * 9, more=["CUDA capacity: NVIDIA A100-SXM4-80GB with 79.15GiB memory"]))
     assert [
         "Check --device" in " ".join(diagnose(named, device=d).notes) for d in (H100, "a100-sxm-80gb")
