@@ -111,6 +111,7 @@ def load_entry(entry: Entry, request: Request) -> None:
         request.check(f"the checkpoint {entry}", objection, problem)
 
     tried = None
+    problem: str | None
     # A manifest has no checksum, and may have been spoilt on its way from a store.
     while (manifest := ranks.on_rank_0(lambda: manifests.manifest_or_damage(entry))) != tried:
         tried = manifest
