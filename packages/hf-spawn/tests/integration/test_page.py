@@ -212,7 +212,8 @@ def test_a_hang_shows_on_the_live_page_and_fires_the_rule_in_prometheus(jobs, br
     for page in pages:
         assert page.wait_for_selector("text=The job is hanging at rank 0").bounding_box()["y"] < 200
         assert re.match(r"Made \w+ \d+ \d\d:\d\d:\d\d", page.inner_text("#made"))
-    assert wait_until(lambda: '"kind": "stall"' in (jobs.folder / "told").read_text())
+    told = jobs.folder / "told"
+    assert wait_until(lambda: told.exists() and '"kind": "stall"' in told.read_text())
     job.process.send_signal(signal.SIGTERM)
     job.wait(128 + signal.SIGTERM)
     for page in pages:

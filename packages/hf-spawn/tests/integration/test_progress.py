@@ -187,7 +187,7 @@ def test_a_debuggers_prompt_is_no_hang(jobs):
     job = jobs.run(source, "--step-timeout", 2, "--hang-timeout", 2, stdin=-1)
     job.expect("ready", 2)
     live = job.folder / "logs/live.json"
-    assert wait_until(lambda: json.loads(live.read_text())["state"] == "debugging")
+    assert wait_until(lambda: live.exists() and json.loads(live.read_text())["state"] == "debugging")
     assert wait_until(lambda: report(job)["time_s"]["waiting"] > 3)
     job.process.stdin.write(b"continue\n")
     job.process.stdin.close()
