@@ -9,7 +9,6 @@ import subprocess
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +17,7 @@ from hf_autosettings._frameworks.advice import limits_of
 from hf_autosettings._frameworks.megatron.script_edits import script_changes
 from hf_autosettings._frameworks.megatron.setting_flags import mlp_of
 from hf_autosettings._frameworks.registry import adapter_named
+from hf_autosettings._frameworks.setup import Setup
 from hf_autosettings._model.blocks.attention import Attention
 from hf_autosettings._model.blocks.embedding import Embedding
 from hf_autosettings._model.blocks.experts import Experts
@@ -384,7 +384,8 @@ def test_megatron_takes_a_script_after_the_advice_on_it(judged, plans, commands)
     advised, launches = [], []
     for (job, layout), emitted in list(zip(plans, commands, strict=True))[::6]:
         flags = flags_in(emitted.arguments)
-        pins = kept_choices(layout) | limits_of(SimpleNamespace(layout=layout, editing=None), job, flags)[0]
+        setup = Setup(job.model, job.global_batch, job.seq_len, job.devices, None, job.framework, layout)
+        pins = kept_choices(layout) | limits_of(setup, job, flags)[0]
         for best in search(job, top=1, **pins).layouts:
             words, exports = applied(
                 flags, script_changes(adapter_named(job.framework), flags, job, layout, best.layout)
