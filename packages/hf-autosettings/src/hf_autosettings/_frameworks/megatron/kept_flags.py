@@ -85,6 +85,12 @@ def _of_libraries(script: Script, job: Job, layout: Layout) -> Demands:
         yield "moe_dispatcher", sorted({"alltoall", layout.moe_dispatcher}), "lack of DeepEP's flags"
 
 
+def _of_optimizer(script: Script, job: Job, layout: Layout) -> Demands:
+    for flag in ("use-precision-aware-optimizer", "fp4-param-gather"):  # Parts of the distributed optimiser.
+        if script.get(flag):
+            yield "zero", sorted({1, layout.zero} - {0}), f"--{flag}"
+
+
 def of_router(script: Script, job: Job, layout: Layout) -> Demands:
     if not (experts := job.model.experts):
         return
@@ -101,4 +107,4 @@ def of_dispatcher(script: Script, job: Job, layout: Layout) -> Demands:
         yield "etp", [None], "--moe-token-dispatcher-type alltoall_seq"
 
 
-DEMANDS: Sequence[Demanding] = (of_alibi, of_sizes, _of_libraries, of_router, of_dispatcher)
+DEMANDS: Sequence[Demanding] = (of_alibi, of_sizes, _of_libraries, _of_optimizer, of_router, of_dispatcher)
