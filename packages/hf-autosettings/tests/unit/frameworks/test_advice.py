@@ -73,6 +73,7 @@ def test_a_layout_that_stays_needs_no_edit():
         (ASCEND, {"fix_router": True}, "ep", [2, 4, 8]),
         (ASCEND, {"moe_grouped_gemm": True}, "tp_overlap", [False]),
         ({}, {"transformer_impl": "local"}, "cuda_graphs", ["none"]),
+        ({}, {"use_precision_aware_optimizer": True}, "zero", [1]),
         ({}, {"moe_token_dispatcher_type": "alltoall"}, "moe_dispatcher", ["alltoall"]),
     ],
 )

@@ -86,9 +86,8 @@ def _of_libraries(script: Script, job: Job, layout: Layout) -> Demands:
 
 
 def _of_optimizer(script: Script, job: Job, layout: Layout) -> Demands:
-    for flag in ("use-precision-aware-optimizer", "fp4-param-gather"):  # Parts of the distributed optimiser.
-        if script.get(flag):
-            yield "zero", sorted({1, layout.zero} - {0}), f"--{flag}"
+    if script.get("use-precision-aware-optimizer"):  # It is a part of the distributed optimiser.
+        yield "zero", sorted({1, layout.zero} - {0}), "--use-precision-aware-optimizer"
 
 
 def of_router(script: Script, job: Job, layout: Layout) -> Demands:
