@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +9,7 @@ from hf_autosettings import Job, Layout, emit, explain, read_script
 from hf_autosettings._frameworks.advice import limits_of
 from hf_autosettings._frameworks.megatron.script_edits import script_changes
 from hf_autosettings._frameworks.registry import adapter_named
+from hf_autosettings._frameworks.setup import Setup
 from megatron_plans import applied, as_flags_state_it, flags_in, random_plan
 from plan_kit import cli, llama_job
 
@@ -78,8 +78,9 @@ def test_a_layout_that_stays_needs_no_edit():
     ],
 )
 def test_a_flag_that_stays_limits_the_search(target, flags, name, values):
-    setup = SimpleNamespace(layout=Layout(dp=64, ep=8), editing=None, limits={})
-    pins, notes = limits_of(setup, llama_job("mixtral-8x7b", **target), flags)
+    job, layout = llama_job("mixtral-8x7b", **target), Layout(dp=64, ep=8)
+    setup = Setup(job.model, job.global_batch, job.seq_len, job.devices, None, job.framework, layout)
+    pins, notes = limits_of(setup, job, flags)
     assert pins[name] == values
     assert any(name in note for note in notes)
 

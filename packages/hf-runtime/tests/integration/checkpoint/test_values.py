@@ -16,22 +16,12 @@ from runtime_checkpoint_kit import Sums, Tracker, by_name, nn, refusal, torch
 numpy = pytest.importorskip("numpy")
 
 
-@pytest.fixture(params=["save", "snapshot", "s3"])
-def tier(request):
-    return request.param
-
-
-@pytest.fixture
-def location(request, tier):
-    return request.getfixturevalue("bucket" if tier == "s3" else "tmp_path")
-
-
-@pytest.fixture
-def round_trip(tier, location):
-    checkpointer = Checkpointer(location)
+@pytest.fixture(params=["save", "snapshot"])
+def round_trip(request, place):
+    checkpointer = Checkpointer(place)
 
     def run(saved, live, **options):
-        (checkpointer.snapshot if tier == "snapshot" else checkpointer.save)(1, saved)
+        getattr(checkpointer, request.param)(1, saved)
         assert checkpointer.restore(live, **options) == 1
         return live
 
@@ -200,7 +190,7 @@ class Average:
         self.shadow.copy_(saved["shadow"])
 
 
-def test_a_buffer_or_an_average_that_began_as_a_view_of_a_weight_leaves_it_alone(round_trip, location):
+def test_a_buffer_or_an_average_that_began_as_a_view_of_a_weight_leaves_it_alone(round_trip, place):
     def build(*tell):
         model = nn.Linear(2, 2)
         model.register_buffer("first_row", model.weight.detach()[0])
@@ -211,7 +201,7 @@ def test_a_buffer_or_an_average_that_began_as_a_view_of_a_weight_leaves_it_alone
     live = round_trip(saved, build())
     assert repr(live["model"].state_dict()) == repr(saved["model"].state_dict())
     assert live["average"].shadow.tolist() == [1] * 4
-    assert "has overwritten that one" in refusal(Checkpointer(location).restore, build(torch.Tensor.detach))
+    assert "has overwritten that one" in refusal(Checkpointer(place).restore, build(torch.Tensor.detach))
 
 
 def test_nothing_of_ours_keeps_the_state_alive(round_trip):
