@@ -213,3 +213,37 @@ def test_each_attempt_gets_an_empty_store_from_one_process_that_has_imported_tor
     lines = jobs.run(STORE, *flags, ranks=1, torch=True).wait(0).starting("store")
     assert lines == [lines[0]] * 3
     assert lines[0].split()[1::2] == ["1", "True"]
+
+
+TWO_THREADS = """
+import os, threading
+from hf_spawn._rank.imports import guard as module
+
+is_inside, may_go_on, stamp = threading.Event(), threading.Event(), module.stamp
+
+def slow_stamp(name):
+    if name.endswith("slow"):
+        is_inside.set()
+        may_go_on.wait()
+    elif is_checking:
+        may_go_on.set()
+        thread.join()
+    return stamp(name)
+
+module.stamp, is_checking = slow_stamp, False
+guard = module.Guard(print)
+thread = threading.Thread(target=os.path.exists, args=["slow"], daemon=True)
+os.path.exists("earlier")
+thread.start()
+is_inside.wait()
+os.path.exists("wanted")
+guard.close()
+open("wanted", "w").close()
+is_checking = True
+print("changed:", os.path.basename(guard.changed_file()))
+"""
+
+
+def test_another_thread_among_the_files_neither_hides_a_change_nor_breaks_the_check(jobs):
+    job = jobs.command(sys.executable, jobs.write(TWO_THREADS, prelude=""))
+    assert job.wait().lines == ["changed: wanted"]

@@ -7,6 +7,7 @@ import os
 import shutil  # noqa: F401  # it asks on import what os.stat supports
 import stat
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -46,7 +47,8 @@ class Guard:
         self.stamps: dict[str, str] = {}
         self._existed: dict[str, bool] = {}
         self._made: set[str] = set()
-        self._hold, self._is_looking = hold, False
+        self._hold = hold
+        self._looking: set[int] = set()  # the threads that are in a look of our own
         self._pid = os.getpid()
         self._environ, self._looks = type(os.environ), {name: getattr(os, name) for name in _LOOKS}
         self._handlers: dict[str, Callable[..., None]] = {
@@ -74,7 +76,8 @@ class Guard:
 
         def watched(look: Callable[..., Any]) -> Callable[..., Any]:
             def looking(path: Any, *args: Any, **kwargs: Any) -> Any:
-                if handlers and not self._is_looking and (name := _file(path)) and not kwargs.get("dir_fd"):
+                is_watched = handlers and threading.get_ident() not in self._looking
+                if is_watched and (name := _file(path)) and not kwargs.get("dir_fd"):
                     self._look_at(name)
                 return look(path, *args, **kwargs)
 
@@ -91,20 +94,21 @@ class Guard:
 
     def changed_file(self) -> str | None:
         """One that an import has read or looked for, and that is no longer as it was."""
-        changed = [path for path, was in self.stamps.items() if stamp(path) != was]
-        changed += [path for path, was in self._existed.items() if bool(stamp(path)) != was]
+        # Copies, since another thread may be in a handler even after `close`.
+        changed = [path for path, was in self.stamps.copy().items() if stamp(path) != was]
+        changed += [path for path, was in self._existed.copy().items() if bool(stamp(path)) != was]
         return next((path for path in changed if not self._is_ours(path)), None)
 
     def _is_ours(self, path: str) -> bool:
-        return any(path == made or path.startswith(made + os.sep) for made in self._made)
+        return any(path == made or path.startswith(made + os.sep) for made in self._made.copy())
 
     def _stamp(self, name: str) -> str:
         """Our own look is none of the import's."""
-        was_looking, self._is_looking = self._is_looking, True
+        self._looking.add(thread := threading.get_ident())
         try:
             return stamp(name)
         finally:
-            self._is_looking = was_looking
+            self._looking.discard(thread)
 
     def _look_at(self, name: str) -> None:
         """A folder's times change with any output in it, and a library only asks whether a file is there."""
