@@ -125,6 +125,9 @@ def together(session: nox.Session) -> Path:
             outdated.unlink()
         make_environment(session, folder, *requirements)
         stamp.touch()
+    # Where PYTHONDONTWRITEBYTECODE is set, each of the tests' many processes would compile the packages anew.
+    sources = ROOT.glob("packages/*/src")
+    session.run(folder / "bin/python", "-m", "compileall", "-q", *sources, external=True, log=False)
     return folder / "bin"
 
 
@@ -141,7 +144,6 @@ def unpack(session: nox.Session, folder: Path, *requirements: str) -> Path:
         pip = [together(session) / "python", "-m", "pip", "install", "--upgrade", "--target", folder]
         options = [
             "--no-deps",
-            "--no-compile",
             "--only-binary=:all:",
             "--python-version=3.12",
             "--ignore-requires-python",
