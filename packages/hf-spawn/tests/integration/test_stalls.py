@@ -1,5 +1,6 @@
 """Only what can be seen to advance excuses a stall."""
 
+import fcntl
 import sys
 
 from spawn_jobs import needs_torch
@@ -61,11 +62,15 @@ def test_a_build_lock_is_removed_only_if_we_killed_its_holder_and_is_no_excuse(j
     cpp_extension.load("theirs", [__file__], build_directory="theirs")
     """
     (jobs.folder / "theirs").mkdir()
-    (jobs.folder / "theirs/lock").touch()
-    job = jobs.run(source, "--max-restarts", 1, "--step-timeout", 3, ranks=1, torch=True).wait(1)
+    with open(jobs.folder / "theirs/lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # up to torch 2.13, the file alone is the lock
+        job = jobs.run(source, "--max-restarts", 1, "--step-timeout", 3, ranks=1, torch=True).wait(1)
     assert job.starting("built")
-    assert "file_baton.py" in job.failure()["first_cause"]["traceback"]
-    assert [*jobs.folder.rglob("lock")] == [jobs.folder / "theirs/lock"]
+    assert (jobs.folder / "theirs/lock").exists()
+    waits_in = job.failure()["first_cause"]["traceback"].splitlines()[-1]
+    if "/filelock/" not in waits_in:
+        assert "file_baton.py" in waits_in
+        assert [*jobs.folder.rglob("lock")] == [jobs.folder / "theirs/lock"]
 
 
 def test_a_rank_that_is_writing_finishes_its_save_when_another_fails(jobs):
