@@ -196,23 +196,23 @@ def refitted(tables: Sequence[Table], base: Profile, frozen: Sequence[str] = ())
     return replace(fitted, errors={**fitted.errors, **ranges})
 
 
-def _unexplained(tables: Sequence[Table], base: Profile) -> list[Misses]:
+def _unexplained(tables: Sequence[Table], base: Profile) -> list[Misses] | None:
     """Runs that lie outside the range of an unseen cluster, if they are too few to say why.
 
-    One whose log shows the cause counts as missing by that range, so that it does not narrow it.
+    One whose log shows a fault counts as missing by that range, so that it does not narrow it.
     """
     estimates = [estimate_table(table, lambda _: base) for table in tables]
     # Runs of one layout have one prediction.
     times_s = [each.step_time_s[timed(table)] for table, each in zip(tables, estimates, strict=True)]
     if len(set(np.concatenate(times_s).tolist())) >= _TELLING_LAYOUTS:
-        return []
+        return None
     far, shown = [], []
     for each in misses_of(tables, estimates):
-        if each.errors.max() > (unseen := base.unseen_error(each.batch.device, each.case[2])):
-            if each.table.faulty:
-                shown.append(each._replace(errors=np.array([unseen])))
-            else:
-                far.append(each)
+        unseen = base.unseen_error(each.batch.device, each.case[2])
+        if each.table.faulty:
+            shown.append(each._replace(errors=np.array([unseen])))
+        elif each.errors.max() > unseen:
+            far.append(each)
     if far:
         log.warning(
             "%s: the step time is off the prediction by a factor of %.1f, and so few layouts cannot say why. "

@@ -31,6 +31,22 @@ def test_a_gap_that_one_layout_cannot_explain_widens_the_range(write, caplog, co
     assert "by a factor of 2.5" in caplog.text
 
 
+@pytest.mark.parametrize(("nccl", "factor"), [(False, 2.5), (True, 4), (False, 1.1)])
+def test_calibrating_again_on_the_same_log_does_not_narrow_the_range(write, tmp_path, nccl, factor):
+    log, saved, ranges = write(nccl * nccl_text() + steps(factor)), None, []
+    for _ in range(3):
+        calibrate(log, device=H100, profile=saved).save(saved := tmp_path / "cluster.json")
+        ranges.append(time_error(replace(JOB, profile=saved))[0])
+    assert ranges == pytest.approx([ranges[0]] * 3, abs=0.002)
+
+
+def test_three_layouts_narrow_a_range_that_one_has_widened(write):
+    doubted = replace(JOB, profile=calibrate(write(steps(2.5)), device=H100))
+    logs = [write(steps(2.5, micro_batch_size=size), f"{size}.log") for size in (1, 2, 4)]
+    explained = replace(JOB, profile=calibrate(*logs, device=H100, profile=doubted.profile))
+    assert time_error(explained)[0] < UNSEEN < time_error(doubted)[0]
+
+
 def test_a_run_within_the_range_narrows_it(write, caplog):
     profile = calibrate(write(steps(1.1)), device=H100)
     assert time_error(replace(JOB, profile=profile))[0] < UNSEEN and "cannot say why" not in caplog.text
