@@ -12,12 +12,14 @@ import pytest
 
 from hf_runtime import Checkpointer
 from runtime_checkpoint_kit import Sums, Tracker, by_name, nn, refusal, torch
+from runtime_snapshot_jobs import processes_of
 
 numpy = pytest.importorskip("numpy")
 
 
 @pytest.fixture(params=["save", "snapshot"])
-def round_trip(request, place):
+def round_trip(request, place, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     checkpointer = Checkpointer(place)
 
     def run(saved, live, **options):
@@ -25,7 +27,9 @@ def round_trip(request, place):
         assert checkpointer.restore(live, **options) == 1
         return live
 
-    return run
+    yield run
+    for keeper in processes_of(tmp_path):  # each would stay for as long as pytest does, and then save
+        keeper.kill()
 
 
 class Slotted(dict):
