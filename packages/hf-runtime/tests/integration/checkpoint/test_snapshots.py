@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 
 from hf_runtime import Checkpointer
 from runtime_checkpoint_kit import by_name, needs_fsdp_on_cpu, refusal, torch, warnings_logged
-from runtime_harness import PATIENCE_S, on_ranks, python, run, started, unshare, until
+from runtime_harness import PATIENCE_S, on_ranks, python, run, started, tell, unshare, until
 from runtime_snapshot_jobs import SPAWN, on_disk, processes_of, resumes
 
 
@@ -84,6 +85,17 @@ def test_another_job_sees_no_snapshot_and_a_killed_launcher_leaves_none(job, tmp
         first.kill()
         until(lambda: not processes_of(tmp_path))
     assert not list(tmp_path.glob("saved/step-*"))
+
+
+def test_a_job_that_ends_well_leaves_no_word_of_lost_snapshots(job, bucket, proxy, hf_spawn):
+    script, _ = job("resume(); train(1); say('trained'); input()")
+    with started([*SPAWN, "--standalone", script, bucket]) as launcher:
+        assert [launcher.stdout.readline() for _ in range(2)] == ["resumed 0\n", "trained\n"]
+        until((note := bucket / ".snapshot-step").exists)
+        proxy.fault = lambda method, path: time.sleep(0.3)  # a store far away
+        tell(launcher)
+        assert launcher.wait(PATIENCE_S) == 0
+    assert not note.exists()
 
 
 def test_torchrun_restarts_from_memory_and_its_last_failure_is_saved(job, tmp_path):

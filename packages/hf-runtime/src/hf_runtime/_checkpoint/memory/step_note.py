@@ -53,7 +53,7 @@ class StepNote:
         """For good."""
         if self._text is not None:
             self._writing.acquire(timeout=5)
-            with if_possible():
+            with if_possible(), self._storage.without_retries():  # the launcher waits for this
                 self._storage.delete(_NAME)
 
 

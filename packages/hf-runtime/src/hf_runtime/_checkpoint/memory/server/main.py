@@ -156,6 +156,7 @@ def _under_hf_spawn(keeper: _Keeper, name: str) -> _Say:
         launcher.connect(f"\0{name}")
         _start(keeper)
         if (status := launcher.recv(64)) == b"0":
+            launcher.detach()  # it kills us once we hang up, and the notes are still to be removed
             return None
         if status:
             keeper.wait_for_ranks(_LAST_RANK_S)
