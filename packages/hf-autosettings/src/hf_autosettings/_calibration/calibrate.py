@@ -184,7 +184,12 @@ def refitted(tables: Sequence[Table], base: Profile, frozen: Sequence[str] = ())
         replace(t, status=np.where(np.isin(range(len(t)), list(t.left_open)), "", t.status)) for t in tables
     ]
     misses = misses_of(stated, [estimate_table(table, lambda _: fitted) for table in tables])
-    for key, error, seen in own_ranges(list(misses), base, _unexplained(stated, base)):
+    before = [estimate_table(table, lambda _: base) for table in stated]
+    # Runs of one layout have one prediction.
+    times_s = [each.step_time_s[timed(table)] for table, each in zip(stated, before, strict=True)]
+    is_guess = len(set(np.concatenate(times_s).tolist())) < _TELLING_LAYOUTS
+    unexplained = _unexplained(misses_of(stated, before), base) if is_guess else []
+    for key, error, seen in own_ranges(list(misses), base, unexplained, is_guess=is_guess):
         ranges[key] = error
         if seen > _POOR_FIT:
             log.warning(
@@ -196,18 +201,13 @@ def refitted(tables: Sequence[Table], base: Profile, frozen: Sequence[str] = ())
     return replace(fitted, errors={**fitted.errors, **ranges})
 
 
-def _unexplained(tables: Sequence[Table], base: Profile) -> list[Misses] | None:
-    """Runs that lie outside the range of an unseen cluster, if they are too few to say why.
+def _unexplained(misses: Iterable[Misses], base: Profile) -> list[Misses]:
+    """Of runs that are too few to say why, those that lie outside the range of an unseen cluster.
 
     One whose log shows a fault counts as missing by that range, so that it does not narrow it.
     """
-    estimates = [estimate_table(table, lambda _: base) for table in tables]
-    # Runs of one layout have one prediction.
-    times_s = [each.step_time_s[timed(table)] for table, each in zip(tables, estimates, strict=True)]
-    if len(set(np.concatenate(times_s).tolist())) >= _TELLING_LAYOUTS:
-        return None
     far, shown = [], []
-    for each in misses_of(tables, estimates):
+    for each in misses:
         unseen = base.unseen_error(each.batch.device, each.case[2])
         if each.table.faulty:
             shown.append(each._replace(errors=np.array([unseen])))

@@ -65,12 +65,12 @@ def unseen_ranges(misses: Sequence[Misses]) -> dict[str, float]:
 
 
 def own_ranges(
-    misses: Sequence[Misses], before: Profile, unexplained: Sequence[Misses] | None
+    misses: Sequence[Misses], before: Profile, unexplained: Sequence[Misses], *, is_guess: bool
 ) -> Iterator[tuple[str, float, float]]:
     """For each case: its key, its range, and the error on the runs, which a fit has seen.
 
-    `unexplained` is None if the runs are enough to tell causes apart. Otherwise it has the misses from before
-    the fit, whose cause that had to guess. They still count, and so does a guess that `before` was made from.
+    With too few runs to tell causes apart, the fit is a guess. Then the `unexplained` misses from before it
+    still count, and a range that an earlier guess has widened stays as wide.
     """
     for case in dict.fromkeys(each.case for each in misses):
         own = [each for each in misses if each.case == case]
@@ -78,10 +78,10 @@ def own_ranges(
         seen = _quantile(by_model, _COVERAGE)
         runs = sum(np.sqrt(len(errors)) for errors in by_model)  # A model's runs are far from independent.
         unseen = before.unseen_error(own[0].batch.device, case[2])
-        doubt = max([seen, *(each.errors.max() for each in unexplained or () if each.case == case)])
+        doubt = max([seen, *(each.errors.max() for each in unexplained if each.case == case)])
         error = float(np.sqrt((_UNSEEN_RUNS * unseen**2 + runs * doubt**2) / (_UNSEEN_RUNS + runs)))
         key = error_key(*case, on_one_node=all(each.on_one_node.all() for each in own))
-        if unexplained is not None and before.errors.get(key, 0) > unseen:
+        if is_guess and before.errors.get(key, 0) > unseen:
             error = max(error, before.errors[key])
         yield key, max(error, _LEAST_ERROR), seen
 
