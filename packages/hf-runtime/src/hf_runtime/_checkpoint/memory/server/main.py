@@ -128,8 +128,12 @@ def main() -> None:
     kind, detail, descriptor = sys.argv[1:]
     sys.setswitchinterval(_SWITCH_S)
     keeper = _Keeper(socket.socket(fileno=int(descriptor)), judges_exits=kind != "hf-spawn")
-    watch = {"hf-spawn": _under_hf_spawn, "torchrun": _under_torchrun, "ranks": _without_launcher}[kind]
-    say = watch(keeper, detail)
+    if kind == "hf-spawn":
+        # Open until we exit: hf-spawn kills a keeper that has hung up.
+        launcher = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        say = _under_hf_spawn(keeper, launcher, detail)
+    else:
+        say = _under_torchrun(keeper, detail) if kind == "torchrun" else _without_launcher(keeper)
     with keeper.lock:
         for index, note in keeper.indexes.values():
             if say is None or final_save.write_newest(index, say):
@@ -145,9 +149,7 @@ def _start(keeper: _Keeper) -> None:
     threading.Thread(target=keeper.accept, daemon=True).start()
 
 
-def _under_hf_spawn(keeper: _Keeper, name: str) -> _Say:
-    launcher = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-
+def _under_hf_spawn(keeper: _Keeper, launcher: socket.socket, name: str) -> _Say:
     def say(text: str) -> None:
         with contextlib.suppress(OSError):
             launcher.send(text.encode(errors="replace"))
@@ -156,7 +158,6 @@ def _under_hf_spawn(keeper: _Keeper, name: str) -> _Say:
         launcher.connect(f"\0{name}")
         _start(keeper)
         if (status := launcher.recv(64)) == b"0":
-            launcher.detach()  # it kills us once we hang up, and the notes are still to be removed
             return None
         if status:
             keeper.wait_for_ranks(_LAST_RANK_S)
@@ -174,7 +175,7 @@ def _under_torchrun(keeper: _Keeper, pid: str) -> _Say:
     return _to_stderr if keeper.has_failed else None
 
 
-def _without_launcher(keeper: _Keeper, _: str) -> _Say:
+def _without_launcher(keeper: _Keeper) -> _Say:
     _start(keeper)
     deadline = time.monotonic() + _FIRST_RANK_S
     while keeper.clients or (not keeper.clients_ever and time.monotonic() < deadline):
