@@ -3,6 +3,7 @@
 Arguments after `--` go to pytest, or to the session's script.
 """
 
+import functools
 import hashlib
 import os
 import re
@@ -111,6 +112,7 @@ def make_environment(session: nox.Session, folder: Path, *requirements: str, **v
     return folder / "bin"
 
 
+@functools.cache
 def together(session: nox.Session) -> Path:
     """The programs of the one environment that has every tool, and every package as an editable install."""
     folder = session.cache_dir.resolve() / "together"
