@@ -62,7 +62,7 @@ def test_the_python_functions_give_it_up_too(jobs):
     source = f"""{HURRIED}
 import hf_spawn, os, time
 def work(rank):
-    os.write(1, b"pid %d %d\\n" % (rank, os.getpid()))  # in one piece: the ranks share a pipe
+    print("pid", rank, os.getpid(), flush=True)
     while rank or not os.path.exists("go"):
         time.sleep(0.02)
     raise KeyError("the cause")
